@@ -30,7 +30,7 @@ import zlib
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, field, fields, replace
 from functools import cache, lru_cache, partial
 from operator import methodcaller
 from pathlib import Path
@@ -38,9 +38,11 @@ from typing import Annotated, Any, ClassVar, Literal, NamedTuple, NoReturn, Type
 
 import huggingface_hub
 import numpy as np
+import peft
 import safetensors.torch
 import torch
 import torch.distributed as dist
+import transformers
 import yaml
 from PIL import Image, ImageOps
 from torch import Tensor, nn
@@ -141,50 +143,53 @@ def convert_option(name: str, kind: Any, value: Any) -> Any:
     fail(f"{flag(name)} must be {wanted}, not {value!r}")
 
 
-def parse_options(cls: type[OptionsT], argv: Sequence[str] | None, description: str | None) -> OptionsT:
-    """Flags win over --config, which wins over what --resume or --init recall, which wins over the defaults."""
-    kinds = {name: cls.__dataclass_fields__[name].type for name in asdict(cls())}
+def read_flags(cls: type[Options], argv: Sequence[str] | None, description: str | None) -> dict[str, Any]:
+    """The options that the user gave, as flags or in --config."""
+    kinds = {option.name: option.type for option in fields(cls)}
     source = "".join(inspect.getsource(base) for base in reversed(cls.__mro__[:-1]))
     remarks = dict(re.findall(r"^    (\w+): .*?  # (.*)$", source, re.MULTILINE))
     parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawTextHelpFormatter)
     parser.error = lambda message: fail(f"{message}; see --help")  # type: ignore[method-assign]
-    for name, default in cls.__dataclass_fields__.items():
-        if name in kinds:
-            how: Any = {"nargs": "+", "action": "extend"} if get_origin(kinds[name]) is list else {}
-            how = {"action": argparse.BooleanOptionalAction} if kinds[name] is bool else how
-            shown = f" [{default.default}]" if isinstance(default.default, str | int | float) else ""
-            text = (remarks.get(name, "") + shown).replace("%", "%%")
-            parser.add_argument(*dict.fromkeys([flag(name), f"--{name}"]), default=argparse.SUPPRESS, help=text, **how)
+    for name, default in asdict(cls()).items():
+        how: Any = {"nargs": "+", "action": "extend"} if isinstance(default, list) else {}
+        how = {"action": argparse.BooleanOptionalAction} if isinstance(default, bool) else how
+        choices = "|".join(get_args(kinds[name])) + ": " if get_origin(kinds[name]) is Literal else ""
+        text = (choices + remarks.get(name, "") + f" [{default}]" * bool(default)).replace("%", "%%")
+        parser.add_argument(*dict.fromkeys([flag(name), f"--{name}"]), default=argparse.SUPPRESS, help=text, **how)
     given = vars(parser.parse_args(argv))
     if "config" in given:
         given = {key.replace("-", "_"): value for key, value in read_mapping(Path(given["config"])).items()} | given
     if unknown := sorted(given.keys() - kinds.keys()):
         fail(f"{given['config']} has unknown options: {', '.join(unknown)}; --help lists the known ones")
-    given = {name: convert_option(name, kinds[name], value) for name, value in given.items()}
-    for name, value in given.items():  # so that the run can be recalled from any working directory
+    return {name: convert_option(name, kinds[name], value) for name, value in given.items()}
+
+
+def parse_options(cls: type[OptionsT], argv: Sequence[str] | None, description: str | None) -> OptionsT:
+    """Flags win over --config, which wins over what --resume or --init recall, which wins over the defaults."""
+    given = read_flags(cls, argv, description)
+    for name, value in given.items():  # absolute, so that a run can be recalled from any working directory
         if re.fullmatch(r"(val_)?data|image(_root)?|init|\w*model", name) and value:
             paths = [os.path.abspath(p) if os.path.exists(p) else p for p in np.atleast_1d(value).tolist()]
             given[name] = paths if isinstance(value, list) else paths[0]
-    out, init = Path(given.get("out", cls.out)), Path(given.get("init") or "")
-    if given.get("resume") and (out / "checkpoint/state.pt").exists():
-        given = {k: v for k, v in recall(out, cls).items() if k in kinds and k not in ("device", "workers")} | given
-    elif given.get("init") and (run := init.parent if init.name == "weights" else init).joinpath("weights").is_dir():
-        given = {k: v for k, v in recall(run, cls).items() if k in cls.recalled} | given
+    out, training = Path(given.get("out", cls.out)), given.get("mode", "train") == "train"
+    if training and given.get("resume") and (out / "checkpoint/state.pt").exists():
+        saved = read_config(out, cls)
+        given = {f.name: saved[f.name] for f in fields(cls) if f.name in saved.keys() - {"device", "workers"}} | given
+    elif training:
+        started = (out / "log.jsonl").exists()  # but perhaps not saved, in which case --resume starts again
+        if (out / "weights").exists() or (not given.get("resume") if started else (out / "config.json").exists()):
+            fail(f"{out} already holds a run or a model; choose another --out, or --resume from its checkpoint")
+    if given.get("init"):
+        given = recall(Path(given["init"]), cls, given) | given
     opts = cls(**given)
     if opts.mode in ("train", "eval", "check") and not opts.data:
         fail("give the annotations as --data FILE_OR_FOLDER; see --help")
     if opts.mode == "export" and out.exists() and (out.is_file() or any(out.iterdir())):
         fail(f"{out} is not empty; give the export a new folder with --out")
-    if opts.mode == "train":
-        earlier = ["weights"] if opts.resume else ["weights", "checkpoint", "log.jsonl"]
-        taken = any((out / name).exists() for name in earlier + ["config.json"] * (not (out / "log.jsonl").exists()))
-        if taken and not (opts.resume and (out / "checkpoint/state.pt").exists()):
-            cure = "it has no checkpoint, so train on from it with --init" if opts.resume else "go on with --resume"
-            fail(f"{out} already holds a run or a model; choose another --out, or {cure}")
     return opts
 
 
-def recall(run: Path, cls: type[Options]) -> dict[str, Any]:
+def read_config(run: Path, cls: type[Options]) -> dict[str, Any]:
     """The options of an earlier run, which the same script must have made."""
     saved = read_mapping(run / "config.json")
     if saved.get("format_version", 0) > FORMAT_VERSION:
@@ -192,6 +197,23 @@ def recall(run: Path, cls: type[Options]) -> dict[str, Any]:
     if saved.get("family") != Path(cls.out).name:
         fail(f"{run} is not a run of this script; use train_{saved.get('family', '<its model>')}.py")
     return saved
+
+
+def recall(init: Path, cls: type[Options], given: dict[str, Any]) -> dict[str, Any]:
+    """What --init brings with it: its model, the options that shaped it, and its adapter's sizes, which are fixed."""
+    weights = init / "weights" if (init / "weights").is_dir() else init
+    saved = read_config(weights.parent, cls) if (weights / "tensors.json").exists() else {}
+    recalled = {name: saved[name] for name in cls.recalled if name in saved}
+    if (weights / "adapter_config.json").exists():
+        adapter = read_mapping(weights / "adapter_config.json")
+        if adapter.get("peft_type") != "LORA":
+            fail(f"{init} is not a LoRA adapter; merge it with peft, and give the result as --model")
+        lora = {name: value for name, value in saved.items() if name.startswith("lora_")}
+        recalled |= lora | {"lora_rank": adapter["r"], "lora_alpha": adapter["lora_alpha"]}
+        for name in recalled.keys() & given.keys() - {"lora_dropout"}:
+            if name.startswith("lora_") and given[name] != recalled[name]:
+                fail(f"the adapter of {init} has {flag(name)} {recalled[name]}; keep that, or export it first")
+    return recalled
 
 
 @contextmanager
@@ -307,13 +329,16 @@ def match_columns(keys: tuple[str, ...], chosen: tuple[str, ...]) -> dict[str, s
             if names.count(name) > 1:
                 fail(f"two columns are called {name!r}; rename or remove one")
             found |= {} if keys[names.index(name)] in found.values() else {what: keys[names.index(name)]}
+    if any(pair.startswith("answer=") for pair in chosen) and "question" not in found:
+        found.pop("caption", None)
     if "file_name" in names and len(keys) == 2 and len(found) == 1:  # an imagefolder's text column may have any name
         found["caption"] = keys[1 - names.index("file_name")]
     return found
 
 
 def needs_converting(path: Path, kind: str) -> NoReturn:
-    command = ["python", "tools/convert.py", str(path), "--out", f"{path.with_suffix('')}.converted.jsonl"]
+    tool = os.path.relpath(Path(__file__).with_name("tools") / "convert.py")
+    command = ["python", tool, str(path), "--out", f"{path.stem}.converted.jsonl"]
     fail(f"{path} is {kind}; convert it first, and give the result as --data:\n{shlex.join(command)}")
 
 
@@ -399,6 +424,10 @@ def unwrap(path: Path, document: Any) -> list[Any]:
     return [document]
 
 
+def split_in(path: Path) -> str:
+    return "".join(re.findall(r"(?<![a-z])(train|test|val|valid|validation|dev)(?![a-z])", str(path).lower())[:1])
+
+
 def read_records(path: Path, chosen: tuple[str, ...]) -> Iterator[tuple[Path, int, Any, str]]:
     """(file, row, record, the split that the file's place in a folder implies) for a file or a folder."""
     if not path.exists():
@@ -417,7 +446,6 @@ def read_records(path: Path, chosen: tuple[str, ...]) -> Iterator[tuple[Path, in
     for file in files:
         rows: Iterable[tuple[int, Any]]
         place = file.relative_to(path).parent if file.suffix.lower() in IMAGE_TYPES else file.relative_to(path)
-        implied = re.search(r"(?<![a-z])(train|test|val|valid|validation|dev)(?![a-z])|$", str(place).lower())
         if file.suffix == ".parquet":
             needs_converting(path, "Parquet")
         elif file.suffix.lower() in IMAGE_TYPES and path.is_dir():
@@ -428,7 +456,8 @@ def read_records(path: Path, chosen: tuple[str, ...]) -> Iterator[tuple[Path, in
             with open_text(file) as text:
                 is_json = "json" in file.suffix.lower() or re.match(r'\s*(\[\s*)?\{\s*"', text.read(100))
             rows = read_json(file) if is_json else read_table(file, chosen)
-        yield from ((file, number, record, implied[0] if implied else "") for number, record in rows)
+        split = split_in(place)
+        yield from ((file, number, record, split) for number, record in rows)
 
 
 def image_folders(file: Path, root: str | None) -> list[str]:
@@ -508,7 +537,7 @@ def normalise(record: dict[str, Any], columns: dict[str, str], prompt: str) -> I
         messages = json.loads(row["messages"]) if isinstance(row["messages"], str) else row["messages"]
         chats = [[as_turn(message, named) for message in messages]]
         images, answers = named or images, as_texts(record.get("answers"))
-    elif "question" in columns or "answer" in columns and "caption" not in columns:
+    elif "question" in columns or ("answer" in columns and "caption" not in columns):
         answers = as_texts(row.get("answer"))
         question = "\n".join(as_texts([row.get("question", "") if "question" in columns else prompt, row.get("input")]))
         pairs = [*(row.get("history") or []), (question, max(answers, key=Counter(answers).__getitem__, default=""))]
@@ -519,7 +548,8 @@ def normalise(record: dict[str, Any], columns: dict[str, str], prompt: str) -> I
         chats = [[Turn("user", prompt), Turn("assistant", caption)] for caption in captions or [""]]
     else:
         raise BadRow(f"cannot tell question and answer among {list(record)[:20]}; name them with --columns")
-    if not images and "messages" not in row and "question" not in columns:
+    stray = not images and any(isinstance(v, str) and v.lower().endswith(IMAGE_TYPES) for v in record.values())
+    if not images and "messages" not in row and ("question" not in columns or stray):
         raise BadRow(f"no image among {list(record)[:20]}; fill it in, or name its column with --columns image=NAME")
     for turns in chats:
         if row.get("system") and turns and turns[0].role != "system":
@@ -1014,7 +1044,7 @@ def set_up(opts: Options) -> None:
         native = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
         opts.dtype = "fp32" if device.type == "cpu" else "bf16" if native else "fp16"
     if opts.workers is None:
-        opts.workers = 0 if device.type == "cpu" else 4
+        opts.workers = 4 if device.type == "cuda" else 0
     if int(os.environ.get("WORLD_SIZE", 1)) > 1 and not dist.is_initialized():
         if opts.mode not in ("train", "eval"):
             fail(f"--mode {opts.mode} takes one process; run it with python, not torchrun")
@@ -1165,8 +1195,6 @@ def require_match(source: object, missing: Collection[Any], left_over: Collectio
 def load_pretrained(cls: Any, folder: Path | None, opts: Options, dtype: Any, quantize: str | None = None,
                     keep: Sequence[str] = (), **how: Any) -> Any:  # fmt: skip
     """A strict from_pretrained, straight onto the device. `keep` names the modules that are not quantised."""
-    import transformers
-
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     if quantize:
@@ -1188,8 +1216,8 @@ def load_pretrained(cls: Any, folder: Path | None, opts: Options, dtype: Any, qu
     return model
 
 
-def read_run(init: str | None) -> tuple[dict[str, Tensor], Path | None]:
-    """The tensors of a run or a peft adapter under the model's own names, and its folder if it has an adapter."""
+def read_run(init: str | None, **changes: Any) -> tuple[dict[str, Tensor], Any]:
+    """The tensors of a run or a peft folder under the model's own names; and its adapter's config, with `changes`."""
     if not init:
         return {}, None
     folder = Path(init, "weights") if Path(init, "weights").is_dir() else Path(init)
@@ -1199,37 +1227,22 @@ def read_run(init: str | None) -> tuple[dict[str, Tensor], Path | None]:
     tensors = {name.removeprefix("base_model.model."): tensor for name, tensor in tensors.items()}
     if (folder / "tensors.json").exists():
         require_match(folder, read_mapping(folder / "tensors.json").keys() - tensors.keys(), [], [])
-    return tensors, folder if (folder / "adapter_config.json").exists() else None
+    if not (folder / "adapter_config.json").exists():
+        return tensors, None
+    adapter = peft.LoraConfig.from_pretrained(str(folder))
+    vars(adapter).update(changes, modules_to_save=None, inference_mode=False)  # whole modules are restored in place
+    return tensors, adapter
 
 
-def lora_config(opts: Any, model: nn.Module, within: str, saved: Path | None, **more: Any) -> Any:
-    """The adapter that was `saved`, or the one that the --lora options describe on the layers `within` a pattern."""
-    import peft
-
-    if saved:
-        adapter = peft.PeftConfig.from_pretrained(str(saved))
-        if not isinstance(adapter, peft.LoraConfig):
-            fail(f"{saved} is not a LoRA adapter; merge it with peft, and give the result as --model")
-        if (saved / "tensors.json").exists() and (adapter.r, adapter.lora_alpha) != (opts.lora_rank, lora_alpha(opts)):
-            fail(f"{saved} has --lora-rank {adapter.r} --lora-alpha {adapter.lora_alpha}; keep them, or export first")
-        adapter.modules_to_save, adapter.inference_mode, adapter.lora_dropout = None, False, opts.lora_dropout
-        opts.lora_rank, opts.lora_alpha = adapter.r, adapter.lora_alpha
-        return adapter
-    if opts.tune in ("full", "frozen", "plora") or opts.mode != "train":
-        return None
-    kinds = ("Linear", "Conv1D")
-    layers = [n for n, m in model.named_modules() if re.match(within, n) and any(k in type(m).__name__ for k in kinds)]
-    for target in opts.lora_targets:
+def match_layers(model: nn.Module, within: str, targets: Sequence[str]) -> str:
+    """A pattern for peft: the linear layers of these short names, among those whose full name starts like `within`."""
+    linear = [name for name, module in model.named_modules() if re.search("Linear|Conv1D", type(module).__name__)]
+    layers = [name for name in linear if re.match(within, name)]
+    for target in targets:
         if not any(name.endswith(f".{target}") for name in layers):
             known = " ".join(dict.fromkeys(name.rpartition(".")[2] for name in layers))
             fail(f"--lora-targets: the language model has no layer {target!r}; it has {known}")
-    targets = rf"{within}(.*\.)?({'|'.join(map(re.escape, opts.lora_targets))})"
-    sizes = {"r": opts.lora_rank, "lora_alpha": lora_alpha(opts), "lora_dropout": opts.lora_dropout}
-    return peft.LoraConfig(target_modules=targets, base_model_name_or_path=opts.model, **sizes, **more)
-
-
-def lora_alpha(opts: Any) -> float:
-    return 2 * opts.lora_rank if opts.lora_alpha is None else opts.lora_alpha
+    return rf"{within}(.*\.)?({'|'.join(map(re.escape, targets))})"
 
 
 def merge_adapters(model: nn.Module) -> None:
@@ -1283,7 +1296,7 @@ def open_run(opts: Options, samples: Sequence[Sample], rows: int) -> dict[str, A
     now |= {"family": Path(type(opts).out).name, "format_version": FORMAT_VERSION, "versions": versions()}
     if not (opts.resume and Path(opts.out, "checkpoint/state.pt").exists()):
         return {"config": now}
-    before = recall(Path(opts.out), type(opts))
+    before = read_config(Path(opts.out), type(opts))
     free = asdict(Options()).keys() - {"seed", "dtype", "group_size", "revision", "init"}
     free |= {"batch_size", "grad_accum", "versions", "format_version"}
     labels = {"rows_per_step": "--batch-size x --grad-accum x ranks", "data_digest": "the digest of the --data rows"}

@@ -63,7 +63,7 @@ class Options(common.Options):
     grad_clip: float = 1.0  # largest gradient norm; 0 for no limit
 
     recalled = ("model", "revision", "prompt", "min_pixels", "max_pixels", "max_length", "tune", "train_vision",
-                "train_projector", "lora_rank", "lora_alpha", "lora_dropout", "lora_targets", "quantize")  # fmt: skip
+                "train_projector", "quantize")  # fmt: skip
 
 
 # ------------------------------------------------------------------------------------------------------------ model
@@ -86,7 +86,7 @@ def part_of(name: str) -> str:
 
 def load_model(opts: Options) -> tuple[Any, dict[str, nn.Parameter], Any]:
     """The model; the weights that train or have trained, in fp32; and the config of its adapter, if it has one."""
-    learnt, adapter_folder = common.read_run(opts.init)
+    learnt, adapter = common.read_run(opts.init, lora_dropout=opts.lora_dropout)
     folder = common.model_folder(opts.model, opts.revision, weights=True)
     dtype = common.DTYPES.get(opts.dtype, "auto")
     quantize = opts.quantize if opts.mode != "export" else None  # adapters merge into the unquantised weights
@@ -98,7 +98,13 @@ def load_model(opts: Options) -> tuple[Any, dict[str, nn.Parameter], Any]:
     patches = model.model.visual.patch_embed  # a Conv3d over whole patches is a matrix product, with faster kernels
     patches.forward = lambda pixels: F.linear(pixels.to(patches.proj.weight.dtype), patches.proj.weight.flatten(1))
 
-    adapter = common.lora_config(opts, model, "model.language_model.", adapter_folder)
+    if not adapter and opts.tune == "lora" and opts.mode == "train":
+        adapter = peft.LoraConfig(
+            r=opts.lora_rank,
+            lora_alpha=2 * opts.lora_rank if opts.lora_alpha is None else opts.lora_alpha,
+            lora_dropout=opts.lora_dropout,
+            target_modules=common.match_layers(model, r"model\.language_model\.", opts.lora_targets),
+        )
     if adapter:
         peft.inject_adapter_in_model(adapter, model)
     trains = {"vision": opts.train_vision, "projector": opts.train_projector}
@@ -268,7 +274,6 @@ def generate(model: Any, prompter: Prompter, pack: Pack) -> list[list[int]]:
     return answers.ids
 
 
-@torch.no_grad()
 def answer(model: Any, prompter: Prompter, pack: Pack) -> list[str]:
     hidden = {i for name, i in prompter.special.items() if name.startswith("<|") and not GROUNDING.fullmatch(name)}
     with common.inference(prompter.opts):
@@ -276,7 +281,6 @@ def answer(model: Any, prompter: Prompter, pack: Pack) -> list[str]:
     return [prompter.decode([i for i in ids if i not in hidden]) for ids in answers]
 
 
-@torch.no_grad()
 def evaluate(model: Any, prompter: Prompter, samples: list[Sample], log: common.RunLog, step: int | None) -> Any:
     opts, results, skipped = prompter.opts, [], []
     model.eval()
@@ -352,7 +356,7 @@ def train(opts: Options, prompter: Prompter, data: list[Sample], val: list[Sampl
 
         common.all_reduce(gradients)
         scaler.unscale_(optimizer)
-        norm = nn.utils.clip_grad_norm_(parameters, opts.grad_clip or 1e30)
+        norm = nn.utils.clip_grad_norm_(parameters, opts.grad_clip or math.inf)
         step_loss, grad_norm = torch.stack([common.all_reduce(total), norm]).tolist()  # the step's one wait
         if supervised and math.isfinite(step_loss + grad_norm):
             optimizer.step()
