@@ -153,7 +153,7 @@ def read_flags(cls: type[Options], argv: Sequence[str] | None, description: str 
     for name, default in asdict(cls()).items():
         how: Any = {"nargs": "+", "action": "extend"} if isinstance(default, list) else {}
         how = {"action": argparse.BooleanOptionalAction} if isinstance(default, bool) else how
-        choices = "|".join(get_args(kinds[name])) + ": " if get_origin(kinds[name]) is Literal else ""
+        choices = "|".join(map(str, get_args(kinds[name]))) + ": " if get_origin(kinds[name]) is Literal else ""
         text = (choices + remarks.get(name, "") + f" [{default}]" * bool(default)).replace("%", "%%")
         parser.add_argument(*dict.fromkeys([flag(name), f"--{name}"]), default=argparse.SUPPRESS, help=text, **how)
     given = vars(parser.parse_args(argv))
@@ -656,8 +656,11 @@ def load_data(opts: Options, prompt: str, log: "RunLog") -> tuple[list[Sample], 
 # ----------------------------------------------------------------------------------------------------------- images
 
 
-def open_image(path: str) -> Image.Image:
-    """An upright RGB image: transparency goes on white, and more than 8 bits are stretched over 0 to 255."""
+def open_image(path: str, blend: bool = True) -> Image.Image:
+    """An upright RGB image: transparency goes on white, and more than 8 bits are stretched over 0 to 255.
+
+    Without `blend` only wholly transparent pixels turn white. The rest keep their colour, as if alpha were dropped.
+    """
     Image.MAX_IMAGE_PIXELS = None  # MAX_PIXELS is the limit here
     try:
         with Image.open(path) as file:
@@ -671,7 +674,9 @@ def open_image(path: str) -> Image.Image:
         low, high = (values.min(), values.max()) if values.min() < values.max() else (0, 65535)
         image = Image.fromarray(((values - low) / (high - low) * 255).round().clip(0, 255).astype(np.uint8))
     if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+        image = image.convert("RGBA")
+        alpha = image.getchannel("A").point(lambda value: value if blend or not value else 255)
+        image = Image.composite(image, Image.new("RGBA", image.size, "white"), alpha)
     return image.convert("RGB")
 
 
@@ -703,7 +708,7 @@ class FeatureCache:
 
     def open(self, opts: Options, frozen: Iterable[Tensor], *settings: object) -> None:
         """Entries are named after the frozen weights, the settings and the image's bytes, so none can be stale."""
-        if opts.cache_gb and opts.mode == "train":
+        if opts.cache_gb:
             digest = hashlib.sha1(repr((settings, opts.dtype, opts.device.split(":")[0], versions())).encode())
             for weight in frozen:
                 digest.update(weight.detach().cpu().reshape(-1).view(torch.uint8).numpy().data)
@@ -799,9 +804,11 @@ class Pack(NamedTuple):
         index = torch.arange(len(self.ids), device=self.ids.device)
         return (index[:, None] >= index) & (index[:, None] < self.ends)  # (tokens, tokens): may i see j?
 
-    def results(self, losses: Tensor, answers: dict[Any, str]) -> list["Result"]:
-        rows = zip(self.samples, losses.cpu().split(self.counts), strict=True)
-        return [Result(sample, own.sum().item(), len(own), answers.get(sample.question, "")) for sample, own in rows]
+    def fill(self, embeddings: Tensor, features: Tensor) -> Tensor:
+        """Put the pictures' features into their slots. Unlike indexing with a mask, this waits for no device."""
+        slots = nn.functional.embedding((-1 - self.ids).clamp(min=0), features.to(embeddings.dtype))
+        return torch.where(self.ids[:, None] < 0, slots, embeddings)
+
 
 
 def number_slots(rows: Sequence[Row]) -> tuple[list[list[int]], list[Picture]]:
@@ -854,8 +861,8 @@ def pack_rows(rows: Sequence[Row], opts: Options, max_rows: int, stretch: int = 
 class Batch(NamedTuple):
     """One rank's share of a step, or of an evaluation."""
 
-    packs: list[Pack]
-    prompts: list[Pack]  # to generate from; in evaluation only
+    packs: list[Any]
+    prompts: list[Any]  # to generate from; in evaluation only
     rows: int
     tokens: int  # as if every row had run alone
     supervised: int
@@ -887,6 +894,12 @@ class Result(NamedTuple):
     prediction: str
 
 
+def results(pack: Any, losses: Tensor, answers: dict[Any, str]) -> list[Result]:
+    """Deal a pack's token losses, and the answers to its questions, out to its samples."""
+    rows = zip(pack.samples, losses.cpu().split(pack.counts), strict=True)
+    return [Result(sample, own.sum().item(), len(own), answers.get(sample.question, "")) for sample, own in rows]
+
+
 def group_by_image(samples: Sequence[Sample]) -> list[list[int]]:
     groups = defaultdict(list)
     for index, sample in enumerate(samples):
@@ -908,9 +921,10 @@ def step_order(samples: Sequence[Sample], opts: Options, rows: int, start: int, 
         yield np.array_split(order[at * rows : (at + 1) * rows], world_size())[rank()].tolist()
 
 
-def eval_order(samples: Sequence[Sample], opts: Options) -> list[list[int]]:
+def eval_order(samples: Sequence[Sample], opts: Options, shuffle: bool = False) -> list[list[int]]:
     """This rank's batches. Every sample is in exactly one batch of one rank."""
     order, size = list(itertools.chain.from_iterable(group_by_image(samples))), opts.eval_batch_size
+    order = random.Random(0).sample(order, len(order)) if shuffle else order
     return [order[i : i + size] for i in range(0, len(order), size)][rank() :: world_size()]
 
 
@@ -1030,6 +1044,8 @@ def seed(*numbers: int) -> None:
 
 def set_up(opts: Options) -> None:
     """Resolve --device, --dtype and --workers, and join the other ranks under torchrun."""
+    transformers.logging.set_verbosity_error()  # its loading report is replaced by strict loading
+    transformers.logging.disable_progress_bar()
     if opts.device == "auto" or opts.mode in ("export", "check"):
         best = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
         opts.device = "cpu" if opts.mode in ("export", "check") else best
@@ -1193,10 +1209,11 @@ def require_match(source: object, missing: Collection[Any], left_over: Collectio
 
 
 def load_pretrained(cls: Any, folder: Path | None, opts: Options, dtype: Any, quantize: str | None = None,
-                    keep: Sequence[str] = (), **how: Any) -> Any:  # fmt: skip
-    """A strict from_pretrained, straight onto the device. `keep` names the modules that are not quantised."""
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
+                    keep: Sequence[str] = (), spare: str = "$^", **how: Any) -> Any:  # fmt: skip
+    """A strict from_pretrained. `keep` names the modules not to quantise; `spare` matches tensors that may go unused."""
+    if dtype == "auto":  # as stored, which is not always what the config says
+        stored = read_tensors(*weight_files(folder)) if folder else how["state_dict"]
+        dtype = max(stored.values(), key=Tensor.numel).dtype
     if quantize:
         require("bitsandbytes")
         logging.getLogger("bitsandbytes").setLevel(logging.ERROR)  # 8-bit layers warn at every product
@@ -1209,11 +1226,56 @@ def load_pretrained(cls: Any, folder: Path | None, opts: Options, dtype: Any, qu
         )
     how = {"attn_implementation": "sdpa", "device_map": opts.device, "ignore_mismatched_sizes": True} | how
     model, report = cls.from_pretrained(folder, dtype=dtype, output_loading_info=True, **how)
+    left_over = [name for name in report["unexpected_keys"] if not re.search(spare, name)]
     wrong = [name for name, *_ in report["mismatched_keys"]]
-    require_match(folder or "the checkpoint", report["missing_keys"], report["unexpected_keys"], wrong)
+    require_match(folder or "the checkpoint", report["missing_keys"], left_over, wrong)
     for module in model.modules() if quantize else ():
         module.support_avx512bf16_for_cpu = False  # or one evaluation repacks 4-bit weights for inference only
     return model
+
+
+def load_strictly(module: nn.Module, tensors: dict[str, Tensor], source: object) -> None:
+    own = module.state_dict()
+    wrong = [name for name in own.keys() & tensors.keys() if own[name].shape != tensors[name].shape]
+    require_match(source, own.keys() - tensors.keys(), tensors.keys() - own.keys(), wrong)
+    module.load_state_dict(tensors)
+
+
+def part_config(name: str) -> Any:
+    """The config of a model that transformers has a class for."""
+    folder = model_folder(name)
+    if (kind := read_mapping(folder / "config.json").get("model_type")) not in transformers.CONFIG_MAPPING:
+        fail(f"{name} is a {kind} model, which needs remote code; choose one that transformers supports")
+    return transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+
+
+def pixel_statistics(folder: Path) -> dict[str, list[float]]:
+    file = folder / "preprocessor_config.json"
+    pixels = read_mapping(file) if file.exists() else {}
+    return {"mean": pixels.get("image_mean", [0.5] * 3), "std": pixels.get("image_std", [0.5] * 3)}
+
+
+def tower_config(name: str) -> tuple[Any, dict[str, list[float]]]:
+    """The config of a --vision-model, and the mean and std of its pixels."""
+    config = part_config(name)
+    config = getattr(config, "vision_config", config)
+    if not re.fullmatch("dinov2.*|vit|(clip|siglip)_vision_model", config.model_type):
+        fail(f"--vision-model {name} is a {config.model_type} model; choose a DINOv2, ViT, CLIP or SigLIP")
+    return config, pixel_statistics(model_folder(name))
+
+
+def load_tower(config: Any, folder: Path | None, opts: Options, dtype: Any, **how: Any) -> Any:
+    """A vision encoder, less the classifier, pooler or text half that may be stored with it."""
+    how |= {"add_pooling_layer": False} if config.model_type == "vit" else {}
+    spare = "^(classifier|pooler|text_|visual_projection|logit_)" if folder else "$^"
+    kind = getattr(transformers, type(config).__name__.replace("Config", "Model"))
+    return load_pretrained(kind, folder, opts, dtype, spare=spare, config=config, **how)
+
+
+def run_tower(tower: Any, pixels: Tensor) -> Tensor:
+    """A vision encoder's last hidden states, (images, tokens, width), at any image size."""
+    asks = "interpolate_pos_encoding" in inspect.signature(tower.forward).parameters  # the others do it unasked
+    return tower(pixels.to(tower.dtype), **{"interpolate_pos_encoding": True} if asks else {}).last_hidden_state
 
 
 def read_run(init: str | None, **changes: Any) -> tuple[dict[str, Tensor], Any]:
@@ -1235,14 +1297,14 @@ def read_run(init: str | None, **changes: Any) -> tuple[dict[str, Tensor], Any]:
 
 
 def match_layers(model: nn.Module, within: str, targets: Sequence[str]) -> str:
-    """A pattern for peft: the linear layers of these short names, among those whose full name starts like `within`."""
+    """A pattern for peft: the linear layers with these short names, or all, whose full name starts like `within`."""
     linear = [name for name, module in model.named_modules() if re.search("Linear|Conv1D", type(module).__name__)]
     layers = [name for name in linear if re.match(within, name)]
+    known = list(dict.fromkeys(name.rpartition(".")[2] for name in layers))
     for target in targets:
         if not any(name.endswith(f".{target}") for name in layers):
-            known = " ".join(dict.fromkeys(name.rpartition(".")[2] for name in layers))
-            fail(f"--lora-targets: the language model has no layer {target!r}; it has {known}")
-    return rf"{within}(.*\.)?({'|'.join(map(re.escape, targets))})"
+            fail(f"--lora-targets: the language model has no layer {target!r}; it has {' '.join(known)}")
+    return rf"{within}(.*\.)?({'|'.join(map(re.escape, targets or known))})"
 
 
 def merge_adapters(model: nn.Module) -> None:
@@ -1307,33 +1369,40 @@ def open_run(opts: Options, samples: Sequence[Sample], rows: int) -> dict[str, A
     return read_tensors(Path(opts.out, "checkpoint/state.pt")) | {"config": now}
 
 
+@contextmanager
+def staged(out: str) -> Iterator[Path]:
+    """A folder to export into, which takes the name `out` only once it is whole."""
+    folder = Path(os.path.abspath(out) + f".partial-{os.getpid()}")
+    folder.mkdir(parents=True)
+    try:
+        yield folder
+        folder.replace(os.path.abspath(out))
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+    say(f"exported to {out}")
+
+
 def write_release(source: Path, opts: Options, tensors: dict[str, Any], added: Iterable[str] = (), **settings: Any) -> None:
     """Copy a release to --out, with these tensors for its own and the `added` ones. `settings` go in config.json."""
-    out, dtype = Path(opts.out).absolute(), DTYPES.get(opts.dtype)
-    staging, files = out.with_name(f".{out.name}.tmp"), weight_files(source)
-    shutil.rmtree(staging, ignore_errors=True)
-    staging.mkdir(parents=True)
-    for file in source.iterdir():
-        if file.is_file() and not re.search(r"\.(safetensors|bin|pth?|h5|msgpack|index\.json)$", file.name):
-            shutil.copyfile(file, staging / file.name)
-    places, size = dict[str, str](), 0
-    for file in files:
-        stored = read_tensors(file)
-        if file == files[-1]:
-            stored |= {name: tensors[name].to(next(iter(stored.values())).dtype) for name in added}
-        kinds = {name: dtype if dtype and old.is_floating_point() else old.dtype for name, old in stored.items()}
-        shard = {n: tensors.get(n, old).detach().to(kinds[n], copy=True).contiguous() for n, old in stored.items()}
-        save: Any = partial(safetensors.torch.save_file, metadata={"format": "pt"})
-        (save if file.suffix == ".safetensors" else torch.save)(shard, staging / file.name)
-        places, size = places | dict.fromkeys(shard, file.name), size + sum(t.nbytes for t in shard.values())
-    if (whole := re.sub(r"-\d+-of-\d+", "", files[0].name)) != files[0].name:
-        write_json(staging / f"{whole}.index.json", {"metadata": {"total_size": size}, "weight_map": places})
-    if settings or dtype:
-        text = json.dumps(read_mapping(source / "config.json") | settings, indent=2)
-        stored_type = rf'\1"{str(dtype).removeprefix("torch.")}"' if dtype else r"\g<0>"
-        (staging / "config.json").write_text(re.sub(r'("(?:torch_)?dtype": )"\w+"', stored_type, text))
-    staging.replace(out)
-    say(f"exported to {opts.out}")
+    dtype, files, places, size = DTYPES.get(opts.dtype), weight_files(source), dict[str, str](), 0
+    with staged(opts.out) as out:
+        for file in source.iterdir():
+            if file.is_file() and not re.search(r"\.(safetensors|bin|pth?|h5|msgpack|index\.json)$", file.name):
+                shutil.copyfile(file, out / file.name)
+        for file in files:
+            stored = read_tensors(file)
+            stored |= dict.fromkeys(added if file == files[-1] else (), next(iter(stored.values())))
+            kinds = {name: dtype if dtype and old.is_floating_point() else old.dtype for name, old in stored.items()}
+            shard = {n: tensors.get(n, old).detach().to(kinds[n], copy=True).contiguous() for n, old in stored.items()}
+            save: Any = partial(safetensors.torch.save_file, metadata={"format": "pt"})
+            (save if file.suffix == ".safetensors" else torch.save)(shard, out / file.name)
+            places, size = places | dict.fromkeys(shard, file.name), size + sum(t.nbytes for t in shard.values())
+        if (whole := re.sub(r"-\d+-of-\d+", "", files[0].name)) != files[0].name:
+            write_json(out / f"{whole}.index.json", {"metadata": {"total_size": size}, "weight_map": places})
+        if settings or dtype:
+            text = json.dumps(read_mapping(source / "config.json") | settings, indent=2)
+            stored_type = rf'\1"{str(dtype).removeprefix("torch.")}"' if dtype else r"\g<0>"
+            (out / "config.json").write_text(re.sub(r'("(?:torch_)?dtype": )"\w+"', stored_type, text))
 
 
 # ------------------------------------------------------------------------------------------------------------- logs

@@ -235,8 +235,7 @@ def image_features(model: Any, prompter: Prompter, pictures: list[Picture]) -> T
 def hidden_states(model: Any, prompter: Prompter, pack: Pack, past: Any = None) -> Tensor:
     embeddings = model.get_input_embeddings()(pack.ids.clamp(min=0))  # (tokens, width)
     if pack.pictures:
-        features = image_features(model, prompter, pack.pictures).to(embeddings.dtype)
-        embeddings = torch.where(pack.ids[:, None] < 0, F.embedding((-1 - pack.ids).clamp(min=0), features), embeddings)
+        embeddings = pack.fill(embeddings, image_features(model, prompter, pack.pictures))
     return decoder(model, embeddings, pack.positions, pack.mask(), past)
 
 
@@ -290,7 +289,7 @@ def evaluate(model: Any, prompter: Prompter, samples: list[Sample], log: common.
             answers |= zip([sample.question for sample in pack.samples], answer(model, prompter, pack), strict=True)
         for pack in batch.packs:
             with common.inference(opts):
-                results += pack.results(token_losses(model, prompter, pack.to(opts.device)), answers)
+                results += common.results(pack, token_losses(model, prompter, pack.to(opts.device)), answers)
         skipped += batch.skipped
     return log.evaluation(step, results, skipped)
 

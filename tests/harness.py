@@ -81,7 +81,10 @@ class Script:
 
 
 QWEN = Script("qwen2vl", "qwen2vl", end="<|im_end|>\n", controls="<|im_end|><|im_start|><|image_pad|><|endoftext|>")
-SCRIPTS = {"qwen2vl": QWEN}
+INTERNVL = Script("internvl", "internvl", end="<|end|>", controls="<|end|><|user|><IMG_CONTEXT></img></s>")
+BLIP_1 = Script("blip2", "blip2", chat=False, contrastive=True)
+BLIP_2 = Script("blip2", "blip2/opt", ("--dropout", 0), end="\n", controls="</s><pad>", chat=False)
+SCRIPTS = {"qwen2vl": QWEN, "internvl": INTERNVL, "blip2-1": BLIP_1, "blip2-2": BLIP_2}
 
 
 def lines(path):
@@ -136,7 +139,7 @@ def assert_matches_reference(script, case, out, *flags, data=None, slot=None, to
         assert line["loss"] == pytest.approx(expected["loss"], abs=tolerance)
         assert line["prediction"].strip() == expected["greedy_text"].strip()
         with torch.no_grad():
-            ids = script.module.generate(model, prompter, common.merge_rows([row.prompt()]))[0]
+            ids = script.module.generate(model, prompter, getattr(prompter, "pairs", common.merge_rows)([row.prompt()]))[0]
         assert ids == [i for i in expected["greedy_ids"] if i not in prompter.stops]
 
 

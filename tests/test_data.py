@@ -266,6 +266,12 @@ def test_every_mode_becomes_the_right_colour(mode, colour, how, rgb, tmp_path):
     assert reopened(Image.new(mode, (2, 2), colour), tmp_path / "a.png", **how)[0, 0].tolist() == rgb
 
 
+def test_half_transparent_pixels_blend_with_white_unless_the_family_drops_alpha(tmp_path):
+    Image.fromarray(np.array([[[0, 0, 0, 0], [0, 0, 0, 128]]], dtype=np.uint8)).save(tmp_path / "a.png")
+    reds = [np.asarray(common.open_image(str(tmp_path / "a.png"), blend))[0, :, 0].tolist() for blend in (True, False)]
+    assert reds == [[255, 127], [255, 0]]
+
+
 @pytest.mark.parametrize("top", [4095, 65535])
 def test_deep_grey_is_scaled_and_not_clipped(top, tmp_path):
     ramp = Image.fromarray(np.array([[0, top // 3, top]], dtype=np.uint16))

@@ -63,8 +63,8 @@ def test_packed_rows_do_not_see_each_other(decoder, captions, tmp_path):
 
 def test_a_frozen_tower_sees_each_image_once(script, captions, tmp_path, monkeypatch):
     opened, open_image = [], common.open_image
-    monkeypatch.setattr(common, "open_image", lambda path: opened.append(path) or open_image(path))
-    cached = script.train(tmp_path / "cached", "--batch-size", 8, "--max-steps", 1, data=captions)
+    monkeypatch.setattr(common, "open_image", lambda path, **how: opened.append(path) or open_image(path, **how))
+    script.train(tmp_path / "one", "--batch-size", 8, "--max-steps", 1, data=captions)
     first_epoch = len(opened)
     cached = script.train(tmp_path / "three", "--batch-size", 8, data=captions)
     assert len(opened) == 2 * first_epoch and len(list((cached / "cache").iterdir())) == 4

@@ -28,7 +28,7 @@ def write_bpe(folder: Path, texts: Sequence[str], size: int, special: Sequence[s
     bpe.save_model(str(folder))
     ids = {token: bpe.get_vocab_size() + i for i, token in enumerate(special)}
     added = {i: {"content": token, "special": True, "normalized": False} for token, i in ids.items()}
-    roles = {"eos_token": "<|im_end|>", "pad_token": "<|endoftext|>", "unk_token": None}
+    roles = {"eos_token": "<|im_end|>" if "<|im_end|>" in ids else special[0], "pad_token": special[0], "unk_token": None}
     config = {"tokenizer_class": "Qwen2Tokenizer", "added_tokens_decoder": added, **roles}
     common.write_json(folder / "tokenizer_config.json", config)
     return ids
