@@ -40,6 +40,7 @@ import huggingface_hub
 import numpy as np
 import peft
 import safetensors.torch
+import sentencepiece
 import torch
 import torch.distributed as dist
 import transformers
@@ -51,6 +52,7 @@ from tqdm import tqdm
 FORMAT_VERSION = 1  # of the run folder
 MAX_PIXELS, MAX_ROW_CHARS, MAX_TEXT_CHARS = 160_000_000, 64_000_000, 1_000_000
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
+CLIP_MEAN, CLIP_STD = (0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711)
 IGNORE = -100  # the label of a token that is not supervised
 
 # ---------------------------------------------------------------------------------------------------------- options
@@ -763,7 +765,7 @@ class Row:
     pictures: list[Picture] = field(default_factory=list)
     positions: np.ndarray | None = None  # (axes, tokens); by default 0, 1, 2, ...
     prompt_length: int = 0  # the tokens before the last answer
-    alone: bool = False  # never packed with other rows
+    kind: object = None  # it is packed only with rows of the same kind
 
     def add(self, ids: list[int], supervised: bool = False) -> None:
         self.ids += ids
@@ -851,7 +853,7 @@ def pack_rows(rows: Sequence[Row], opts: Options, max_rows: int, stretch: int = 
     size = 0
     for i, row in enumerate(rows):
         size += len(row.ids) - shared_length(tokens[i - 1], tokens[i]) * opts.share_prefix
-        if not groups or size > budget or len(groups[-1]) == max_rows or row.alone or rows[i - 1].alone:
+        if not groups or size > budget or len(groups[-1]) == max_rows or row.kind != rows[i - 1].kind:
             groups.append([])
             size = len(row.ids)
         groups[-1].append(row)
@@ -863,9 +865,7 @@ class Batch(NamedTuple):
 
     packs: list[Any]
     prompts: list[Any]  # to generate from; in evaluation only
-    rows: int
-    tokens: int  # as if every row had run alone
-    supervised: int
+    rows: list[Row]
     skipped: list[Skip]
 
 
@@ -883,8 +883,7 @@ def collate(samples: list[Sample], encode: Callable[[Sample], Row], opts: Option
     rows, skipped = encode_rows(samples, encode)
     distinct = {row.sample.question: row.prompt() for row in rows if prompts and opts.max_new_tokens}
     packs, questions = pack_rows(rows, opts, size), pack_rows([*distinct.values()], opts, size, stretch=2)
-    supervised = sum(sum(pack.counts) for pack in packs)
-    return Batch(packs, questions, len(rows), sum(len(row.ids) for row in rows), supervised, skipped)
+    return Batch(packs, questions, rows, skipped)
 
 
 class Result(NamedTuple):
@@ -1175,6 +1174,13 @@ def model_folder(name: str, revision: str | None = None, weights: bool = False) 
     return folder
 
 
+def sentence_pieces(file: Path) -> Any:
+    try:
+        return sentencepiece.SentencePieceProcessor(model_file=str(file))
+    except (OSError, RuntimeError):
+        fail(f"cannot load the tokenizer {file}; copy it again, and use any sentencepiece but 0.2.2")
+
+
 def weight_files(folder: Path) -> list[Path]:
     for name in ("model.safetensors", "pytorch_model.bin"):
         index = folder / f"{name}.index.json"
@@ -1215,8 +1221,7 @@ def load_pretrained(cls: Any, folder: Path | None, opts: Options, dtype: Any, qu
         stored = read_tensors(*weight_files(folder)) if folder else how["state_dict"]
         dtype = max(stored.values(), key=Tensor.numel).dtype
     if quantize:
-        require("bitsandbytes")
-        logging.getLogger("bitsandbytes").setLevel(logging.ERROR)  # 8-bit layers warn at every product
+        linear_class(quantize)  # says so if bitsandbytes is missing
         how["quantization_config"] = transformers.BitsAndBytesConfig(
             load_in_4bit=quantize == "4bit",
             load_in_8bit=quantize == "8bit",
@@ -1239,6 +1244,47 @@ def load_strictly(module: nn.Module, tensors: dict[str, Tensor], source: object)
     wrong = [name for name in own.keys() & tensors.keys() if own[name].shape != tensors[name].shape]
     require_match(source, own.keys() - tensors.keys(), tensors.keys() - own.keys(), wrong)
     module.load_state_dict(tensors)
+
+
+def load_shards(model: nn.Module, folder: Path, opts: Options, dtype: Any, spare: str) -> None:
+    """Fill a model on the meta device, strictly, a shard at a time. Norms and biases are small, and stay in fp32."""
+    empty, left_over, wrong = dict(model.named_parameters()), [], []
+    for file in weight_files(folder):
+        for name, tensor in read_tensors(file).items():
+            if name not in empty:
+                left_over += [] if re.search(spare, name) else [name]
+            elif empty.pop(name).shape != tensor.shape:
+                wrong.append(name)
+            else:
+                kind = torch.float32 if tensor.ndim < 2 else tensor.dtype if dtype == "auto" else dtype
+                module, _, own = name.rpartition(".")
+                put_weight(model.get_submodule(module), own, tensor.to(kind), opts.device)
+    require_match(folder, empty, left_over, wrong)
+
+
+def put_weight(module: nn.Module, name: str, tensor: Tensor, device: str) -> None:
+    """A bitsandbytes layer has its own kind of parameter, which is quantised on its way to the device."""
+    kind = type(getattr(module, name))
+    more = {"quant_type": "nf4", "module": module} if kind.__name__ == "Params4bit" else {}
+    weight = kind(tensor, requires_grad=False, **more).to(device)
+    setattr(module, name, weight if isinstance(weight, nn.Parameter) else nn.Parameter(weight, requires_grad=False))
+
+
+def linear_class(quantize: str | None) -> Callable[..., Any]:
+    """nn.Linear, or its 4-bit or 8-bit counterpart."""
+    if not quantize:
+        return nn.Linear
+    layers = require("bitsandbytes").nn
+    logging.getLogger("bitsandbytes").setLevel(logging.ERROR)  # 8-bit layers warn at every product
+    if quantize == "8bit":
+        return partial(layers.Linear8bitLt, has_fp16_weights=False, threshold=6.0)
+
+    def four_bit(*sizes: int, bias: bool = True) -> nn.Module:
+        layer = layers.Linear4bit(*sizes, bias=bias, quant_type="nf4")
+        layer.support_avx512bf16_for_cpu = False  # or one evaluation repacks the weight for inference only
+        return layer
+
+    return four_bit
 
 
 def part_config(name: str) -> Any:
@@ -1284,7 +1330,7 @@ def read_run(init: str | None, **changes: Any) -> tuple[dict[str, Tensor], Any]:
         return {}, None
     folder = Path(init, "weights") if Path(init, "weights").is_dir() else Path(init)
     names = ["adapter_model.safetensors", "adapter_model.bin", "trained.safetensors"]
-    file = next((folder / name for name in names if (folder / name).exists()), None)
+    file = next((file for file in [folder, *(folder / name for name in names)] if file.is_file()), None)
     tensors = read_tensors(file or fail(f"--init {init} holds no trained weights; a whole model goes in --model"))
     tensors = {name.removeprefix("base_model.model."): tensor for name, tensor in tensors.items()}
     if (folder / "tensors.json").exists():
@@ -1391,7 +1437,8 @@ def write_release(source: Path, opts: Options, tensors: dict[str, Any], added: I
                 shutil.copyfile(file, out / file.name)
         for file in files:
             stored = read_tensors(file)
-            stored |= dict.fromkeys(added if file == files[-1] else (), next(iter(stored.values())))
+            new = [name for name in added if file == files[-1] and name not in places | stored]
+            stored |= dict.fromkeys(new, max(stored.values(), key=Tensor.numel))  # whose type they take
             kinds = {name: dtype if dtype and old.is_floating_point() else old.dtype for name, old in stored.items()}
             shard = {n: tensors.get(n, old).detach().to(kinds[n], copy=True).contiguous() for n, old in stored.items()}
             save: Any = partial(safetensors.torch.save_file, metadata={"format": "pt"})
@@ -1467,7 +1514,8 @@ class RunLog(ExitStack):
 
     def count(self, batch: Batch) -> int:
         """Add up a step's rows over all ranks. Returns its number of supervised tokens."""
-        shares = gather((Counter(rows=batch.rows, tokens=batch.tokens, supervised=batch.supervised), batch.skipped))
+        tokens, supervised = sum(len(row.ids) for row in batch.rows), sum(sum(pack.counts) for pack in batch.packs)
+        shares = gather((Counter(rows=len(batch.rows), tokens=tokens, supervised=supervised), batch.skipped))
         step, skipped = sum((counts for counts, _ in shares), Counter[str]()), [s for _, bad in shares for s in bad]
         self.totals, self.bad = self.totals + step, self.bad + skipped
         seen = self.totals["rows"] + len(self.bad)

@@ -107,7 +107,6 @@ HEAD_FILE = "caption_head.pt"  # in an export: what stage 1 trains and transform
 
 
 def renamed(tensors: dict[str, Any]) -> dict[str, Tensor]:
-    tensors = tensors.get("model", tensors)
     for old, new in RENAMES.items():
         tensors = {re.sub(old, new, name): tensor for name, tensor in tensors.items()}
     return {name: tensor for name, tensor in tensors.items() if not re.search(SPARE, name)}
@@ -245,17 +244,16 @@ def part_of(name: str) -> str:
 
 def load_model(opts: Options) -> tuple[Any, dict[str, nn.Parameter], Any]:
     """The model; the weights that train or have trained, in fp32; and the config of its adapter, if it has one."""
-    if opts.init and Path(opts.init).is_file():  # LAVIS's blip2_pretrained.pth
-        learnt, adapter = renamed(common.read_tensors(Path(opts.init))), None
-    else:
-        learnt, adapter = common.read_run(opts.init, lora_dropout=opts.lora_dropout)
+    learnt, adapter = common.read_run(opts.init, lora_dropout=opts.lora_dropout)
+    lavis = "model" in learnt  # its blip2_pretrained.pth
+    learnt = renamed(learnt["model"]) if lavis else learnt
     learnt = {name: tensor for name, tensor in learnt.items() if opts.stage == 1 or not re.search(STAGE_1_ONLY, name)}
     dtype = common.DTYPES.get(opts.dtype, "auto")
     quantize = opts.quantize if opts.mode != "export" else None  # adapters merge into the unquantised weights
     if quantize and opts.tune == "full":
         common.fail("quantised weights cannot train; drop --quantize, or use --tune lora")
     model = build(load_config(opts), opts, dtype, quantize, learnt)
-    if opts.init and Path(opts.init).is_file():
+    if lavis:
         needed = {name for name, _ in model.named_parameters() if part_of(name) == "projector" and "language" not in name}
         common.require_match(opts.init, needed - learnt.keys(), [], [])
 
@@ -402,8 +400,7 @@ class Prompter:
         packs = [self.pairs(rows[i : i + size]) for i in range(0, len(rows), size)]
         asked = {row.sample.question: row.prompt() for row in rows if not training and self.opts.stage == 2}
         prompts = [self.pairs([*asked.values()], "left")] if asked and self.opts.max_new_tokens else []
-        supervised = sum(sum(pack.counts) for pack in packs)
-        return common.Batch(packs, prompts, len(rows), sum(len(row.ids) for row in rows), supervised, skipped)
+        return common.Batch(packs, prompts, rows, skipped)
 
 
 # ------------------------------------------------------------------------------------------------------------- loss

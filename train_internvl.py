@@ -19,7 +19,6 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import peft
-import sentencepiece
 import torch
 import torch.nn.functional as F
 import transformers
@@ -270,7 +269,7 @@ class Prompter:
         self.pieces = bool(added and (self.folder / "tokenizer.model").exists())
         self.pieces &= self.settings["template"] not in (None, "chatml", "plain")
         if added and self.pieces:  # transformers' conversions of these two tokenizers give other ids
-            self.tokenizer = sentencepiece.SentencePieceProcessor(model_file=str(self.folder / "tokenizer.model"))
+            self.tokenizer = common.sentence_pieces(self.folder / "tokenizer.model")
             self.special, self.start = {token["content"]: int(i) for i, token in added.items()}, [self.tokenizer.bos_id()]
         else:
             self.tokenizer = transformers.AutoTokenizer.from_pretrained(self.folder, config=text, trust_remote_code=False)
@@ -364,7 +363,8 @@ class Prompter:
                 row.add(self.tag(end))
             row.add(self.encode(after))
         # One position past this limit switches Phi-3's rotary frequencies for everything in the same forward pass.
-        row.alone = max(len(row.ids), row.prompt_length + self.opts.max_new_tokens) > self.long_rope
+        if max(len(row.ids), row.prompt_length + self.opts.max_new_tokens) > self.long_rope:
+            row.kind = object()
         return row.checked(self.longest)
 
 

@@ -4,6 +4,7 @@ import importlib
 import json
 import multiprocessing
 import os
+import re
 import socket
 import sys
 from dataclasses import dataclass
@@ -84,7 +85,10 @@ QWEN = Script("qwen2vl", "qwen2vl", end="<|im_end|>\n", controls="<|im_end|><|im
 INTERNVL = Script("internvl", "internvl", end="<|end|>", controls="<|end|><|user|><IMG_CONTEXT></img></s>")
 BLIP_1 = Script("blip2", "blip2", chat=False, contrastive=True)
 BLIP_2 = Script("blip2", "blip2/opt", ("--dropout", 0), end="\n", controls="</s><pad>", chat=False)
+VISUALGLM = Script("visualglm", "visualglm", controls="<eop>[gMASK]<sop><pad></img>")
+XCOMPOSER = Script("xcomposer", "xcomposer", end="[UNUSED_TOKEN_145]", controls="[UNUSED_TOKEN_145][UNUSED_TOKEN_146]</s>")
 SCRIPTS = {"qwen2vl": QWEN, "internvl": INTERNVL, "blip2-1": BLIP_1, "blip2-2": BLIP_2}
+SCRIPTS |= {"visualglm": VISUALGLM, "xcomposer": XCOMPOSER}
 
 
 def lines(path):
@@ -124,7 +128,7 @@ def refusal(call, *args, **kwargs):
 
 def tensor_table(path):
     rows = [line.split("\t") for line in path.read_text().splitlines()[1:]]
-    return {row[0]: json.loads(row[1]) for row in rows}
+    return {row[0]: [int(size) for size in re.findall(r"\d+", row[1])] for row in rows}
 
 
 def assert_matches_reference(script, case, out, *flags, data=None, slot=None, tolerance=1e-4):

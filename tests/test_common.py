@@ -41,7 +41,7 @@ def test_help_explains_every_option(script, capsys):
 def random_rows(rng):
     pictures, rows = [Picture(str(i), rng.randint(1, 4), None, None) for i in range(3)], []
     for index in range(rng.randint(1, 12)):
-        row = Row(Sample((), (), index=index), alone=rng.random() < 0.1)
+        row = Row(Sample((), (), index=index), kind=rng.random() < 0.1)
         for _ in range(rng.randint(1, 3)):
             row.add(rng.choices([1, 2], k=rng.randint(1, 2)), supervised=rng.random() < 0.5)
             if rng.random() < 0.5:
@@ -59,7 +59,7 @@ def test_in_a_pack_each_token_sees_exactly_its_own_row_up_to_itself(seed):
     assert [sample.index for pack in packs for sample in pack.samples] == list(range(len(rows)))
     for pack in packs:
         own = [rows[sample.index] for sample in pack.samples]
-        assert len(own) == 1 or (len(pack.ids) <= opts.pack_tokens and len(own) <= 5 and not any(r.alone for r in own))
+        assert len(own) == 1 or (len(pack.ids) <= opts.pack_tokens and len(own) <= 5 and len({r.kind for r in own}) == 1)
         mask, vectors = pack.mask(), [(p.key, k) for p in pack.pictures for k in range(p.tokens)]
         parts = zip(own, pack.last, pack.sources.split(pack.counts), pack.targets.split(pack.counts), strict=True)
         for row, last, sources, targets in parts:

@@ -224,7 +224,7 @@ def test_over_25_turns_exactly_the_answers_are_supervised(chat, captions):
     prompter = chat.prompter()
     (row,) = chat.rows(prompter, write_lines(captions, [{"image": "0.png", "messages": messages}]))
     supervised = prompter.decode([label for label in row.labels if label != common.IGNORE])
-    assert supervised.removesuffix("\n</s>") == "".join(f"it is <image> {i}{chat.end}" for i in range(25))
+    assert supervised.removesuffix("\n" * (chat.family == "xcomposer")) == "".join(f"it is <image> {i}{chat.end}" for i in range(25))
     assert len(row.pictures) == 1
 
 

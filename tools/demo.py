@@ -1,6 +1,6 @@
 """Watch a small model learn to see, on a CPU and with no download.
 
-python tools/demo.py [qwen2vl]
+python tools/demo.py [qwen2vl|internvl|blip2|visualglm|xcomposer]
 
 Writes a picture task and a random checkpoint in the release's layout, and runs the real script on them.
 """
@@ -19,6 +19,10 @@ import shapes
 FROM_SCRATCH = "--tune full --train-vision --train-projector --batch-size 24 --warmup 0.1 --max-new-tokens 8"
 RECIPES = {
     "qwen2vl": f"{FROM_SCRATCH} --lr 1e-3 --max-steps 600",
+    "internvl": f"{FROM_SCRATCH} --lr 1e-3 --max-steps 600",
+    "blip2": "--train-vision --batch-size 24 --max-new-tokens 8 --dropout 0 --lr 1e-3 --max-steps 600",
+    "visualglm": f"{FROM_SCRATCH} --lr 1e-3 --grad-clip 1 --max-steps 600",
+    "xcomposer": f"{FROM_SCRATCH} --lr 1e-3 --max-steps 600",
 }
 
 

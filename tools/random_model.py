@@ -7,14 +7,20 @@ import argparse
 import sys
 from collections.abc import Sequence
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
+import sentencepiece
 import tokenizers
 import torch
 import transformers
+from safetensors.torch import save_file
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 import common
+import train_internvl
+import train_visualglm
+import train_xcomposer
 
 QWEN_TOKENS = "endoftext im_start im_end object_ref_start object_ref_end box_start box_end quad_start quad_end "
 QWEN_TOKENS += "vision_start vision_end vision_pad image_pad video_pad"
@@ -64,7 +70,91 @@ def qwen2vl(folder: Path, texts: Sequence[str], width: int, layers: int, vocabul
     common.write_json(folder / "preprocessor_config.json", pixels)
 
 
-FAMILIES = {"qwen2vl": qwen2vl}
+def write_pieces(file: Path, texts: Sequence[str], size: int, **how: Any) -> Any:
+    with file.open("wb") as writer:
+        sentencepiece.SentencePieceTrainer.train(
+            sentence_iterator=iter(texts), model_writer=writer, model_type="bpe", vocab_size=size,
+            hard_vocab_limit=False, byte_fallback=True, minloglevel=2, **how,
+        )  # fmt: skip
+    return common.sentence_pieces(file)
+
+
+def initialised(model: torch.nn.Module) -> dict[str, torch.Tensor]:
+    tensors = model.state_dict()
+    return {name: torch.randn_like(t) * 0.02 if t.ndim > 1 else t * ("bias" not in name) for name, t in tensors.items()}
+
+
+def internvl(folder: Path, texts: Sequence[str], width: int, layers: int, vocabulary: int, **sizes: Any) -> None:
+    """InternVL2-1B's layout. The tensors are written under the original names."""
+    tags = ["<|endoftext|>", "<|im_start|>", "<|im_end|>", "<img>", "</img>", "<IMG_CONTEXT>"]
+    ids = write_bpe(folder, [*texts, *[train_internvl.SYSTEM_2] * 100], vocabulary, tags)
+    text = decoder_sizes(width, layers) | {"model_type": "qwen2", "vocab_size": max(ids.values()) + 1} | sizes
+    tower = {"hidden_size": width, "intermediate_size": 4 * width, "num_attention_heads": 4, "num_hidden_layers": layers}
+    tower |= {"image_size": 56, "patch_size": 14, "layer_norm_eps": 1e-6, "qkv_bias": True} | text.pop("vision_config", {})
+    config = {"model_type": "internvl_chat", "template": "Hermes-2", "llm_config": text, "vision_config": tower}
+    common.write_json(folder / "config.json", config)
+    wide, inner, side = tower["hidden_size"], tower["intermediate_size"], tower["image_size"] // 14
+    linear, norm = torch.nn.Linear, torch.nn.LayerNorm
+    projector = torch.nn.Sequential(norm(4 * wide), linear(4 * wide, width), torch.nn.GELU(), linear(width, width))
+    language = transformers.Qwen2ForCausalLM(transformers.Qwen2Config(**text))
+    modules = {"mlp1": projector, "language_model": language}
+    modules["vision_model.embeddings.patch_embedding"] = torch.nn.Conv2d(3, wide, 14, 14)
+    tensors = {"vision_model.embeddings.class_embedding": torch.zeros(1, 1, wide)}
+    tensors["vision_model.embeddings.position_embedding"] = 0.02 * torch.randn(1, side**2 + 1, wide)
+    for layer in (f"vision_model.encoder.layers.{i}" for i in range(tower["num_hidden_layers"])):
+        parts = {"attn.qkv": linear(wide, 3 * wide), "attn.proj": linear(wide, wide), "norm1": norm(wide)}
+        parts |= {"mlp.fc1": linear(wide, inner), "mlp.fc2": linear(inner, wide), "norm2": norm(wide)}
+        modules |= {f"{layer}.{name}": part for name, part in parts.items()}
+        tensors |= {f"{layer}.ls{i}": torch.ones(wide) for i in (1, 2)}
+    tensors |= {f"{path}.{name}": t for path, module in modules.items() for name, t in initialised(module).items()}
+    save_file(tensors, folder / "model.safetensors")
+
+
+def blip2(folder: Path, texts: Sequence[str], width: int, layers: int, vocabulary: int, **sizes: Any) -> None:
+    """The layout of blip2-itm-vit-g, which has no caption head."""
+    pieces = tokenizers.BertWordPieceTokenizer()
+    pieces.train_from_iterator(texts, vocabulary, min_frequency=1, show_progress=False)
+    pieces.save_model(str(folder))
+    common.write_json(folder / "tokenizer_config.json", {"tokenizer_class": "BertTokenizer"})
+    both = {"hidden_size": width, "intermediate_size": 4 * width, "num_attention_heads": 4, "num_hidden_layers": layers}
+    config = transformers.Blip2Config(
+        vision_config=both | {"image_size": 56, "initializer_range": 0.02} | sizes.pop("vision_config", {}),
+        qformer_config=both | {"vocab_size": pieces.get_vocab_size() + 1, "use_qformer_text_input": True},
+        **{"num_query_tokens": 4, "image_text_hidden_size": 32} | sizes,
+    )
+    model = transformers.Blip2ForImageTextRetrieval(config)
+    model.load_state_dict(initialised(model))
+    model.save_pretrained(folder)
+
+
+def visualglm(folder: Path, texts: Sequence[str], width: int, layers: int, vocabulary: int, **sizes: Any) -> None:
+    special = {"control_symbols": ["[gMASK]", "<sop>", "<eop>"], "user_defined_symbols": ["<n>", "<|tab|>"]}
+    template = ["<img>", "</img>问：", "答："] * 100
+    pieces = write_pieces(folder / "ice_text.model", [*texts, *template], vocabulary, pad_id=3, **special)
+    shared = {"hidden_size": width, "num_layers": layers, "num_attention_heads": 4, "layernorm_epsilon": 1e-5}
+    tower = shared | {"image_size": [56, 56], "patch_size": 14, "max_sequence_length": 17} | sizes.pop("vision_config", {})
+    crosses = {"is_decoder": [i % 2 == 0 for i in range(layers)], "cross_attn_hidden_size": tower["hidden_size"]}
+    config = shared | {"model_type": "chatglm", "vocab_size": pieces.vocab_size(), "image_length": 4, "pad_token_id": 3}
+    config |= {f"{role}_token_id": pieces[name] for role, name in (("gmask", "[gMASK]"), ("bos", "<sop>"), ("eos", "<eop>"))}
+    common.write_json(folder / "config.json", config | {"eva_config": tower, "qformer_config": shared | crosses} | sizes)
+    tensors = initialised(train_visualglm.VisualGLM(train_visualglm.load_config(train_visualglm.Options(model=str(folder)))))
+    torch.save(tensors | {"lm_head.weight": tensors["transformer.word_embeddings.weight"]}, folder / "pytorch_model.bin")
+
+
+def xcomposer(folder: Path, texts: Sequence[str], width: int, layers: int, vocabulary: int, **sizes: Any) -> None:
+    special = {"user_defined_symbols": [train_xcomposer.START, train_xcomposer.END, "\n"], "add_dummy_prefix": False}
+    special |= {"normalization_rule_name": "identity", "remove_extra_whitespaces": False}
+    pieces = write_pieces(folder / "tokenizer.model", [*texts, *PROMPT_WORDS], vocabulary, **special)
+    tower = {"hidden_size": width, "intermediate_size": 4 * width, "num_hidden_layers": layers, "image_size": 56}
+    clip = transformers.CLIPVisionConfig(**tower | sizes.pop("vision_config", {}), patch_size=14, num_attention_heads=16)
+    config = decoder_sizes(width, layers) | {"model_type": "internlmxcomposer2", "vocab_size": pieces.vocab_size()}
+    config |= {"img_size": clip.image_size, "rms_norm_eps": 1e-5, "rope_theta": 1e6, "bias": False} | sizes
+    common.write_json(folder / "config.json", config)
+    implied = {"tower": clip, "plora_rank": width // 16, "plora_dropout": 0, "stored_cross": False}
+    torch.save(initialised(train_xcomposer.XComposer(SimpleNamespace(**config, **implied))), folder / "pytorch_model.bin")
+
+
+FAMILIES = {write.__name__: write for write in (qwen2vl, internvl, blip2, visualglm, xcomposer)}
 
 
 def write(family: str, folder: Path, data: Sequence[Path], width: int = 64, layers: int = 2, vocabulary: int = 2000,
