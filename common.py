@@ -281,11 +281,12 @@ class Sample:
     answers: tuple[str, ...] = ()  # every accepted last answer, if there are several
     caption: str = ""
     index: int = 0  # its place among the rows that were read
+    task: int = 0  # which of the --data or --val-data paths it came from
 
     @property
     def question(self) -> tuple[object, ...]:
         """Equal for samples that differ only in their last answer."""
-        return self.images, self.turns[:-1]
+        return self.images, self.turns[:-1], self.task
 
     def as_record(self) -> dict[str, Any]:
         messages = [{k: v for k, v in turn._asdict().items() if v is not True} for turn in self.turns]
@@ -629,8 +630,8 @@ def load_data(opts: Options, prompt: str, log: "RunLog") -> tuple[list[Sample], 
         parts = [read_samples(path, opts, prompt, splits) for path in paths]
         samples, skipped = [s for good, _ in parts for s in good], [s for _, bad in parts for s in bad]
         log.skip(skipped, among=len(samples) + len(skipped) if opts.mode == "train" or not samples else 0)
-        for index, sample in enumerate(samples):
-            sample.index = index
+        for index, (task, sample) in enumerate((task, s) for task, (good, _) in enumerate(parts) for s in good):
+            sample.index, sample.task = index, task
         return samples
 
     if opts.image_root and not os.path.isdir(opts.image_root):
@@ -891,6 +892,11 @@ class Result(NamedTuple):
     loss: float  # summed over its supervised tokens
     tokens: int
     prediction: str
+
+    def as_record(self) -> dict[str, Any]:
+        prompt, reference = (turn.content for turn in self.sample.turns[-2:])
+        texts = {"images": self.sample.images, "prompt": prompt, "reference": reference, "prediction": self.prediction}
+        return texts | {"loss": self.loss / self.tokens, "tokens": self.tokens}
 
 
 def results(pack: Any, losses: Tensor, answers: dict[Any, str]) -> list[Result]:
@@ -1455,6 +1461,11 @@ def write_release(source: Path, opts: Options, tensors: dict[str, Any], added: I
 # ------------------------------------------------------------------------------------------------------------- logs
 
 
+def read_log(path: Path) -> list[dict[str, Any]]:
+    """The lines of a .jsonl file in a run folder, less a last one that a crash cut short."""
+    return [json.loads(line) for line in path.read_bytes().split(b"\n")[:-1]] if path.exists() else []
+
+
 def peak_memory_gb(device: str) -> float:
     if device.startswith("cuda"):
         return torch.cuda.max_memory_allocated() / 1e9
@@ -1472,8 +1483,7 @@ class RunLog(ExitStack):
         self.skipped: dict[Skip, None] = {}
         self.writers: list[Callable[[dict[str, Any], int], object]] = []
         if (self.out / "checkpoint").exists():  # a run's own list is added to, never replaced
-            with suppress(FileNotFoundError), (self.out / "skipped.jsonl").open("rb") as file:
-                self.skipped = {Skip(**json.loads(line)): None for line in file}
+            self.skipped = {Skip(**line): None for line in read_log(self.out / "skipped.jsonl")}
 
     def skip(self, skipped: Sequence[Skip], among: int = 0) -> None:
         """Record bad rows, and stop if they are most of `among` rows."""
@@ -1497,7 +1507,7 @@ class RunLog(ExitStack):
         if rank() > 0:
             return
         path = self.out / "log.jsonl"
-        lines = map(json.loads, path.read_bytes().split(b"\n")[:-1] if path.exists() and step else [])
+        lines = read_log(path) if step else []
         write_json(path, *(line for line in lines if line["step"] < step or line["step"] == step and "lr" in line))
         write_json(self.out / "config.json", config)
         if "tensorboard" in self.opts.report_to:
@@ -1548,20 +1558,13 @@ class RunLog(ExitStack):
             for writer in self.writers:
                 writer({name: value for name, value in values.items() if isinstance(value, int | float)}, step)
 
-    def evaluation(self, step: int | None, results: list[Result], skipped: list[Skip], **more: float) -> dict[str, Any]:
-        """Score every rank's results; write the metrics and predictions, and show a few."""
+    def evaluation(self, step: int | None, results: list[Result], skipped: list[Skip], **more: float) -> list[Result]:
+        """Score every rank's results and return them; write the metrics and predictions, and show a few."""
         shares = gather((results, skipped))
         results = sorted((result for share, _ in shares for result in share), key=lambda result: result.sample.index)
         skipped = [skip for _, share in shares for skip in share]
         self.skip(skipped, among=0 if results else len(skipped))
-        lines, scores = [], []
-        for sample, loss, tokens, answer in results:
-            asked, reference = (turn.content for turn in sample.turns[-2:])
-            lines.append({"images": sample.images, "prompt": asked, "reference": reference, "prediction": answer,
-                          "loss": loss / tokens, "tokens": tokens})  # fmt: skip
-            scores.append(score(answer, sample.answers or [reference]) if self.opts.max_new_tokens else {})
-        metrics = {"loss": sum(r.loss for r in results) / sum(r.tokens for r in results)} | more
-        metrics |= {name: sum(row[name] for row in scores) / len(scores) for name in scores[0]}
+        metrics, lines = summarise(results, self.opts) | more, [result.as_record() for result in results]
         say(f"{len(lines)} rows evaluated: " + ", ".join(f"{name} {value:.4f}" for name, value in metrics.items()))
         for line in lines[:: math.ceil(len(lines) / 3)] if self.opts.max_new_tokens else []:
             say(f"  {line['prompt'][-80:]!r} -> {line['prediction'][:120]!r}, reference {line['reference'][:120]!r}")
@@ -1571,7 +1574,7 @@ class RunLog(ExitStack):
         if step is not None:
             self.write(step, **{f"val_{name}": value for name, value in metrics.items()})
             self.mark = time.perf_counter(), self.totals  # speeds are of training alone
-        return metrics
+        return results
 
 
 def check(samples: Sequence[Sample], encode: Callable[[Sample], Row], decode: Callable[..., str], log: RunLog) -> None:
@@ -1631,3 +1634,10 @@ def score(prediction: str, references: Sequence[str]) -> dict[str, float]:
         found["exact_match"] = float(len(plain) == 1)
         best = {name: max(value, found[name]) for name, value in best.items()}
     return best
+
+
+def summarise(results: Sequence[Result], opts: Options) -> dict[str, float]:
+    """The loss over all tokens, and the mean of each score if answers were generated."""
+    scores = [score(r.prediction, r.sample.answers or [r.sample.turns[-1].content]) for r in results]
+    means = {name: sum(row[name] for row in scores) / len(scores) for name in scores[0] if opts.max_new_tokens}
+    return {"loss": sum(result.loss for result in results) / sum(result.tokens for result in results)} | means

@@ -567,6 +567,9 @@ def train(opts: Options, prompter: Prompter, data: list[Sample], val: list[Sampl
     common.say(f"trained for {step} steps; use the weights with --init {opts.out}")
 
 
+# --------------------------------------------------------------------------------------------------------------- modes
+
+
 def export(opts: Options, prompter: Prompter) -> None:
     model, config = load_model(opts)[0], load_config(opts)
     common.merge_adapters(model)

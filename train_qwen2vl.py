@@ -2,17 +2,22 @@
 
 python train_qwen2vl.py --data train.jsonl --val-fraction 0.05
 torchrun --nproc-per-node 8 train_qwen2vl.py --data train.jsonl --model Qwen/Qwen2-VL-7B-Instruct
+python train_qwen2vl.py --data a b c --val-data a_test b_test c_test --continual --tune moelora --replay 0.1
 python train_qwen2vl.py --mode check --data train.jsonl
 python train_qwen2vl.py --mode eval --init runs/qwen2vl --data test.jsonl --out runs/test
 python train_qwen2vl.py --mode ask --init runs/qwen2vl --image photo.jpg --prompt "What is this?"
 python train_qwen2vl.py --mode export --init runs/qwen2vl --out merged
 """
 
+import gc
 import math
+import random
 import re
+import shutil
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
+from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
@@ -42,13 +47,19 @@ class Options(common.Options):
     min_pixels: Count | None = None  # smaller images are enlarged; by default the checkpoint's limit
     max_pixels: Count | None = None  # larger ones shrink; by default the checkpoint's limit, up to 1024 tokens
     max_length: Count = 8192  # longer rows are skipped
-    tune: Literal["lora", "full", "frozen"] = "lora"  # how the language model trains
+    tune: Literal["lora", "moelora", "full", "frozen"] = "lora"  # how the language model trains
     train_vision: bool = False  # unfreeze the tower
     train_projector: bool = False  # unfreeze the merger between tower and language model
     lora_rank: Count = 64  # width of the adapters
     lora_alpha: float | None = None  # adapters are scaled by alpha / rank; by default twice the rank
     lora_dropout: Fraction = 0.05  # on the adapters' input
     lora_targets: list[str] = field(default_factory=lambda: ["q_proj", "k_proj", "v_proj", "o_proj"])  # layer names
+    experts: Count = 4  # MoE-LoRA: how many experts share an adapter's rank
+    gate: Literal["task", "token"] = "task"  # MoE-LoRA: what the experts' weights depend on
+    task: str | None = None  # whose task gate to use in eval, ask and export: its name, or its number from 0
+    task_names: list[str] = field(default_factory=list)  # by default the names of the --data files
+    continual: bool = False  # train on the --data files in turn, and score on all of --val-data after each
+    replay: Fraction = 0.0  # with --continual, add rows of earlier tasks: this share of the task's own number
     quantize: Literal["4bit", "8bit"] | None = None  # QLoRA: store the frozen language model in fewer bits
     epochs: Count = 1  # passes over the data
     max_steps: Count | None = None  # or this many steps, cycling the data
@@ -63,7 +74,7 @@ class Options(common.Options):
     grad_clip: float = 1.0  # largest gradient norm; 0 for no limit
 
     recalled = ("model", "revision", "prompt", "min_pixels", "max_pixels", "max_length", "tune", "train_vision",
-                "train_projector", "quantize")  # fmt: skip
+                "train_projector", "experts", "gate", "task_names", "quantize")  # fmt: skip
 
 
 # ------------------------------------------------------------------------------------------------------------ model
@@ -76,6 +87,49 @@ def load_config(opts: Options) -> Any:
         cure = "Qwen3-VL is not supported yet" if "qwen3" in str(kind) else "use the script of its family"
         common.fail(f"{opts.model} is a {kind} model, and this script takes Qwen2-VL and Qwen2.5-VL; {cure}")
     return transformers.AutoConfig.from_pretrained(folder)
+
+
+class Experts(nn.Module):
+    """MoE-LoRA. Experts of rank r / N, mixed by a gate, are one adapter of rank r whose channels the gate scales."""
+
+    def __init__(self, opts: Options, layer: Any) -> None:
+        super().__init__()
+        self.task, self.rank = 0, opts.lora_rank // opts.experts
+        self.tasks = nn.Embedding(len(opts.task_names), 64) if opts.gate == "task" else None
+        self.gate = nn.Linear(64 if self.tasks else layer.in_features, opts.experts, bias=False)
+
+    def scales(self, x: Any) -> Tensor:
+        weights = self.gate(self.tasks.weight[self.task] if self.tasks else x).softmax(-1)
+        return weights.repeat_interleave(self.rank, -1)  # (rank,), or (..., rank) for a token gate
+
+    def forward(self, layer: Any, active_adapter: str, x: Tensor, result: Tensor, **_: Any) -> Tensor:
+        a, b, dropout = (part[active_adapter] for part in (layer.lora_A, layer.lora_B, layer.lora_dropout))
+        return result + layer.scaling[active_adapter] * b(a(dropout(x)) * self.scales(x))
+
+
+def task_of(opts: Options, own: int) -> int:
+    """Whose gate a row takes: that of --task, or in training that of the file it came from."""
+    names = opts.task_names
+    known = {str(number): number for number in range(len(names))} | {name: i for i, name in enumerate(names)}
+    task = opts.task or (str(own) if opts.mode == "train" or len(names) == 1 else "")
+    if names and task not in known:
+        common.fail(f"this adapter has a gate for each task; choose one with --task {'|'.join(names)}")
+    return known.get(task, 0)
+
+
+def name_tasks(paths: list[str]) -> list[str]:
+    """The files' names, or else their folders', or else numbers."""
+    namings = [Path(p).stem for p in paths], [Path(p).parent.name for p in paths], list(map(str, range(len(paths))))
+    return next(names for names in namings if len(set(names)) == len(paths))
+
+
+def add_experts(model: Any, opts: Options) -> None:
+    if opts.lora_rank % opts.experts:
+        common.fail(f"--experts {opts.experts} must divide --lora-rank {opts.lora_rank}")
+    for layer in [module for module in model.modules() if isinstance(module, peft.tuners.lora.LoraLayer)]:
+        nn.init.normal_(layer.lora_A["default"].weight, std=0.01)
+        layer.lora_experts = layer.lora_variant["default"] = Experts(opts, layer).to(opts.device)  # peft calls it
+        model.experts.append(layer.lora_experts)
 
 
 def part_of(name: str) -> str:
@@ -98,7 +152,8 @@ def load_model(opts: Options) -> tuple[Any, dict[str, nn.Parameter], Any]:
     patches = model.model.visual.patch_embed  # a Conv3d over whole patches is a matrix product, with faster kernels
     patches.forward = lambda pixels: F.linear(pixels.to(patches.proj.weight.dtype), patches.proj.weight.flatten(1))
 
-    if not adapter and opts.tune == "lora" and opts.mode == "train":
+    mixture = any(".lora_experts." in name for name in learnt) or (opts.tune == "moelora" and opts.mode == "train")
+    if not adapter and "lora" in opts.tune and opts.mode == "train":
         adapter = peft.LoraConfig(
             r=opts.lora_rank,
             lora_alpha=2 * opts.lora_rank if opts.lora_alpha is None else opts.lora_alpha,
@@ -107,8 +162,11 @@ def load_model(opts: Options) -> tuple[Any, dict[str, nn.Parameter], Any]:
         )
     if adapter:
         peft.inject_adapter_in_model(adapter, model)
+    model.experts = []
+    if mixture:
+        add_experts(model, opts)
     trains = {"vision": opts.train_vision, "projector": opts.train_projector}
-    trains |= {"language": opts.tune == "full", "adapter": opts.tune == "lora"}
+    trains |= {"language": opts.tune == "full", "adapter": "lora" in opts.tune}
     for name, parameter in model.named_parameters():
         parameter.requires_grad_(opts.mode == "train" and trains[part_of(name)])
     old_names = partial(re.sub, r"^model\.(?=layers|embed|norm)", "model.language_model.")  # before transformers 4.52
@@ -168,6 +226,7 @@ class Prompter:
 
     def row(self, sample: Sample) -> Row:
         row, paths, grids = Row(sample), iter(sample.images), []
+        row.kind = sample.task if self.opts.task_names else None  # a forward pass has one task's gate
         start, end, newline = [self.special["<|im_start|>"]], [self.special["<|im_end|>"]], self.encode("\n")
         system = [] if sample.turns[0].role == "system" else [common.Turn("system", SYSTEM)]
         for role, content, loss in [*system, *sample.turns]:
@@ -233,6 +292,8 @@ def image_features(model: Any, prompter: Prompter, pictures: list[Picture]) -> T
 
 
 def hidden_states(model: Any, prompter: Prompter, pack: Pack, past: Any = None) -> Tensor:
+    for experts in model.experts:
+        experts.task = task_of(prompter.opts, pack.samples[0].task)
     embeddings = model.get_input_embeddings()(pack.ids.clamp(min=0))  # (tokens, width)
     if pack.pictures:
         embeddings = pack.fill(embeddings, image_features(model, prompter, pack.pictures))
@@ -375,8 +436,84 @@ def train(opts: Options, prompter: Prompter, data: list[Sample], val: list[Sampl
     common.say(f"trained for {step} steps; use the weights with --init {opts.out}")
 
 
+# ----------------------------------------------------------------------------------------------- continual learning
+
+
+def continual_scores(rows: list[list[dict[str, float]]]) -> dict[str, Any]:
+    """From the metrics on every task before training and after each. For the loss, forgetting is a rise."""
+    scores: dict[str, Any] = {"before": {}, "final_average": {}, "backward_transfer": {}, "forgetting": {}}
+    for name in [name for name in ("loss", "rougeL", "exact_match") if name in rows[0][0]]:
+        table = np.array([[metrics[name] for metrics in row] for row in rows])
+        after, sign, earlier = table[1:], -1 if name == "loss" else 1, range(len(rows) - 2)
+        scores[name], scores["before"][name] = after.tolist(), table[0].tolist()
+        scores["final_average"][name] = table[-1, : len(after) or None].mean()
+        scores["backward_transfer"][name] = np.mean([after[-1, j] - after[j, j] for j in earlier] or 0)
+        scores["forgetting"][name] = np.mean([max(sign * after[j:-1, j]) - sign * after[-1, j] for j in earlier] or 0)
+    return scores
+
+
+def print_scores(scores: dict[str, Any], names: list[str]) -> None:
+    for metric, before in scores["before"].items():
+        common.say(f"\n{metric:24}" + "".join(f"{name[:14]:>15}" for name in names))
+        for label, row in zip(["before", *(f"after {name}" for name in names)], [before, *scores[metric]], strict=True):
+            common.say(f"{label[:24]:24}" + "".join(f"{value:15.3f}" for value in row))
+        common.say(", ".join(f"{key} {scores[key][metric]:.3f}" for key in ("final_average", "backward_transfer", "forgetting")))
+
+
+def train_in_turn(opts: Options, config: Any, data: list[Sample], val: list[Sample], log: common.RunLog) -> None:
+    """Each task is a plain run in a folder of its own, which starts from the weights of the one before."""
+    names, out = opts.task_names or name_tasks(opts.data), Path(opts.out)
+    if {sample.task for sample in val} != set(range(len(names))) or len(names) != len(opts.data):
+        common.fail("--continual needs validation rows for each task; give one --val-data for each --data, in order")
+    state = common.open_run(opts, data, opts.batch_size * opts.grad_accum * common.world_size())
+    rows, runs = state.get("rows", []), [opts.init, *(str(out / f"task-{task}") for task in range(len(names)))]
+    for task in range(len(rows) - 1, len(names)):  # task -1 only scores the starting point
+        if task >= 0:
+            own, earlier = [s for s in data if s.task == task], [s for s in data if s.task < task]
+            own += random.Random(opts.seed + task).sample(earlier, min(len(earlier), round(opts.replay * len(own))))
+            one = replace(opts, init=runs[task], out=str(runs[task + 1]), cache_dir=opts.cache_dir or str(out / "cache"))
+            common.say(f"task {task}, {names[task]}: {len(own)} rows")
+            common.seed(opts.seed)
+            with common.RunLog(one) as own_log:
+                train(one, Prompter(one, config), own, [], own_log)
+            log.skip(list(own_log.skipped))
+        gc.collect()  # one model at a time
+        now = replace(opts, init=runs[task + 1])
+        results = evaluate(load_model(now)[0], Prompter(now, config), val, log, None)
+        rows.append([common.summarise([r for r in results if r.sample.task == j], opts) for j in range(len(names))])
+        gc.collect()
+        if common.rank() == 0:
+            record_tasks(out, state["config"], names, rows)
+        common.gather(None)
+    print_scores(continual_scores(rows), names)
+
+
+def record_tasks(out: Path, config: dict[str, Any], names: list[str], rows: list[Any]) -> None:
+    """Make `out` a run folder of all the finished tasks: their logs end to end, and the latest weights."""
+    runs, lines = [out / f"task-{task}" for task in range(len(rows) - 1)], list[dict[str, Any]]()
+    for task, run in enumerate(runs):
+        steps = lines[-1]["step"] if lines else 0
+        lines += [line | {"step": steps + line["step"], "task": task} for line in common.read_log(run / "log.jsonl")]
+    common.write_json(out / "log.jsonl", *lines)
+    common.write_json(out / "config.json", config)
+    common.write_json(out / "continual.json", {"tasks": names} | continual_scores(rows))
+    for file in (runs[-1] / "weights").glob("[!.]*") if runs else ():
+        with common.atomic(out / "weights" / file.name) as copy, file.open("rb") as original:
+            shutil.copyfileobj(original, copy)
+    with common.atomic(out / "checkpoint/state.pt") as checkpoint_file:
+        torch.save({"rows": rows}, checkpoint_file)
+
+
+# ------------------------------------------------------------------------------------------------------------ modes
+
+
 def export(opts: Options) -> None:
     model = load_model(opts)[0]
+    if model.experts and opts.gate == "token":
+        common.fail("a token gate weighs its experts anew for every token, so no merged weight equals it; use --init")
+    for layer in [module for module in model.modules() if hasattr(module, "lora_experts")]:
+        layer.lora_experts.task = task_of(opts, 0)
+        layer.lora_B["default"].weight.data *= layer.lora_variant.pop("default").scales(None)
     common.merge_adapters(model)
     tensors = common.named_weights(model, tied=True)
     for name, tensor in list(tensors.items()):  # the releases keep their older names; a copy may have either
@@ -387,12 +524,18 @@ def export(opts: Options) -> None:
 def main(argv: Sequence[str] | None = None) -> None:
     opts = common.parse_options(Options, argv, __doc__)
     opts.lr = opts.lr if opts.lr is not None else 1e-6 if opts.tune == "full" else 1e-5
+    if opts.tune == "moelora" and opts.gate == "task":
+        opts.task_names = opts.task_names or name_tasks(opts.data)
+    if opts.replay and not opts.continual:
+        common.fail("--replay draws on earlier tasks; add --continual")
     memory = "--grad-checkpointing, --quantize 4bit, or a lower --max-pixels, --pack-tokens or --batch-size"
     with common.clear_errors(memory), common.RunLog(opts) as log:
         common.set_up(opts)
         data, val = common.load_data(opts, opts.prompt, log) if opts.mode not in ("ask", "export") else ([], [])
         prompter = Prompter(opts, load_config(opts))
-        if opts.mode == "train":
+        if opts.mode == "train" and opts.continual:
+            train_in_turn(opts, load_config(opts), data, val, log)
+        elif opts.mode == "train":
             train(opts, prompter, data, val, log)
         elif opts.mode == "eval":
             evaluate(load_model(opts)[0], prompter, data, log, None)

@@ -542,6 +542,9 @@ def train(opts: Options, prompter: Prompter, data: list[Sample], val: list[Sampl
     common.say(f"trained for {step} steps; use the weights with --init {opts.out}")
 
 
+# --------------------------------------------------------------------------------------------------------------- modes
+
+
 def export(opts: Options) -> None:
     model = load_model(opts)[0]
     common.merge_adapters(model)

@@ -13,8 +13,8 @@ import sys
 import tempfile
 from pathlib import Path
 
-import random_model
-import shapes
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+from tools import random_model, shapes
 
 FROM_SCRATCH = "--tune full --train-vision --train-projector --batch-size 24 --warmup 0.1 --max-new-tokens 8"
 RECIPES = {
