@@ -741,7 +741,9 @@ class FeatureCache:
                 with suppress(OSError):  # a torn entry fails its checksum and is computed again
                     (self.folder / f"{key}.features").write_bytes(zlib.crc32(content).to_bytes(4, "big") + content)
 
-    def features(self, pictures: Sequence[Picture], tower: Callable[..., Iterable[Tensor]], device: str) -> list[Tensor]:
+    def features(
+        self, pictures: Sequence[Picture], tower: Callable[..., Iterable[Tensor]], device: str
+    ) -> list[Tensor]:
         """The pictures' features: cached, or else from the frozen `tower`, which takes a list of their pixels."""
         found = {p.key: self.get(p.key) if p.features is None else p.features for p in pictures}
         misses = [picture for picture in pictures if found[picture.key] is None]
@@ -813,13 +815,14 @@ class Pack(NamedTuple):
         return torch.where(self.ids[:, None] < 0, slots, embeddings)
 
 
-
 def number_slots(rows: Sequence[Row]) -> tuple[list[list[int]], list[Picture]]:
     """Number the image slots across rows, so that two slots are equal only if they hold the same vector."""
     pictures = {picture.key: picture for row in rows for picture in row.pictures}
     starts = dict(zip(pictures, itertools.accumulate((p.tokens for p in pictures.values()), initial=1), strict=False))
     slots = [iter([-starts[p.key] - k for p in row.pictures for k in range(p.tokens)]) for row in rows]
-    return [[i if i >= 0 else next(s) for i in row.ids] for row, s in zip(rows, slots, strict=True)], [*pictures.values()]
+    return [[i if i >= 0 else next(s) for i in row.ids] for row, s in zip(rows, slots, strict=True)], [
+        *pictures.values()
+    ]
 
 
 def shared_length(a: list[int], b: list[int]) -> int:
@@ -840,7 +843,14 @@ def merge_rows(rows: Sequence[Row], share: bool = True) -> Pack:
     labels = [np.array(row.labels[1:], dtype=np.int64) for row in rows]
     sources = np.concatenate([paths[r][:-1][label != IGNORE] for r, label in enumerate(labels)])
     targets = np.concatenate([label[label != IGNORE] for label in labels])
-    arrays = ids, np.concatenate(positions, 1), ends[: len(ids)], sources, targets, [paths[r][-1] for r in sorted(paths)]
+    arrays = (
+        ids,
+        np.concatenate(positions, 1),
+        ends[: len(ids)],
+        sources,
+        targets,
+        [paths[r][-1] for r in sorted(paths)],
+    )
     counts = [int((label != IGNORE).sum()) for label in labels]
     return Pack._make([*(torch.tensor(array) for array in arrays), counts, pictures, [row.sample for row in rows]])
 
@@ -1434,7 +1444,9 @@ def staged(out: str) -> Iterator[Path]:
     say(f"exported to {out}")
 
 
-def write_release(source: Path, opts: Options, tensors: dict[str, Any], added: Iterable[str] = (), **settings: Any) -> None:
+def write_release(
+    source: Path, opts: Options, tensors: dict[str, Any], added: Iterable[str] = (), **settings: Any
+) -> None:
     """Copy a release to --out, with these tensors for its own and the `added` ones. `settings` go in config.json."""
     dtype, files, places, size = DTYPES.get(opts.dtype), weight_files(source), dict[str, str](), 0
     with staged(opts.out) as out:
@@ -1471,7 +1483,9 @@ def peak_memory_gb(device: str) -> float:
         return torch.cuda.max_memory_allocated() / 1e9
     if sys.platform == "win32":
         return math.nan
-    return importlib.import_module("resource").getrusage(0).ru_maxrss / (1e9 if sys.platform == "darwin" else 1e9 / 1024)
+    return importlib.import_module("resource").getrusage(0).ru_maxrss / (
+        1e9 if sys.platform == "darwin" else 1e9 / 1024
+    )
 
 
 class RunLog(ExitStack):
@@ -1611,6 +1625,11 @@ def words(text: str) -> list[str]:
     return UNSPACED.sub(r" \1 ", kept).split() or list("".join(text.split()))
 
 
+def plain(text: str) -> str:
+    """What has to be equal in an exact match: the text up to case, spacing and a final full stop."""
+    return " ".join(text.lower().split()).rstrip(".。 ")
+
+
 def longest_common_subsequence(a: list[str], b: list[str]) -> int:
     above = [0] * (len(b) + 1)
     for word in a:
@@ -1622,7 +1641,7 @@ def longest_common_subsequence(a: list[str], b: list[str]) -> int:
 
 
 def score(prediction: str, references: Sequence[str]) -> dict[str, float]:
-    """ROUGE F1 without stemming, and exact match up to case, spacing and a final full stop: the best of each."""
+    """ROUGE F1 without stemming, and exact match, each against the reference that suits it best."""
     best, ours = dict.fromkeys(["rouge1", "rouge2", "rougeL", "exact_match"], 0.0), words(prediction)
     for reference in references:
         theirs = words(reference)
@@ -1630,8 +1649,7 @@ def score(prediction: str, references: Sequence[str]) -> dict[str, float]:
         for n in (1, 2):
             a, b = (Counter(tuple(w[i : i + n]) for i in range(len(w) - n + 1)) for w in (ours, theirs))
             found[f"rouge{n}"] = 2 * (a & b).total() / max(1, a.total() + b.total())
-        plain = {" ".join(text.lower().split()).rstrip(".\u3002 ") for text in (prediction, reference)}
-        found["exact_match"] = float(len(plain) == 1)
+        found["exact_match"] = float(plain(prediction) == plain(reference))
         best = {name: max(value, found[name]) for name, value in best.items()}
     return best
 

@@ -157,7 +157,10 @@ def load_config(opts: Options) -> Any:
         opts.bert_model, opts.text_model = opts.text_model, None
     if opts.vision_model:
         config.vision_config, config.pixels = common.tower_config(opts.vision_model)
-        opts.bert_model, opts.image_size = opts.bert_model or BERT, opts.image_size or min(config.vision_config.image_size, 224)
+        opts.bert_model, opts.image_size = (
+            opts.bert_model or BERT,
+            opts.image_size or min(config.vision_config.image_size, 224),
+        )
     if opts.bert_model:
         bert = common.part_config(opts.bert_model)
         if bert.model_type != "bert" or (opts.qformer_layers or 0) > bert.num_hidden_layers:
@@ -212,7 +215,11 @@ def build(config: Any, opts: Options, dtype: Any, quantize: str | None, learnt: 
         where = {"folder": common.model_folder(name, weights=True)} if name else {"folder": None, "state_dict": tensors}
         return where | {"opts": opts, "dtype": dtype}
 
-    own, tower, text = model.state_dict(), source(opts.vision_model, "vision_model."), source(opts.text_model, "language_model.")
+    own, tower, text = (
+        model.state_dict(),
+        source(opts.vision_model, "vision_model."),
+        source(opts.text_model, "language_model."),
+    )
     if opts.bert_model:
         stored = own | {n: t for n, t in stored.items() if "ln_vision" in n} | from_bert(opts.bert_model, own)
     elif opts.stage == 1 and "temp" not in stored:
@@ -223,7 +230,9 @@ def build(config: Any, opts: Options, dtype: Any, quantize: str | None, learnt: 
     common.load_strictly(model.to(opts.device), stored, opts.model)
 
     eva = config.vision_config.model_type == "blip_2_vision_model"  # its last norm is ln_vision, which trains
-    tower.get("state_dict", {}).update({f"post_layernorm.{n}": t for n, t in model.ln_vision.state_dict().items() if eva})
+    tower.get("state_dict", {}).update(
+        {f"post_layernorm.{n}": t for n, t in model.ln_vision.state_dict().items() if eva}
+    )
     model.vision_model = common.load_tower(config.vision_config, **tower)
     if eva:
         model.vision_model.post_layernorm = nn.Identity()
@@ -232,7 +241,9 @@ def build(config: Any, opts: Options, dtype: Any, quantize: str | None, learnt: 
         kind = kinds[config.text_config.is_encoder_decoder].get(type(config.text_config), None)
         kind = kind or common.fail(f"--text-model {opts.text_model} cannot generate text; choose an OPT or a Flan-T5")
         keep = ["lm_head", r".*\.wo"]  # T5's last feed-forward layer overflows in few bits
-        model.language_model = common.load_pretrained(kind, quantize=quantize, keep=keep, config=config.text_config, **text)
+        model.language_model = common.load_pretrained(
+            kind, quantize=quantize, keep=keep, config=config.text_config, **text
+        )
     return model
 
 
@@ -254,7 +265,9 @@ def load_model(opts: Options) -> tuple[Any, dict[str, nn.Parameter], Any]:
         common.fail("quantised weights cannot train; drop --quantize, or use --tune lora")
     model = build(load_config(opts), opts, dtype, quantize, learnt)
     if lavis:
-        needed = {name for name, _ in model.named_parameters() if part_of(name) == "projector" and "language" not in name}
+        needed = {
+            name for name, _ in model.named_parameters() if part_of(name) == "projector" and "language" not in name
+        }
         common.require_match(opts.init, needed - learnt.keys(), [], [])
 
     if not adapter and opts.tune == "lora" and opts.mode == "train" and opts.stage == 2:
@@ -292,7 +305,10 @@ def clean(caption: str) -> str:
 def crop_and_flip(image: Image.Image) -> Image.Image:
     """A random half or more of the image, between 3:4 and 4:3 in shape if it fits, and mirrored half of the time."""
     area, shape = image.width * image.height * random.uniform(0.5, 1), (4 / 3) ** random.uniform(-1, 1)
-    width, height = min(image.width, math.ceil((area * shape) ** 0.5)), min(image.height, math.ceil((area / shape) ** 0.5))
+    width, height = (
+        min(image.width, math.ceil((area * shape) ** 0.5)),
+        min(image.height, math.ceil((area / shape) ** 0.5)),
+    )
     left, top = random.randint(0, image.width - width), random.randint(0, image.height - height)
     image = image.crop((left, top, left + width, top + height))
     return image.transpose(Image.Transpose.FLIP_LEFT_RIGHT) if random.random() < 0.5 else image
@@ -366,7 +382,10 @@ class Prompter:
             return row
         for path in sample.images:
             row.add_picture(self.picture(path, augment))
-        slots, start = len(row.ids), [] if self.t5 or self.tokenizer.bos_token_id is None else [self.tokenizer.bos_token_id]
+        slots, start = (
+            len(row.ids),
+            [] if self.t5 or self.tokenizer.bos_token_id is None else [self.tokenizer.bos_token_id],
+        )
         if not any(texts[:-1]):  # a caption. The authors supervise its start token too, and their cut may lose its end
             row.add(self.stops if self.t5 else start, supervised=not self.t5)
             row.prompt_length = len(row.ids)
@@ -387,11 +406,23 @@ class Prompter:
 
     def pairs(self, rows: Sequence[Row], side: str = "right") -> Pairs:
         ids, keep = pad([row.ids[: row.prompt_length] if self.t5 else row.ids for row in rows], side=side)
-        labels = pad([row.labels[row.prompt_length if self.t5 else 1 :] + [IGNORE] * (not self.t5) for row in rows], IGNORE)[0]
+        labels = pad(
+            [row.labels[row.prompt_length if self.t5 else 1 :] + [IGNORE] * (not self.t5) for row in rows], IGNORE
+        )[0]
         sources, pictures = (labels != IGNORE).flatten().nonzero()[:, 0], {p.key: p for r in rows for p in r.pictures}
         which = torch.tensor([list(pictures).index(picture.key) for row in rows for picture in row.pictures])
         counts, samples = (labels != IGNORE).sum(1).tolist(), [row.sample for row in rows]
-        return Pairs(ids, keep, labels.clamp(min=0), sources, labels.flatten()[sources], which, counts, [*pictures.values()], samples)
+        return Pairs(
+            ids,
+            keep,
+            labels.clamp(min=0),
+            sources,
+            labels.flatten()[sources],
+            which,
+            counts,
+            [*pictures.values()],
+            samples,
+        )
 
     def batch(self, samples: list[Sample], training: bool) -> common.Batch:
         random.seed(repr([sample.index for sample in samples]))  # so that a resumed run makes the same crops
@@ -474,7 +505,9 @@ def stage_1_losses(model: Any, prompter: Prompter, pairs: Pairs, keys: list[list
     ids, keep, rows = pairs.ids, pairs.keep, len(pairs.ids)
 
     # Captioning. Its queries see no text, so they serve the contrastive loss too.
-    queries, hidden = qformer(model, patches, F.pad(ids[:, 1:], (1, 0), value=prompter.tokenizer.bos_token_id), keep, True)
+    queries, hidden = qformer(
+        model, patches, F.pad(ids[:, 1:], (1, 0), value=prompter.tokenizer.bos_token_id), keep, True
+    )
     logits = caption_logits(model, hidden.flatten(0, 1).index_select(0, pairs.sources))
     tokens = F.cross_entropy(logits, pairs.targets, label_smoothing=SMOOTHING, reduction="none")
 
@@ -504,7 +537,9 @@ def prompt_embeddings(model: Any, prompter: Prompter, pairs: Pairs) -> Tensor:
     if not pairs.pictures:
         return embeddings
     features = model.language_projection(qformer(model, image_features(model, prompter, pairs.pictures))[0])
-    return embeddings.masked_scatter(pairs.ids[..., None] < 0, features.index_select(0, pairs.which).to(embeddings.dtype))
+    return embeddings.masked_scatter(
+        pairs.ids[..., None] < 0, features.index_select(0, pairs.which).to(embeddings.dtype)
+    )
 
 
 def token_losses(model: Any, prompter: Prompter, pairs: Pairs) -> Tensor:
@@ -550,7 +585,9 @@ def generate(model: Any, prompter: Prompter, pairs: Pairs) -> list[list[int]]:
     opts, ids = prompter.opts, torch.full_like(pairs.ids[:, :1], prompter.tokenizer.bos_token_id or 0)
     if opts.stage == 1:  # the Q-Former is small and captions are short, so there is no KV cache
         patches = image_features(model, prompter, pairs.pictures).index_select(0, pairs.which)
-        answers = common.Answers(len(ids), prompter.stops, min(opts.max_new_tokens, len(model.embeddings.position_ids[0])))
+        answers = common.Answers(
+            len(ids), prompter.stops, min(opts.max_new_tokens, len(model.embeddings.position_ids[0]))
+        )
         while answers.open.count(True):
             hidden = qformer(model, patches, ids, ids >= 0, causal=True)[1][:, -1]
             answers.add(tokens := common.pick_tokens(caption_logits(model, hidden), opts))
@@ -562,7 +599,9 @@ def generate(model: Any, prompter: Prompter, pairs: Pairs) -> list[list[int]]:
         max_new_tokens=max(1, opts.max_new_tokens), eos_token_id=stop, pad_token_id=stop, **sampling if opts.temperature else {},
         decoder_start_token_id=getattr(language.config, "decoder_start_token_id", None),
     )  # fmt: skip
-    output = language.generate(inputs_embeds=prompt_embeddings(model, prompter, pairs), attention_mask=pairs.keep.long())
+    output = language.generate(
+        inputs_embeds=prompt_embeddings(model, prompter, pairs), attention_mask=pairs.keep.long()
+    )
     return [[i for i in row[prompter.t5 :] if i != stop] for row in output.tolist()]  # a T5 starts with a filler
 
 
@@ -639,7 +678,9 @@ def evaluate(model: Any, prompter: Prompter, samples: list[Sample], log: common.
     for more_captions, more_vectors in common.gather((captions, vectors)):
         captions, vectors = captions | more_captions, vectors | more_vectors
     with common.inference(opts):
-        scores = recalls(model, prompter, [r.sample for r in everyone], {p: torch.tensor(v) for p, v in vectors.items()})
+        scores = recalls(
+            model, prompter, [r.sample for r in everyone], {p: torch.tensor(v) for p, v in vectors.items()}
+        )
     itc, itm, _ = (common.all_reduce(sum(losses, torch.zeros(3))) / len(everyone)).tolist()
     lm = sum(result.loss for result in everyone) / sum(result.tokens for result in everyone)
     results = [result._replace(prediction=captions[result.sample.images[0]]) for result in results]
@@ -658,7 +699,10 @@ def ask(opts: Options, prompter: Prompter) -> None:
     with common.inference(opts):
         image = image_vectors(model, qformer(model, image_features(model, prompter, row.pictures))[0])
         cosines = similarity(image, text_vectors(model, *(part.to(opts.device) for part in pad(texts))))[0]
-        shares, matches = (cosines / model.temp).softmax(0), match_scores(model, prompter, opts.image[0], texts).softmax(1)
+        shares, matches = (
+            (cosines / model.temp).softmax(0),
+            match_scores(model, prompter, opts.image[0], texts).softmax(1),
+        )
     for i in cosines.argsort(descending=True).tolist():
         print(f"{shares[i]:.3f}  cosine {cosines[i]:.3f}  match {matches[i, 1]:.3f}  {opts.prompt[i]}")
 
@@ -669,7 +713,9 @@ def ask(opts: Options, prompter: Prompter) -> None:
 def open_cache(model: Any, prompter: Prompter) -> None:
     opts, config = prompter.opts, prompter.config
     if not (opts.train_vision or opts.augment):
-        prompter.cache.open(opts, model.vision_model.parameters(), config.vision_config.to_dict(), config.pixels, opts.image_size)
+        prompter.cache.open(
+            opts, model.vision_model.parameters(), config.vision_config.to_dict(), config.pixels, opts.image_size
+        )
 
 
 def train(opts: Options, prompter: Prompter, data: list[Sample], val: list[Sample], log: common.RunLog) -> None:
@@ -761,7 +807,9 @@ def export(opts: Options, prompter: Prompter) -> None:
     eva, whole = config.vision_config.model_type == "blip_2_vision_model", not (opts.bert_model or opts.text_model)
     weights = {n: t.detach() for n, t in common.named_weights(model, tied=whole).items() if ".lora_" not in n}
     head = {name: weights.pop(name) for name in list(weights) if re.match("caption_|temp", name)}
-    tensors = {name.replace("ln_vision", "vision_model.post_layernorm") if eva else name: t for name, t in weights.items()}
+    tensors = {
+        name.replace("ln_vision", "vision_model.post_layernorm") if eva else name: t for name, t in weights.items()
+    }
     size = {"image_size": opts.image_size} if opts.image_size != config.vision_config.image_size else {}
     if whole:
         common.write_release(common.model_folder(opts.model, opts.revision), opts, tensors, **size)
@@ -771,9 +819,14 @@ def export(opts: Options, prompter: Prompter) -> None:
         settings |= {"image_token_index": config.text_config.vocab_size - 1 if opts.stage == 2 else None}
         settings |= {} if eva else {"model_type": "vltune-blip-2", "tower": settings.pop("vision_config")}
         pixels = {f"image_{name}": value for name, value in settings.pop("pixels").items()}
-        pixels |= {"image_processor_type": "BlipImageProcessor", "size": dict.fromkeys(["height", "width"], opts.image_size)}
+        pixels |= {
+            "image_processor_type": "BlipImageProcessor",
+            "size": dict.fromkeys(["height", "width"], opts.image_size),
+        }
         with common.staged(opts.out) as folder:
-            save_file({n: t.to(common.DTYPES.get(opts.dtype)) for n, t in tensors.items()}, folder / "model.safetensors")
+            save_file(
+                {n: t.to(common.DTYPES.get(opts.dtype)) for n, t in tensors.items()}, folder / "model.safetensors"
+            )
             common.write_json(folder / "config.json", settings)
             common.write_json(folder / "preprocessor_config.json", pixels)
             prompter.tokenizer.save_pretrained(folder)
@@ -787,7 +840,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     with common.clear_errors(memory), common.RunLog(opts) as log:
         common.set_up(opts)
         prompter = Prompter(opts, load_config(opts))
-        data, val = common.load_data(opts, " ".join(opts.prompt), log) if opts.mode not in ("ask", "export") else ([], [])
+        data, val = (
+            common.load_data(opts, " ".join(opts.prompt), log) if opts.mode not in ("ask", "export") else ([], [])
+        )
         if opts.mode == "train":
             if opts.stage == 1 and opts.batch_size * common.world_size() < 2:
                 common.fail("stage 1 contrasts the rows of a micro-step; raise --batch-size to at least 2")

@@ -109,7 +109,9 @@ def native_rows(name: str, rows: int, text: Any) -> dict[str, Tensor | slice]:
         fused, split, parts = "attention.wqkv", "self_attn", (index[:, :-2], index[:, -2], index[:, -1])
     else:
         return {name: slice(None)}
-    return {name.replace(fused, f"{split}.{kind}_proj"): part.flatten() for kind, part in zip("qkv", parts, strict=True)}
+    return {
+        name.replace(fused, f"{split}.{kind}_proj"): part.flatten() for kind, part in zip("qkv", parts, strict=True)
+    }
 
 
 def places(name: str, rows: int, config: Any) -> dict[str, Tensor | slice]:
@@ -131,7 +133,9 @@ def release_config(opts: Options) -> Any:
     if odd := [key for key, value in usual.items() if raw.get(key, value) != value]:
         common.fail(f"{opts.model} has an unusual {odd[0]}, which is not supported; use InternVL 2, 2.5 or 3")
     if original:
-        sizes = "hidden_size intermediate_size num_attention_heads num_hidden_layers image_size patch_size layer_norm_eps"
+        sizes = (
+            "hidden_size intermediate_size num_attention_heads num_hidden_layers image_size patch_size layer_norm_eps"
+        )
         vision = {key: vision[key] for key in sizes.split()} | {"attention_bias": vision["qkv_bias"]}
         text = {key: value for key, value in text.items() if key not in ("auto_map", "attn_implementation")}
         text |= {"model_type": text["model_type"].replace("internlm2", "llama"), "tie_word_embeddings": False}
@@ -181,7 +185,10 @@ def build(config: Any, opts: Options, dtype: Any, quantize: str | None) -> Any:
 
     def source(name: str | None, part: str) -> dict[str, Any]:
         stored = {"folder": None, "state_dict": parts[part]}
-        return ({"folder": common.model_folder(name, weights=True)} if name else stored) | {"opts": opts, "dtype": dtype}
+        return ({"folder": common.model_folder(name, weights=True)} if name else stored) | {
+            "opts": opts,
+            "dtype": dtype,
+        }
 
     model, text = nn.ModuleDict(), transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config.text_config)]
     model["vision_tower"] = common.load_tower(config.vision_config, **source(opts.vision_model, "vision_tower"))
@@ -234,8 +241,12 @@ def load_model(opts: Options) -> tuple[Any, dict[str, nn.Parameter], Any]:
 
 # ------------------------------------------------------------------------------------------------ prompt and labels
 
-SYSTEM_2 = "你是由上海人工智能实验室联合商汤科技开发的书生多模态大模型，英文名叫InternVL, 是一个有用无害的人工智能助手。"
-SYSTEM_2_5 = "你是书生·万象，英文名是InternVL，是由上海人工智能实验室、清华大学及多家合作单位联合开发的多模态大语言模型。"
+SYSTEM_2 = (
+    "你是由上海人工智能实验室联合商汤科技开发的书生多模态大模型，英文名叫InternVL, 是一个有用无害的人工智能助手。"
+)
+SYSTEM_2_5 = (
+    "你是书生·万象，英文名是InternVL，是由上海人工智能实验室、清华大学及多家合作单位联合开发的多模态大语言模型。"
+)
 TEMPLATES = {  # the system text; a turn's first token, its header, its last token, and the text after that
     "phi3-chat": (SYSTEM_2, "<|{role}|>", "", "<|end|>", ""),
     "internlm2-chat": (SYSTEM_2, "<|im_start|>", "{role}\n", "<|im_end|>", ""),
@@ -270,13 +281,20 @@ class Prompter:
         self.pieces &= self.settings["template"] not in (None, "chatml", "plain")
         if added and self.pieces:  # transformers' conversions of these two tokenizers give other ids
             self.tokenizer = common.sentence_pieces(self.folder / "tokenizer.model")
-            self.special, self.start = {token["content"]: int(i) for i, token in added.items()}, [self.tokenizer.bos_id()]
+            self.special, self.start = (
+                {token["content"]: int(i) for i, token in added.items()},
+                [self.tokenizer.bos_id()],
+            )
         else:
-            self.tokenizer = transformers.AutoTokenizer.from_pretrained(self.folder, config=text, trust_remote_code=False)
+            self.tokenizer = transformers.AutoTokenizer.from_pretrained(
+                self.folder, config=text, trust_remote_code=False
+            )
             self.special = self.tokenizer.get_added_vocab()
             self.start = [i for i in self.tokenizer.encode("a")[:1] if i == self.tokenizer.bos_token_id]
 
-        opts.template = opts.template or self.settings["template"] or ("chatml" if "<|im_end|>" in self.special else "plain")
+        opts.template = (
+            opts.template or self.settings["template"] or ("chatml" if "<|im_end|>" in self.special else "plain")
+        )
         if opts.template not in TEMPLATES or TEMPLATES[opts.template][3] not in ("", *self.special):
             common.fail(f"the template {opts.template} does not fit; choose a --template of {', '.join(TEMPLATES)}")
         self.stops = [self.special[end] if (end := TEMPLATES[opts.template][3]) else self.tokenizer.eos_token_id]
@@ -512,7 +530,11 @@ def train(opts: Options, prompter: Prompter, data: list[Sample], val: list[Sampl
         scaler.load_state_dict(state["scaler"])
     gradients = common.flat_gradients(parameters)
     if not opts.train_vision:
-        frozen = [p for name, p in model.named_parameters() if part_of(name) in ("vision", "projector") and not p.requires_grad]
+        frozen = [
+            p
+            for name, p in model.named_parameters()
+            if part_of(name) in ("vision", "projector") and not p.requires_grad
+        ]
         prompter.cache.open(opts, frozen, model.vision_tower.config.to_dict(), prompter.size, prompter.settings)
 
     def save() -> None:

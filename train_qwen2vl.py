@@ -457,7 +457,11 @@ def print_scores(scores: dict[str, Any], names: list[str]) -> None:
         common.say(f"\n{metric:24}" + "".join(f"{name[:14]:>15}" for name in names))
         for label, row in zip(["before", *(f"after {name}" for name in names)], [before, *scores[metric]], strict=True):
             common.say(f"{label[:24]:24}" + "".join(f"{value:15.3f}" for value in row))
-        common.say(", ".join(f"{key} {scores[key][metric]:.3f}" for key in ("final_average", "backward_transfer", "forgetting")))
+        common.say(
+            ", ".join(
+                f"{key} {scores[key][metric]:.3f}" for key in ("final_average", "backward_transfer", "forgetting")
+            )
+        )
 
 
 def train_in_turn(opts: Options, config: Any, data: list[Sample], val: list[Sample], log: common.RunLog) -> None:
@@ -471,7 +475,9 @@ def train_in_turn(opts: Options, config: Any, data: list[Sample], val: list[Samp
         if task >= 0:
             own, earlier = [s for s in data if s.task == task], [s for s in data if s.task < task]
             own += random.Random(opts.seed + task).sample(earlier, min(len(earlier), round(opts.replay * len(own))))
-            one = replace(opts, init=runs[task], out=str(runs[task + 1]), cache_dir=opts.cache_dir or str(out / "cache"))
+            one = replace(
+                opts, init=runs[task], out=str(runs[task + 1]), cache_dir=opts.cache_dir or str(out / "cache")
+            )
             common.say(f"task {task}, {names[task]}: {len(own)} rows")
             common.seed(opts.seed)
             with common.RunLog(one) as own_log:

@@ -117,7 +117,9 @@ class QFormerLayer(Layer):
         width, self.crosses = config.hidden_size, crosses
         if crosses:
             key_value = nn.Linear(config.cross_attn_hidden_size, 2 * width)
-            self.cross_attention = Group(query=nn.Linear(width, width), key_value=key_value, dense=nn.Linear(width, width))
+            self.cross_attention = Group(
+                query=nn.Linear(width, width), key_value=key_value, dense=nn.Linear(width, width)
+            )
             self.post_cross_attention_layernorm = nn.LayerNorm(width, config.layernorm_epsilon)
 
     def forward(self, x: Tensor, patches: Tensor) -> Tensor:
@@ -143,7 +145,9 @@ class GLMLayer(Layer):
         q, k, v = self.attention.query_key_value(x).view(len(x), self.heads, 3, -1).permute(2, 1, 0, 3)
         q, k = rotate(q, angles), rotate(k, angles)  # (heads, tokens, size)
         if past is not None:
-            k, v = past[self] = [torch.cat(both, 1) for both in zip(past[self], (k, v), strict=True)] if self in past else [k, v]
+            k, v = past[self] = (
+                [torch.cat(both, 1) for both in zip(past[self], (k, v), strict=True)] if self in past else [k, v]
+            )
         seen = F.scaled_dot_product_attention(q[None], k[None], v[None], mask)[0].transpose(0, 1).flatten(1)
         x = self.post_attention_layernorm(gain * x + self.attention.dense(seen))
         return gain * x + self.feed_forward(x, "tanh")
@@ -416,7 +420,11 @@ def train(opts: Options, prompter: Prompter, data: list[Sample], val: list[Sampl
     rates = {"": opts.lr, "vision": opts.vision_lr, "projector": opts.projector_lr}
     groups = common.parameter_groups(model, part_of, rates)
     parameters = [parameter for group in groups for parameter in group["params"]]
-    adamw: dict[str, Any] = {"betas": (0.9, 0.95), "weight_decay": opts.weight_decay, "fused": device.type in ("cuda", "cpu")}
+    adamw: dict[str, Any] = {
+        "betas": (0.9, 0.95),
+        "weight_decay": opts.weight_decay,
+        "fused": device.type in ("cuda", "cpu"),
+    }
     sharded = opts.tune == "full" and common.world_size() > 1  # each rank keeps its share of Adam's moments
     optimizer: Any = (partial(ZeroRedundancyOptimizer, optimizer_class=torch.optim.AdamW) if sharded
                       else torch.optim.AdamW)(groups, **adamw)  # fmt: skip
@@ -445,7 +453,9 @@ def train(opts: Options, prompter: Prompter, data: list[Sample], val: list[Sampl
             evaluate(model, prompter, val, log, step)
         model.train()
         common.seed(opts.seed, step, common.rank())
-        share = (annealing_schedule if opts.schedule == "annealing" else common.cosine_schedule)(step, steps, opts.warmup)
+        share = (annealing_schedule if opts.schedule == "annealing" else common.cosine_schedule)(
+            step, steps, opts.warmup
+        )
         for group in optimizer.param_groups:
             group["lr"] = group["peak"] * share
 

@@ -74,7 +74,9 @@ class Options(common.Options):
         parts |= {"language": self.tune == "full", "adapter": self.tune == "lora"}
         also = [r"\.Plora_|^output\."] * (self.tune == "plora")
         also += [r"^vision_proj|\.tok_embeddings\."] * bool(self.caption_loss)
-        also += {"all": [r"\.bias$"], "lora_only": [r"\.base_layer\.bias$"]}.get(self.lora_bias, []) * (self.tune == "lora")
+        also += {"all": [r"\.bias$"], "lora_only": [r"\.base_layer\.bias$"]}.get(self.lora_bias, []) * (
+            self.tune == "lora"
+        )
         return parts[part_of(name)] or any(re.search(pattern, name) for pattern in also)
 
     @property
@@ -94,7 +96,10 @@ TOWER = "vit.vision_tower.vision_model"
 def partial_lora(linear: Callable[..., Any], inputs: int, outputs: int, config: Any, bias: bool = False) -> nn.Module:
     """A linear layer that carries a low-rank pair for image tokens, which `project` applies."""
     layer = linear(inputs, outputs, bias=bias)
-    layer.Plora_A, layer.Plora_B = nn.Linear(inputs, config.plora_rank, False), nn.Linear(config.plora_rank, outputs, False)
+    layer.Plora_A, layer.Plora_B = (
+        nn.Linear(inputs, config.plora_rank, False),
+        nn.Linear(config.plora_rank, outputs, False),
+    )
     layer.plora_dropout = nn.Dropout(config.plora_dropout)
     return layer
 
@@ -128,7 +133,9 @@ class Attention(nn.Module):
         q, k, v = (part.transpose(0, 1) for part in (fused[:, :, :-2].flatten(1, 2), fused[:, :, -2], fused[:, :, -1]))
         q, k = rotate(q, angles), rotate(k, angles)  # (heads, tokens, size)
         if past is not None:
-            k, v = past[self] = [torch.cat(both, 1) for both in zip(past[self], (k, v), strict=True)] if self in past else [k, v]
+            k, v = past[self] = (
+                [torch.cat(both, 1) for both in zip(past[self], (k, v), strict=True)] if self in past else [k, v]
+            )
         return project(self.wo, attend(q, k, v, mask), image)
 
 
@@ -210,8 +217,13 @@ def load_config(opts: Options, shapes: dict[str, Any] | None = None) -> Any:
     raw = common.read_mapping(folder / "config.json")
     if "xcomposer2" not in str(raw.get("architectures", raw.get("model_type"))).lower():
         common.fail(f"{opts.model} is a {raw.get('model_type')} model, not XComposer2; use the script of its family")
-    config = SimpleNamespace(**{"bias": False, "num_key_value_heads": raw["num_attention_heads"], "rope_theta": 1e4} | raw)
-    opts.image_size, opts.pad_square = opts.image_size or config.img_size, opts.pad_square or raw.get("pad_square", False)
+    config = SimpleNamespace(
+        **{"bias": False, "num_key_value_heads": raw["num_attention_heads"], "rope_theta": 1e4} | raw
+    )
+    opts.image_size, opts.pad_square = (
+        opts.image_size or config.img_size,
+        opts.pad_square or raw.get("pad_square", False),
+    )
     if opts.mode != "check" or any(folder.glob("*.bin")):  # a check downloads no weights
         files = common.weight_files(common.model_folder(opts.model, opts.revision, weights=True))
         shapes = {name: tensor.shape for name, tensor in common.read_tensors(*files).items()}
@@ -223,7 +235,9 @@ def load_config(opts: Options, shapes: dict[str, Any] | None = None) -> Any:
         (width, _, patch, _), (positions, _), (inner, _), (config.plora_rank, _) = (shapes[name] for name in names)
         layers = sum(name.startswith(TOWER) and name.endswith("fc1.weight") for name in shapes)
         sizes = {"hidden_size": width, "intermediate_size": inner, "num_hidden_layers": layers, "patch_size": patch}
-        config.tower = transformers.CLIPVisionConfig(**sizes, image_size=math.isqrt(positions) * patch, num_attention_heads=16)
+        config.tower = transformers.CLIPVisionConfig(
+            **sizes, image_size=math.isqrt(positions) * patch, num_attention_heads=16
+        )
         config.stored_cross, config.plora_dropout = any("vision_crossattn" in n for n in shapes), opts.lora_dropout
     return config
 
@@ -307,7 +321,9 @@ class Prompter:
 
     def encode(self, text: str) -> list[int]:
         """A turn's start or end that is typed in the text is encoded in two halves, and so stays text."""
-        return [i for piece in re.split(r"(?<=\[UNUSED_TOKEN_14[56])(?=\])", text) for i in self.tokenizer.encode(piece)]
+        return [
+            i for piece in re.split(r"(?<=\[UNUSED_TOKEN_14[56])(?=\])", text) for i in self.tokenizer.encode(piece)
+        ]
 
     def decode(self, ids: list[int]) -> str:
         return self.tokenizer.decode([i for i in ids if i < self.tokenizer.vocab_size()])
@@ -391,7 +407,9 @@ def caption_loss(model: Any, prompter: Prompter, rows: list[Row]) -> Tensor:
     images = [image_features(model, prompter, row.pictures)[0, 1:].float().mean(0) for row in rows]  # it skips a patch
     for row, image in zip(rows, images, strict=True):
         ids = prompter.encode(row.sample.caption)
-        pooled = torch.tensor(sorted(ids)[-1:] if opts.caption_pool == "eot" else ids).to(opts.device, non_blocking=True)
+        pooled = torch.tensor(sorted(ids)[-1:] if opts.caption_pool == "eot" else ids).to(
+            opts.device, non_blocking=True
+        )
         texts.append(model.model.tok_embeddings(pooled).float().mean(0) if ids else image.detach())
     logits = model.logit_scale * F.normalize(torch.stack(images)) @ F.normalize(torch.stack(texts)).T  # scale not exp()
     targets = torch.arange(len(rows), device=logits.device)
@@ -448,7 +466,9 @@ def evaluate(model: Any, prompter: Prompter, samples: list[Sample], log: common.
                 contrasts.append(caption_loss(model, prompter, rows).item())
         skipped += batch.skipped
     contrasts = [value for share in common.gather(contrasts) for value in share]
-    return log.evaluation(step, results, skipped, **{"loss_caption": sum(contrasts) / len(contrasts)} if contrasts else {})
+    return log.evaluation(
+        step, results, skipped, **{"loss_caption": sum(contrasts) / len(contrasts)} if contrasts else {}
+    )
 
 
 # --------------------------------------------------------------------------------------------------------- training
@@ -464,7 +484,11 @@ def train(opts: Options, prompter: Prompter, data: list[Sample], val: list[Sampl
     rates = {"": opts.lr, "vision": opts.vision_lr, "projector": opts.projector_lr}
     groups = common.parameter_groups(model, part_of, rates)
     parameters = [parameter for group in groups for parameter in group["params"]]
-    adamw: dict[str, Any] = {"betas": (0.9, 0.95), "weight_decay": opts.weight_decay, "fused": device.type in ("cuda", "cpu")}
+    adamw: dict[str, Any] = {
+        "betas": (0.9, 0.95),
+        "weight_decay": opts.weight_decay,
+        "fused": device.type in ("cuda", "cpu"),
+    }
     sharded = opts.tune == "full" and common.world_size() > 1  # each rank keeps its share of Adam's moments
     optimizer: Any = (partial(ZeroRedundancyOptimizer, optimizer_class=torch.optim.AdamW) if sharded
                       else torch.optim.AdamW)(groups, **adamw)  # fmt: skip

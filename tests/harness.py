@@ -86,7 +86,9 @@ INTERNVL = Script("internvl", "internvl", end="<|end|>", controls="<|end|><|user
 BLIP_1 = Script("blip2", "blip2", chat=False, contrastive=True)
 BLIP_2 = Script("blip2", "blip2/opt", ("--dropout", 0), end="\n", controls="</s><pad>", chat=False)
 VISUALGLM = Script("visualglm", "visualglm", controls="<eop>[gMASK]<sop><pad></img>")
-XCOMPOSER = Script("xcomposer", "xcomposer", end="[UNUSED_TOKEN_145]", controls="[UNUSED_TOKEN_145][UNUSED_TOKEN_146]</s>")
+XCOMPOSER = Script(
+    "xcomposer", "xcomposer", end="[UNUSED_TOKEN_145]", controls="[UNUSED_TOKEN_145][UNUSED_TOKEN_146]</s>"
+)
 SCRIPTS = {"qwen2vl": QWEN, "internvl": INTERNVL, "blip2-1": BLIP_1, "blip2-2": BLIP_2}
 SCRIPTS |= {"visualglm": VISUALGLM, "xcomposer": XCOMPOSER}
 
@@ -143,7 +145,9 @@ def assert_matches_reference(script, case, out, *flags, data=None, slot=None, to
         assert line["loss"] == pytest.approx(expected["loss"], abs=tolerance)
         assert line["prediction"].strip() == expected["greedy_text"].strip()
         with torch.no_grad():
-            ids = script.module.generate(model, prompter, getattr(prompter, "pairs", common.merge_rows)([row.prompt()]))[0]
+            ids = script.module.generate(
+                model, prompter, getattr(prompter, "pairs", common.merge_rows)([row.prompt()])
+            )[0]
         assert ids == [i for i in expected["greedy_ids"] if i not in prompter.stops]
 
 

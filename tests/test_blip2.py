@@ -158,7 +158,9 @@ def test_quilt_trains_everything_but_the_tower_and_says_that_the_head_is_new(tmp
 
 
 def test_augmenting_replaces_the_cache_and_repeats_exactly(captions, tmp_path):
-    runs = [BLIP_1.train(tmp_path / str(workers), "--augment", "--workers", workers, data=captions) for workers in (0, 1)]
+    runs = [
+        BLIP_1.train(tmp_path / str(workers), "--augment", "--workers", workers, data=captions) for workers in (0, 1)
+    ]
     assert_identical(weights(runs[0]), weights(runs[1]))
     assert not (runs[0] / "cache").exists() and steps(runs[0]) != steps(BLIP_1.train(tmp_path / "plain", data=captions))
 
@@ -168,7 +170,9 @@ def test_an_export_loads_in_stock_transformers_and_keeps_head_and_temperature(tm
     BLIP_1.run("--mode", "export", "--init", run, "--out", tmp_path / "merged")
     model, prompter, pairs = loaded("--init", run)
     assert_identical(loaded("--model", tmp_path / "merged")[0].state_dict(), model.state_dict())
-    stock, report = transformers.Blip2ForImageTextRetrieval.from_pretrained(tmp_path / "merged", output_loading_info=True)
+    stock, report = transformers.Blip2ForImageTextRetrieval.from_pretrained(
+        tmp_path / "merged", output_loading_info=True
+    )
     assert not any(report.values())
     pixels = common.standardise(torch.stack([p.pixels for p in pairs.pictures]), **prompter.config.pixels)
     theirs = stock(pixels, pairs.ids, pairs.keep.long(), use_image_text_matching_head=True).logits_per_image
@@ -209,7 +213,9 @@ def test_both_stages_from_parts(tmp_path):
     parts = ("--vision-model", small_tower("dinov2", tmp_path / "dino"), "--text-model", small_bert(tmp_path / "bert"))
     parts += ("--queries", 3, "--qformer-layers", 2)
     fresh, bert = loaded(*parts)[0], transformers.BertForMaskedLM.from_pretrained(tmp_path / "bert")
-    assert torch.equal(fresh.qformer.encoder.layer[1].output_query.dense.weight, bert.bert.encoder.layer[1].output.dense.weight)
+    assert torch.equal(
+        fresh.qformer.encoder.layer[1].output_query.dense.weight, bert.bert.encoder.layer[1].output.dense.weight
+    )
     assert torch.equal(fresh.caption_head[0].weight, bert.cls.predictions.transform.dense.weight)
     one = BLIP_1.train(tmp_path / "one", *parts, "--val-data", BLIP_1.samples)
     reloads_and_exports(one, tmp_path)
@@ -225,7 +231,10 @@ def test_a_t5_on_the_release_tower_exports_to_stock_transformers_with_the_same_l
     second = ("--stage", 2, "--model", BLIP_1.model, "--text-model", small_t5(tmp_path / "t5"), "--val-data", data)
     run = BLIP_1.train(tmp_path / "run", *second, data=data)
     BLIP_1.run("--mode", "export", "--init", run, "--out", tmp_path / "merged")
-    stock, prompter = transformers.Blip2ForConditionalGeneration.from_pretrained(tmp_path / "merged"), BLIP_1.prompter("--init", run)
+    stock, prompter = (
+        transformers.Blip2ForConditionalGeneration.from_pretrained(tmp_path / "merged"),
+        BLIP_1.prompter("--init", run),
+    )
     for row, line in zip(BLIP_1.rows(prompter, data), lines(run / "predictions.jsonl"), strict=True):
         ids = torch.tensor([[stock.config.image_token_index if i < 0 else i for i in row.ids]])
         pixels = common.standardise(row.pictures[0].pixels[None], **prompter.config.pixels)
@@ -243,8 +252,12 @@ def test_the_real_config_builds_the_real_tensors_and_steps_on_the_meta_device():
         model.vision_model = transformers.Blip2VisionModel(prompter.config.vision_config)
     model.vision_model.post_layernorm = torch.nn.Identity()
     assert middle == blip2.renamed(tensor_table(release / "tensors_lavis.tsv"))
-    shapes = {name: list(t.shape) for name, t in model.state_dict().items() if not name.startswith(("caption_", "temp"))}
+    shapes = {
+        name: list(t.shape) for name, t in model.state_dict().items() if not name.startswith(("caption_", "temp"))
+    }
     assert shapes == blip2.renamed(tensor_table(release / "tensors.tsv"))
     pairs, prompter.opts.device = prompter.pairs(BLIP_1.rows(prompter)).to("meta"), "meta"
-    blip2.stage_1_losses(model, prompter, pairs, [list("abcdefgh")])[0].sum().backward()  # reading any value would raise
+    blip2.stage_1_losses(model, prompter, pairs, [list("abcdefgh")])[
+        0
+    ].sum().backward()  # reading any value would raise
     assert all(parameter.grad is not None for parameter in model.parameters())

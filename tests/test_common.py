@@ -24,7 +24,8 @@ def test_flags_win_over_the_config_file_in_either_spelling(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "flags", ["--lr -1", "--lr nan", "--lr inf", "--batch-size 0", "--epochs 1.5", "--top-p 2", "--quantize 2bit", "--x 1"]
+    "flags",
+    ["--lr -1", "--lr nan", "--lr inf", "--batch-size 0", "--epochs 1.5", "--top-p 2", "--quantize 2bit", "--x 1"],
 )
 def test_a_flag_out_of_range_is_named(flags):
     assert flags.split()[0] in refusal(parse, *flags.split())
@@ -59,12 +60,16 @@ def test_in_a_pack_each_token_sees_exactly_its_own_row_up_to_itself(seed):
     assert [sample.index for pack in packs for sample in pack.samples] == list(range(len(rows)))
     for pack in packs:
         own = [rows[sample.index] for sample in pack.samples]
-        assert len(own) == 1 or (len(pack.ids) <= opts.pack_tokens and len(own) <= 5 and len({r.kind for r in own}) == 1)
+        assert len(own) == 1 or (
+            len(pack.ids) <= opts.pack_tokens and len(own) <= 5 and len({r.kind for r in own}) == 1
+        )
         mask, vectors = pack.mask(), [(p.key, k) for p in pack.pictures for k in range(p.tokens)]
         parts = zip(own, pack.last, pack.sources.split(pack.counts), pack.targets.split(pack.counts), strict=True)
         for row, last, sources, targets in parts:
             path, slots = mask[last].nonzero()[:, 0], iter((p.key, k) for p in row.pictures for k in range(p.tokens))
-            assert [vectors[-1 - i] if i < 0 else i for i in pack.ids[path]] == [next(slots) if i < 0 else i for i in row.ids]
+            assert [vectors[-1 - i] if i < 0 else i for i in pack.ids[path]] == [
+                next(slots) if i < 0 else i for i in row.ids
+            ]
             assert pack.positions[0, path].tolist() == list(range(len(row.ids)))
             assert mask[path].sum(1).tolist() == list(range(1, len(row.ids) + 1))
             supervised = [(path[i - 1], label) for i, label in enumerate(row.labels) if i and label != IGNORE]
@@ -99,7 +104,13 @@ def test_the_rate_warms_up_and_follows_a_cosine():
 
 @pytest.mark.parametrize(
     ("options", "allowed"),
-    [({"temperature": 0}, {1}), ({}, {0, 1, 2, 3}), ({"top_k": 3}, {1, 2, 3}), ({"top_p": 0.6}, {1, 3}), ({"top_p": 0}, {1})],
+    [
+        ({"temperature": 0}, {1}),
+        ({}, {0, 1, 2, 3}),
+        ({"top_k": 3}, {1, 2, 3}),
+        ({"top_p": 0.6}, {1, 3}),
+        ({"top_p": 0}, {1}),
+    ],
 )
 def test_sampling_keeps_to_top_k_and_top_p(options, allowed):
     torch.manual_seed(0)

@@ -6,7 +6,19 @@ from functools import partial
 
 import pytest
 import torch
-from harness import QWEN, assert_identical, finish, launch, lines, refusal, relative_error, start, steps, weights, write_lines
+from harness import (
+    QWEN,
+    assert_identical,
+    finish,
+    launch,
+    lines,
+    refusal,
+    relative_error,
+    start,
+    steps,
+    weights,
+    write_lines,
+)
 from safetensors.torch import save_file
 from test_faults import at_step, flat, send
 

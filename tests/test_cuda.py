@@ -10,7 +10,9 @@ pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a C
 @pytest.mark.parametrize(("dtype", "tolerance"), [("fp32", 5e-3), ("bf16", 0.1), ("fp16", 0.05)])
 def test_losses_agree_with_the_cpu(script, dtype, tolerance, tmp_path):
     expected = script.losses(tmp_path / "cpu")
-    assert script.losses(tmp_path / "gpu", "--device", "cuda", "--dtype", dtype) == pytest.approx(expected, abs=tolerance)
+    assert script.losses(tmp_path / "gpu", "--device", "cuda", "--dtype", dtype) == pytest.approx(
+        expected, abs=tolerance
+    )
 
 
 @pytest.mark.parametrize("flags", [("--dtype", "bf16"), ("--dtype", "fp16"), ("--train-vision",), ("--compile",)])

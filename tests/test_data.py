@@ -36,7 +36,9 @@ def read(path, splits=("train",), **options):
 def texts(path, **options):
     samples, skipped = read(path, **options)
     assert skipped == []
-    return [(Path(s.images[0]).name, s.turns[-2].content.removeprefix("<image>\n"), s.turns[-1].content) for s in samples]
+    return [
+        (Path(s.images[0]).name, s.turns[-2].content.removeprefix("<image>\n"), s.turns[-1].content) for s in samples
+    ]
 
 
 def load(tmp_path, **options):
@@ -63,7 +65,9 @@ def test_every_format_gives_the_same_samples(kind, name, tmp_path, monkeypatch):
         + [message["content"].replace("<image>", "").strip() for message in row["messages"]]
         for row in lines(tmp_path / "a/samples.jsonl")
     ]
-    wanted = [[s["image"], s.get("question", "PROMPT"), s.get("answer", s.get("caption"))] for s in EXPECTED[kind]["samples"]]
+    wanted = [
+        [s["image"], s.get("question", "PROMPT"), s.get("answer", s.get("caption"))] for s in EXPECTED[kind]["samples"]
+    ]
     assert sorted(found) == sorted(wanted)
     QWEN.run("--mode", "check", "--data", "a/samples.jsonl", "--out", "b")
     assert lines(tmp_path / "b/samples.jsonl") == lines(tmp_path / "a/samples.jsonl")
@@ -75,7 +79,9 @@ def test_parquet_with_embedded_images_converts(folder, monkeypatch):
     (folder / "set").mkdir()
     about = {"huggingface": json.dumps({"info": {"features": {"label": {"names": ["cat", "dog"]}}}})}
     for label, split in enumerate(["test", "train"]):
-        table = pyarrow.Table.from_pylist([{"image": {"bytes": Path("a.png").read_bytes()}, "label": label}], None, about)
+        table = pyarrow.Table.from_pylist(
+            [{"image": {"bytes": Path("a.png").read_bytes()}, "label": label}], None, about
+        )
         parquet.write_table(table, folder / f"set/{split}-00000-of-00001.parquet")
     (sample,), _ = read(converted(folder / "set"))
     assert sample.turns[-1].content == "dog" and common.open_image(sample.images[0]).size == (8, 8)

@@ -91,7 +91,9 @@ def test_an_export_keeps_the_fused_layout_the_image_size_and_the_loss(family, tm
     script = FAMILIES[family]
     run = script.train(tmp_path / "run", "--train-vision", "--image-size", 56, "--max-tiles", 8)
     script.run("--mode", "export", "--init", run, "--out", tmp_path / "merged", "--dtype", "fp32")
-    assert load_file(tmp_path / "merged/model.safetensors").keys() == load_file(script.model / "model.safetensors").keys()
+    assert (
+        load_file(tmp_path / "merged/model.safetensors").keys() == load_file(script.model / "model.safetensors").keys()
+    )
     trained = script.losses(tmp_path / "a", "--init", run)
     assert script.losses(tmp_path / "b", "--model", tmp_path / "merged") == pytest.approx(trained, abs=1e-4)
 
@@ -101,7 +103,9 @@ def test_the_hf_layout_loads_and_exports(tmp_path):
     opts = script.prompter().opts
     ours, config = train_internvl.load_model(opts)[0], train_internvl.load_config(opts)
     halves = {"vision_config": config.vision_config, "text_config": config.text_config}
-    stock = transformers.InternVLForConditionalGeneration(transformers.InternVLConfig(**halves, tie_word_embeddings=False))
+    stock = transformers.InternVLForConditionalGeneration(
+        transformers.InternVLConfig(**halves, tie_word_embeddings=False)
+    )
     stock.model.vision_tower, stock.model.multi_modal_projector = ours.vision_tower, ours.multi_modal_projector
     stock.model.language_model, stock.lm_head = ours.language_model.model, ours.language_model.lm_head
     stock.save_pretrained(folder)

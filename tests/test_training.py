@@ -133,7 +133,9 @@ def test_exactly_the_intended_tensors_change_and_come_back(decoder, flags, parts
 def test_parts_train_at_their_own_rates(decoder, tmp_path):
     run = decoder.train(tmp_path / "run", "--train-projector", "--train-vision", "--projector-lr", 0)
     base = common.named_weights(decoder.module.load_model(decoder.prompter().opts)[0])
-    moved = {name for name, t in common.read_run(str(run))[0].items() if name in base and not torch.equal(t, base[name])}
+    moved = {
+        name for name, t in common.read_run(str(run))[0].items() if name in base and not torch.equal(t, base[name])
+    }
     assert {decoder.module.part_of(name) for name in moved} == {"vision"}
 
 
@@ -224,7 +226,9 @@ def test_over_25_turns_exactly_the_answers_are_supervised(chat, captions):
     prompter = chat.prompter()
     (row,) = chat.rows(prompter, write_lines(captions, [{"image": "0.png", "messages": messages}]))
     supervised = prompter.decode([label for label in row.labels if label != common.IGNORE])
-    assert supervised.removesuffix("\n" * (chat.family == "xcomposer")) == "".join(f"it is <image> {i}{chat.end}" for i in range(25))
+    assert supervised.removesuffix("\n" * (chat.family == "xcomposer")) == "".join(
+        f"it is <image> {i}{chat.end}" for i in range(25)
+    )
     assert len(row.pictures) == 1
 
 

@@ -34,7 +34,10 @@ def test_the_fixture_matches_the_authors_code(flags, tmp_path):
 
 def test_positions_and_gradients_match_the_authors_code():
     prompter, theirs = VISUALGLM.prompter("--train-vision"), load_file(VISUALGLM.folder / "expected.safetensors")
-    model, pack = visualglm.load_model(prompter.opts)[0].requires_grad_(), common.merge_rows(VISUALGLM.rows(prompter)[:1])
+    model, pack = (
+        visualglm.load_model(prompter.opts)[0].requires_grad_(),
+        common.merge_rows(VISUALGLM.rows(prompter)[:1]),
+    )
     assert pack.positions.tolist() == theirs["position_ids"].tolist()
     visualglm.token_losses(model, prompter, pack).mean().backward()
     errors = [relative_error(model.get_parameter(n[5:]).grad, t) for n, t in theirs.items() if n.startswith("grad.")]
@@ -68,7 +71,10 @@ def test_a_chat_trains_as_one_sample_per_turn_and_is_evaluated_on_its_last(capti
 
 
 def test_two_images_and_a_question_that_does_not_fit_are_skipped(captions, tmp_path):
-    rows = [{"images": ["0.png", "1.png"], "question": "?", "answer": "a"}, {"img": "0.png", "prompt": "why " * 99, "label": "a"}]
+    rows = [
+        {"images": ["0.png", "1.png"], "question": "?", "answer": "a"},
+        {"img": "0.png", "prompt": "why " * 99, "label": "a"},
+    ]
     data = write_lines(captions, rows + lines(captions))
     VISUALGLM.run("--mode", "check", "--data", data, "--out", tmp_path, "--max-length", 99)
     first, second = (skip["reason"] for skip in lines(tmp_path / "skipped.jsonl"))
@@ -78,12 +84,24 @@ def test_two_images_and_a_question_that_does_not_fit_are_skipped(captions, tmp_p
 def test_the_mindformers_recipe_adapts_two_layers_at_its_rates(tmp_path):
     recipe = ("--config", ROOT / "docs/mindformers.yaml", "--data", VISUALGLM.samples, "--out", tmp_path)
     opts = VISUALGLM.prompter(*recipe).opts
-    table = {0: 0, 1: 1e-7, 5: 5e-7, 99: 5e-7, 100: 1e-5, 475: 8.681981e-6, 850: 5.5e-6, 1225: 2.318019e-6, 1499: 1.100305e-6}
+    table = {
+        0: 0,
+        1: 1e-7,
+        5: 5e-7,
+        99: 5e-7,
+        100: 1e-5,
+        475: 8.681981e-6,
+        850: 5.5e-6,
+        1225: 2.318019e-6,
+        1499: 1.100305e-6,
+    }
     rates = {step: opts.lr * visualglm.annealing_schedule(step, opts.max_steps, opts.warmup) for step in table}
     assert rates == pytest.approx(table, rel=1e-6)
     VISUALGLM.run(*recipe, "--max-steps", 2, "--log-every", 1)
     assert steps(tmp_path, "lr") == pytest.approx([0, 5e-7])
-    adapted = {name.split("layers.")[1].split(".lora")[0]: min(tensor.shape) for name, tensor in weights(tmp_path).items()}
+    adapted = {
+        name.split("layers.")[1].split(".lora")[0]: min(tensor.shape) for name, tensor in weights(tmp_path).items()
+    }
     assert adapted == {f"{layer}.attention.{name}": 10 for layer in (0, 14) for name in ("query_key_value", "dense")}
     assert "0 to 27" in refusal(VISUALGLM.train, tmp_path / "b", "--lora-layers", 28)
 

@@ -80,10 +80,14 @@ def test_vision_cross_shares_only_what_gives_the_same_gradients(captions, gradie
     late = [{"image": "0.png", "question": f"{text} <image>", "answer": "a"} for text in ("What is", "What was")]
     data = write_lines(captions, lines(captions) + late)
     for name, flags in (("plain", ("--pack-tokens", 1)), ("fast", ("--pack-tokens", 4096, "--grad-checkpointing"))):
-        XCOMPOSER.train(tmp_path / name, *CROSS, "--lora-dropout", 0, "--batch-size", 10, "--max-steps", 1, *flags, data=data)
+        XCOMPOSER.train(
+            tmp_path / name, *CROSS, "--lora-dropout", 0, "--batch-size", 10, "--max-steps", 1, *flags, data=data
+        )
     assert relative_error(gradients[1], gradients[0]) < 1e-5
     prompter = XCOMPOSER.prompter(*CROSS)
-    assert [len(p.samples) for p in common.pack_rows(XCOMPOSER.rows(prompter, data), prompter.opts, 9)] == [2] * 4 + [1] * 2
+    assert [len(p.samples) for p in common.pack_rows(XCOMPOSER.rows(prompter, data), prompter.opts, 9)] == [2] * 4 + [
+        1
+    ] * 2
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,7 @@ import tempfile
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
-from tools import random_model, shapes
+from tools import random_model, report, shapes
 
 FROM_SCRATCH = "--tune full --train-vision --train-projector --batch-size 24 --warmup 0.1 --max-new-tokens 8"
 RECIPES = {
@@ -53,6 +53,7 @@ def main() -> None:
     control = ["--mode", "eval", "--shuffle-images", "--max-new-tokens", 8]
     run(args.family, *control, "--init", out / "run", "--data", test, "--out", out / "shuffled")
 
+    report.main([str(out / "run"), "--out", str(out / "report.html")])
     lines = map(json.loads, (out / "run/log.jsonl").read_text(encoding="utf-8").splitlines())
     before, *_, after = (line["val_exact_match"] for line in lines if "val_exact_match" in line)
     shuffled = json.loads((out / "shuffled/metrics.json").read_text())["exact_match"]

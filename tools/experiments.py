@@ -38,15 +38,29 @@ def spread(values: list[float]) -> str:
 def forgetting(out: Path) -> None:
     """A model that names colours learns three codes in turn. Each has its own question, and renames every colour."""
     colours, data = list(shapes.COLOURS), {"train": list[Path](), "test": list[Path]()}
-    for shift, question in enumerate(["Say the next colour.", "Give the opposite colour!", "Which colour came first?"], 1):
+    for shift, question in enumerate(
+        ["Say the next colour.", "Give the opposite colour!", "Which colour came first?"], 1
+    ):
         code = dict(zip(colours, colours[shift:] + colours[:shift], strict=True))
         for split, images in (("train", 480), ("test", 60)):
-            data[split].append(shapes.write_task(out / f"data/{split}{shift}.jsonl", images, {question: "{colour}"}, code))
+            data[split].append(
+                shapes.write_task(out / f"data/{split}{shift}.jsonl", images, {question: "{colour}"}, code)
+            )
     plain = shapes.write_task(out / "data/plain.jsonl", 600, shapes.QUESTIONS["english"])
     model = random_model.write("qwen2vl", out / "model", [plain, *data["train"]])
     run(train_qwen2vl, "--model", model, "--data", plain, "--out", out / "base", *demo.RECIPES["qwen2vl"].split())
     recipe = ["--init", out / "base", "--no-train-vision", "--no-train-projector", "--lora-rank", 16, "--lr", 3e-3]
-    recipe += ["--continual", "--data", *data["train"], "--val-data", *data["test"], "--epochs", 5, "--max-new-tokens", 4]
+    recipe += [
+        "--continual",
+        "--data",
+        *data["train"],
+        "--val-data",
+        *data["test"],
+        "--epochs",
+        5,
+        "--max-new-tokens",
+        4,
+    ]
     methods = {
         "LoRA": "--tune lora",
         "MoE-LoRA, task gate": "--tune moelora --gate task",
@@ -68,7 +82,9 @@ def grouping(out: Path) -> None:
     """The demo's task with eight questions an image, stopped while there is still something to learn and at its end."""
     questions = shapes.QUESTIONS["english"] | {"Name the colour.": "{colour}", "Name the shape.": "{shape}"}
     questions |= {"Describe it.": "a {colour} {shape}", "Its outline?": "{shape}", "Its paint?": "{colour}"}
-    train, test = (shapes.write_task(out / f"data/{n}.jsonl", size, questions) for n, size in (("train", 600), ("test", 60)))
+    train, test = (
+        shapes.write_task(out / f"data/{n}.jsonl", size, questions) for n, size in (("train", 600), ("test", 60))
+    )
     recipe = ["--model", random_model.write("qwen2vl", out / "model", [train]), "--data", train, "--val-data", test]
     recipe += [*demo.RECIPES["qwen2vl"].split(), "--batch-size", 16, "--eval-every", 0]
     print("| --group-size | Exact match, % | Loss x 100 |\n|---|---|---|")
@@ -77,7 +93,10 @@ def grouping(out: Path) -> None:
         for seed, folder in zip(SEEDS, folders, strict=True):
             run(train_qwen2vl, *recipe, "--group-size", size, "--seed", seed, "--out", folder)
         metrics = [common.read_mapping(folder / "metrics.json") for folder in folders]
-        print(f"| {size} | {' | '.join(spread([m[key] for m in metrics]) for key in ('exact_match', 'loss'))} |", flush=True)
+        print(
+            f"| {size} | {' | '.join(spread([m[key] for m in metrics]) for key in ('exact_match', 'loss'))} |",
+            flush=True,
+        )
 
 
 def arithmetic(out: Path) -> None:

@@ -47,5 +47,7 @@ def write_task(path: Path, images: int, questions: dict[str, str], names: dict[s
         draw(colour, shape, rng).save(path.parent / image)
         for question, template in questions.items():
             answer = template.format(colour=names.get(colour, colour), shape=names.get(shape, shape))
-            rows.append({"image": image} | ({"question": question, "answer": answer} if question else {"caption": answer}))
+            rows.append(
+                {"image": image} | ({"question": question, "answer": answer} if question else {"caption": answer})
+            )
     return write_rows(path, rows)
