@@ -204,7 +204,8 @@ def read_config(run: Path, cls: type[Options]) -> dict[str, Any]:
 def recall(init: Path, cls: type[Options], given: dict[str, Any]) -> dict[str, Any]:
     """What --init brings with it: its model, the options that shaped it, and its adapter's sizes, which are fixed."""
     weights = init / "weights" if (init / "weights").is_dir() else init
-    saved = read_config(weights.parent, cls) if (weights / "tensors.json").exists() else {}
+    has_config = (weights.parent / "config.json").exists()  # a copy of weights/ alone needs --model and the rest
+    saved = read_config(weights.parent, cls) if weights.name == "weights" and has_config else {}
     recalled = {name: saved[name] for name in cls.recalled if name in saved}
     if (weights / "adapter_config.json").exists():
         adapter = read_mapping(weights / "adapter_config.json")
@@ -316,7 +317,7 @@ def read_mapping(path: Path) -> dict[str, Any]:
         fail(f"cannot read {path} as names and values: {' '.join(str(error).split())}")
 
 
-@cache
+@lru_cache
 def match_columns(keys: tuple[str, ...], chosen: tuple[str, ...]) -> dict[str, str]:
     """Which key holds which field, whatever its case and spacing. `chosen` is --columns."""
     names = [re.sub(r"[\s_-]+", "_", key.strip(" \t\xa0\ufeff").lower()) for key in keys]
@@ -325,7 +326,7 @@ def match_columns(keys: tuple[str, ...], chosen: tuple[str, ...]) -> dict[str, s
         what, _, name = pair.partition("=")
         if what not in COLUMNS or not name:
             fail(f"--columns takes FIELD=NAME, where FIELD is one of {', '.join(COLUMNS)}; not {pair!r}")
-        found |= {what: key for key in keys if key.strip().lower() == name.strip().lower()}
+        found.update((what, key) for key in keys if key.strip().lower() == name.strip().lower())
     for what, known in COLUMNS.items():
         name = next((name for name in known.split() if name in names), "")
         if name and not any(pair.startswith(what + "=") for pair in chosen):
@@ -601,12 +602,17 @@ def read_samples(path: str, opts: Options, prompt: str, splits: Sequence[str]) -
     bad: dict[str, list[Skip]] = defaultdict(list)
     chosen, folders = tuple(opts.columns), cache(partial(image_folders, root=opts.image_root))
     locate = lru_cache(1024)(lambda name, file: find_image(name, folders(file), opts.out))
+    needed, unreadable = {pair.partition("=")[0] for pair in chosen} - {"image"}, []
     for file, number, record, split in read_records(Path(path), chosen):
+        if not isinstance(record, dict):  # its split is unknown, so it is listed with any
+            reason = str(record) if isinstance(record, BadRow) else "the row is not an object with named fields"
+            unreadable.append(Skip(str(file), number, reason))
+            continue
         try:
-            if not isinstance(record, dict):
-                raise record if isinstance(record, BadRow) else BadRow("the row is not an object with named fields")
             columns = match_columns(tuple(record), chosen)
             split = as_text(record[columns["split"]]).strip().lower() if "split" in columns else split
+            if not needed <= columns.keys():
+                raise BadRow(f"--columns names a column that is not among {list(record)[:20]}")
             for sample in normalise(record, columns, prompt):
                 sample.images = tuple(locate(name, file) for name in sample.images)
                 sample.file, sample.row = str(file), number
@@ -614,13 +620,14 @@ def read_samples(path: str, opts: Options, prompt: str, splits: Sequence[str]) -
         except (ValueError, TypeError, AttributeError, RecursionError) as error:
             reason = str(error) if isinstance(error, BadRow) else f"malformed row: {str(error)[:200]}"
             bad[SPLITS.get(split, split)].append(Skip(str(file), number, reason))
-    present = sorted(good.keys() | bad.keys()) or fail(f"{path} has no rows")
+    if not (present := sorted(good.keys() | bad.keys())):
+        return [], unreadable or fail(f"{path} has no rows")
     split = next((name for s in splits if (name := SPLITS.get(s.lower(), s.lower())) in present), "")
     if not split:
         fail(f"{path} has no {splits[0]!r} rows, only {', '.join(present[:9])}; choose with --split or --val-split")
     if len(present) > 1:
         say(f"{path}: using the {split} rows, of the splits {', '.join(present[:9])}")
-    return good[split], bad[split]
+    return good[split], sorted(bad[split] + unreadable)
 
 
 def load_data(opts: Options, prompt: str, log: "RunLog") -> tuple[list[Sample], list[Sample]]:
@@ -641,7 +648,7 @@ def load_data(opts: Options, prompt: str, log: "RunLog") -> tuple[list[Sample], 
     if opts.mode == "train" and (opts.val_data or opts.val_split):
         val = read(opts.val_data or opts.data, [opts.val_split] if opts.val_split else ["val", "test", "train"])
     elif opts.mode == "train" and opts.val_fraction:
-        names = list(dict.fromkeys(name for s in data for name in s.images or (s.turns,)))
+        names: list[Any] = list(dict.fromkeys(name for s in data for name in s.images or (s.turns,)))
         held = set(random.Random(opts.seed).sample(names, max(1, round(opts.val_fraction * len(names)))))
         val = [s for s in data if held.intersection(s.images or (s.turns,))]
         data = [s for s in data if not held.intersection(s.images or (s.turns,))]
@@ -778,7 +785,7 @@ class Row:
         self.pictures.append(picture)
         self.add([-1] * picture.tokens)
 
-    def checked(self, max_length: int) -> "Row":
+    def checked(self, max_length: float) -> "Row":
         if len(self.ids) > max_length:
             raise BadRow(f"too long: {len(self.ids)} tokens; raise --max-length ({max_length}) or shrink the images")
         if all(label == IGNORE for label in self.labels[1:]):
@@ -1076,6 +1083,9 @@ def set_up(opts: Options) -> None:
         opts.dtype = "fp32" if device.type == "cpu" else "bf16" if native else "fp16"
     if opts.workers is None:
         opts.workers = 4 if device.type == "cuda" else 0
+    with suppress(ImportError, ValueError):  # each tensor that a worker hands over takes a file descriptor
+        resource = importlib.import_module("resource")
+        resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     if int(os.environ.get("WORLD_SIZE", 1)) > 1 and not dist.is_initialized():
         if opts.mode not in ("train", "eval"):
             fail(f"--mode {opts.mode} takes one process; run it with python, not torchrun")
@@ -1118,22 +1128,20 @@ def flat_gradients(parameters: Sequence[nn.Parameter]) -> Tensor:
     return buffer
 
 
-def parameter_groups(model: nn.Module, part_of: Callable[[str], str], rates: dict[str, Any]) -> list[dict[str, Any]]:
-    """Print what trains, and group it by part, at rates[part] or else rates[""]. Norms and biases do not decay."""
-    groups, trained, total = defaultdict(list), Counter[str](), Counter[str]()
+def parameter_groups(model: nn.Module, part_of: Callable[[str], str], lr: Any, **rates: float | None) -> list[Any]:
+    """Print what trains, and group it by part, each with its `peak` rate. Norms and biases do not decay."""
+    groups: dict[tuple[str, bool], dict[str, Any]] = {}
+    trained, total = Counter[str](), Counter[str]()
     for name, parameter in model.named_parameters():
-        total[part_of(name)] += math.prod(getattr(getattr(parameter, "quant_state", None), "shape", parameter.shape))
+        part, packed = part_of(name), getattr(parameter, "quant_state", None)  # 4-bit weights come two to a byte
+        total[part] += math.prod((packed or parameter).shape)
         if parameter.requires_grad:
-            trained[part_of(name)] += parameter.numel()
-            groups[part_of(name), parameter.ndim > 1].append(parameter)
+            trained[part] += parameter.numel()
+            group: dict[str, Any] = {"params": [], "peak": lr if rates.get(part) is None else rates[part]}
+            group |= {} if parameter.ndim > 1 else {"weight_decay": 0.0}
+            groups.setdefault((part, parameter.ndim > 1), group)["params"].append(parameter)
     say("trainable parameters: " + "; ".join(f"{part} {trained[part]:,} of {total[part]:,}" for part in total))
-    if not groups:
-        fail("nothing would train; add --train-projector or --train-vision, or choose another --tune")
-    return [
-        {"params": group, "peak": rates[""] if rates.get(part) is None else rates[part]}
-        | ({} if decays else {"weight_decay": 0.0})
-        for (part, decays), group in groups.items()
-    ]
+    return list(groups.values()) or fail("nothing would train; add --train-projector, or choose another --tune")
 
 
 # ------------------------------------------------------------------------------------------------------------ files
@@ -1212,7 +1220,7 @@ def weight_files(folder: Path) -> list[Path]:
 
 def read_tensors(*files: Path) -> dict[str, Any]:
     """Tensors that are mapped from their files, not copied. Pickles may hold nothing but data."""
-    tensors = {}
+    tensors: dict[str, Any] = {}
     for file in files:
         try:
             mapped = partial(torch.load, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(file))
@@ -1232,7 +1240,7 @@ def require_match(source: object, missing: Collection[Any], left_over: Collectio
 
 def load_pretrained(cls: Any, folder: Path | None, opts: Options, dtype: Any, quantize: str | None = None,
                     keep: Sequence[str] = (), spare: str = "$^", **how: Any) -> Any:  # fmt: skip
-    """A strict from_pretrained. `keep` names the modules not to quantise; `spare` matches tensors that may go unused."""
+    """A strict from_pretrained. `keep` names modules not to quantise; `spare` matches tensors that may go unused."""
     if dtype == "auto":  # as stored, which is not always what the config says
         stored = read_tensors(*weight_files(folder)) if folder else how["state_dict"]
         dtype = max(stored.values(), key=Tensor.numel).dtype
@@ -1340,7 +1348,7 @@ def run_tower(tower: Any, pixels: Tensor) -> Tensor:
     return tower(pixels.to(tower.dtype), **{"interpolate_pos_encoding": True} if asks else {}).last_hidden_state
 
 
-def read_run(init: str | None, **changes: Any) -> tuple[dict[str, Tensor], Any]:
+def read_run(init: str | None, **changes: Any) -> tuple[dict[str, Any], Any]:
     """The tensors of a run or a peft folder under the model's own names; and its adapter's config, with `changes`."""
     if not init:
         return {}, None

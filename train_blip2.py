@@ -182,8 +182,9 @@ def load_config(opts: Options) -> Any:
     config.qformer_config.use_qformer_text_input = opts.stage == 1
     config.use_decoder_only_language_model = not config.text_config.is_encoder_decoder
     opts.image_size = opts.image_size or raw.get("image_size") or config.vision_config.image_size
-    for part in (config.qformer_config, config.text_config) if opts.dropout is not None else ():
-        part.update({k: opts.dropout for k, v in part.to_dict().items() if re.search("dropout|pdrop", k) and v})
+    if opts.dropout is not None:
+        for part in (config.qformer_config, config.text_config):
+            part.update({k: opts.dropout for k, v in part.to_dict().items() if re.search("dropout|pdrop", k) and v})
     return config
 
 
@@ -285,12 +286,14 @@ def load_model(opts: Options) -> tuple[Any, dict[str, nn.Parameter], Any]:
         parameter.requires_grad_(opts.mode == "train" and trains[part_of(name)])
     tuned = common.restore(model, learnt, opts.init)
 
-    for part in model.children() if opts.grad_checkpointing else ():
-        if isinstance(part, transformers.PreTrainedModel):
-            part.activation_checkpointing_enable()
-    for name, layer in model.named_modules() if opts.compile else ():
-        if isinstance(layer, transformers.GradientCheckpointingLayer) and part_of(name) != "vision":
-            layer.compile(dynamic=True)
+    if opts.grad_checkpointing:
+        for part in model.children():
+            if isinstance(part, transformers.PreTrainedModel):
+                part.activation_checkpointing_enable()
+    if opts.compile:
+        for name, layer in model.named_modules():
+            if isinstance(layer, transformers.GradientCheckpointingLayer) and part_of(name) != "vision":
+                layer.compile(dynamic=True)
     return model.eval(), tuned, adapter
 
 
@@ -370,8 +373,8 @@ class Prompter:
         return [self.tokenizer.cls_token_id, *self.encode(clean(text))[: max(0, longest - 2)], *self.stops]
 
     def row(self, sample: Sample, augment: bool = False) -> Row:
-        row, texts = Row(sample), [" ".join(t.content.replace("<image>", " " if t.role == "user" else "<image>").split())
-                                   for t in sample.turns]  # fmt: skip
+        texts = [turn.content.replace("<image>", " ") if turn.role == "user" else turn.content for turn in sample.turns]
+        row, texts = Row(sample), [" ".join(text.split()) for text in texts]  # a newline would end an OPT's answer
         if texts[-1] and not clean(texts[-1]):
             raise common.BadRow("empty answer, once punctuation is removed")
         if self.opts.stage == 1:
@@ -518,7 +521,8 @@ def stage_1_losses(model: Any, prompter: Prompter, pairs: Pairs, keys: list[list
     everyone = [key for own in keys for key in own]
     mine = keys[common.rank() if len(keys) > 1 else 0] or everyone[:1]
     same = torch.tensor([[a == b for b in everyone] for a in mine]).to(ids.device, non_blocking=True)
-    itc = sum(F.cross_entropy(z, same / same.sum(1, keepdim=True), label_smoothing=SMOOTHING) for z in (i2t, t2i)) / 2
+    contrast = partial(F.cross_entropy, target=same / same.sum(1, keepdim=True), label_smoothing=SMOOTHING)
+    itc = (contrast(i2t) + contrast(t2i)) / 2
 
     # Matching: the true pairs, each text with a hard wrong image, and each image with a hard wrong text.
     if len(keys) > 1:  # ranks must agree on a length
@@ -571,7 +575,7 @@ def micro_losses(model: Any, prompter: Prompter, batch: common.Batch, supervised
         return
     ranks = common.gather([[pairs.pictures[i].key for i in pairs.which] for pairs in batch.packs])
     for micro in range(max(map(len, ranks))):
-        keys = [own[micro] if micro < len(own) else [] for own in ranks]
+        keys: list[list[str]] = [own[micro] if micro < len(own) else [] for own in ranks]
         blank = Picture("", 0, torch.zeros(3, opts.image_size or 0, opts.image_size or 0, dtype=torch.uint8), None)
         idle = not keys[common.rank()]  # it still has to take part in the exchanges, with a row that counts for nothing
         pairs = prompter.pairs([Row(Sample((), ()), [0, 0], [0, 0], [blank])]) if idle else batch.packs[micro]
@@ -595,10 +599,9 @@ def generate(model: Any, prompter: Prompter, pairs: Pairs) -> list[list[int]]:
         return answers.ids
     language, stop = model.language_model, prompter.stops[0]
     sampling = {"do_sample": True, "temperature": opts.temperature, "top_k": opts.top_k, "top_p": opts.top_p}
-    language.generation_config = transformers.GenerationConfig(
-        max_new_tokens=max(1, opts.max_new_tokens), eos_token_id=stop, pad_token_id=stop, **sampling if opts.temperature else {},
-        decoder_start_token_id=getattr(language.config, "decoder_start_token_id", None),
-    )  # fmt: skip
+    settings = {"max_new_tokens": max(1, opts.max_new_tokens), "eos_token_id": stop, "pad_token_id": stop}
+    settings["decoder_start_token_id"] = getattr(language.config, "decoder_start_token_id", None)
+    language.generation_config = transformers.GenerationConfig(**settings, **sampling if opts.temperature else {})
     output = language.generate(
         inputs_embeds=prompt_embeddings(model, prompter, pairs), attention_mask=pairs.keep.long()
     )
@@ -646,7 +649,8 @@ def recalls(model: Any, prompter: Prompter, samples: list[Sample], vectors: dict
 
 
 def evaluate(model: Any, prompter: Prompter, samples: list[Sample], log: common.RunLog, step: int | None) -> Any:
-    opts, results, skipped, answers, vectors, losses = prompter.opts, [], [], {}, dict[str, Tensor](), []
+    opts, results, skipped, losses = prompter.opts, [], [], []
+    answers, vectors = dict[Any, str](), dict[str, Any]()
     model.eval()
     order = common.eval_order(samples, opts, shuffle=opts.stage == 1)  # so that a batch has images to contrast
     for batch in common.load(samples, order, partial(prompter.batch, training=False), opts):
@@ -725,13 +729,11 @@ def train(opts: Options, prompter: Prompter, data: list[Sample], val: list[Sampl
     model, tuned, adapter = load_model(opts)
     device, dtype = torch.device(opts.device), common.DTYPES[opts.dtype]
 
-    rates = {"": opts.lr, "vision": opts.vision_lr, "projector": opts.projector_lr}
-    groups = common.parameter_groups(model, part_of, rates)
+    groups = common.parameter_groups(model, part_of, opts.lr, vision=opts.vision_lr, projector=opts.projector_lr)
     parameters = [parameter for group in groups for parameter in group["params"]]
-    adamw: dict[str, Any] = {"weight_decay": opts.weight_decay, "fused": device.type in ("cuda", "cpu")}
     sharded = opts.tune == "full" and common.world_size() > 1  # each rank keeps its share of Adam's moments
-    optimizer: Any = (partial(ZeroRedundancyOptimizer, optimizer_class=torch.optim.AdamW) if sharded
-                      else torch.optim.AdamW)(groups, **adamw)  # fmt: skip
+    adamw: Any = partial(ZeroRedundancyOptimizer, optimizer_class=torch.optim.AdamW) if sharded else torch.optim.AdamW
+    optimizer = adamw(groups, weight_decay=opts.weight_decay, fused=device.type in ("cuda", "cpu"))
     scaler = torch.amp.GradScaler(device.type, enabled=opts.dtype == "fp16")  # does nothing unless fp16
     step = state.get("step", 0)
     if step:
@@ -810,7 +812,7 @@ def export(opts: Options, prompter: Prompter) -> None:
     tensors = {
         name.replace("ln_vision", "vision_model.post_layernorm") if eva else name: t for name, t in weights.items()
     }
-    size = {"image_size": opts.image_size} if opts.image_size != config.vision_config.image_size else {}
+    size: Any = {"image_size": opts.image_size} if opts.image_size != config.vision_config.image_size else {}
     if whole:
         common.write_release(common.model_folder(opts.model, opts.revision), opts, tensors, **size)
     else:  # no release to follow. transformers' classes take it if the tower is BLIP-2's own

@@ -192,7 +192,7 @@ def build(config: Any, opts: Options, dtype: Any, quantize: str | None) -> Any:
 
     model, text = nn.ModuleDict(), transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config.text_config)]
     model["vision_tower"] = common.load_tower(config.vision_config, **source(opts.vision_model, "vision_tower"))
-    how = source(opts.text_model, "language_model") | {"quantize": quantize, "keep": ["lm_head", "embed_out"]}
+    how: Any = source(opts.text_model, "language_model") | {"quantize": quantize, "keep": ["lm_head", "embed_out"]}
     model["language_model"] = common.load_pretrained(text, config=config.text_config, **how)
     projector = model["multi_modal_projector"] = InternVLMultiModalProjector(config)
     if not (opts.vision_model or opts.text_model):
@@ -231,11 +231,13 @@ def load_model(opts: Options) -> tuple[Any, dict[str, nn.Parameter], Any]:
         parameter.requires_grad_(opts.mode == "train" and trains[part_of(name)])
     tuned = common.restore(model, learnt, opts.init)
 
-    for half in (model.vision_tower, model.language_model) if opts.grad_checkpointing else ():
-        half.activation_checkpointing_enable()
-    for layer in model.language_model.modules() if opts.compile else ():
-        if isinstance(layer, transformers.GradientCheckpointingLayer):
-            layer.compile(dynamic=True)
+    if opts.grad_checkpointing:
+        for half in (model.vision_tower, model.language_model):
+            half.activation_checkpointing_enable()
+    if opts.compile:
+        for layer in model.language_model.modules():
+            if isinstance(layer, transformers.GradientCheckpointingLayer):
+                layer.compile(dynamic=True)
     return model.eval(), tuned, adapter
 
 
@@ -495,7 +497,7 @@ def evaluate(model: Any, prompter: Prompter, samples: list[Sample], log: common.
     if opts.image and step is not None and common.rank() == 0:
         probe(model, prompter, log, step)
     for batch in common.eval_batches(samples, prompter.row, opts):
-        answers = {}
+        answers: dict[Any, str] = {}
         for pack in batch.prompts:
             answers |= zip([sample.question for sample in pack.samples], answer(model, prompter, pack), strict=True)
         for pack in batch.packs:
@@ -515,13 +517,11 @@ def train(opts: Options, prompter: Prompter, data: list[Sample], val: list[Sampl
     model, tuned, adapter = load_model(opts)
     device, dtype = torch.device(opts.device), common.DTYPES[opts.dtype]
 
-    rates = {"": opts.lr, "vision": opts.vision_lr, "projector": opts.projector_lr}
-    groups = common.parameter_groups(model, part_of, rates)
+    groups = common.parameter_groups(model, part_of, opts.lr, vision=opts.vision_lr, projector=opts.projector_lr)
     parameters = [parameter for group in groups for parameter in group["params"]]
-    adamw: dict[str, Any] = {"weight_decay": opts.weight_decay, "fused": device.type in ("cuda", "cpu")}
     sharded = opts.tune == "full" and common.world_size() > 1  # each rank keeps its share of Adam's moments
-    optimizer: Any = (partial(ZeroRedundancyOptimizer, optimizer_class=torch.optim.AdamW) if sharded
-                      else torch.optim.AdamW)(groups, **adamw)  # fmt: skip
+    adamw: Any = partial(ZeroRedundancyOptimizer, optimizer_class=torch.optim.AdamW) if sharded else torch.optim.AdamW
+    optimizer = adamw(groups, weight_decay=opts.weight_decay, fused=device.type in ("cuda", "cpu"))
     scaler = torch.amp.GradScaler(device.type, enabled=opts.dtype == "fp16")  # does nothing unless fp16
     step = state.get("step", 0)
     if step:
@@ -577,7 +577,7 @@ def train(opts: Options, prompter: Prompter, data: list[Sample], val: list[Sampl
         gradients.zero_()
 
         step += 1
-        log.step(step, loss=step_loss if supervised else None, lr=rates[""] * share, grad_norm=grad_norm)
+        log.step(step, loss=step_loss if supervised else None, lr=(opts.lr or 0) * share, grad_norm=grad_norm)
         if step == steps or stop.requested():
             break
         if common.every(step, opts.save_every):
@@ -622,7 +622,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     opts = common.parse_options(Options, argv, __doc__)
     fresh = bool(opts.vision_model or opts.text_model) and not opts.init
     opts.train_projector |= fresh
-    opts.lr = opts.lr if opts.lr is not None else 5e-4 if fresh else 4e-5
+    if opts.lr is None:
+        opts.lr = 5e-4 if fresh else 4e-5
     if opts.weights and len(opts.weights) != len(opts.image):
         common.fail(f"--weights needs one number for each --image: {len(opts.image)}, not {len(opts.weights)}")
     memory = "--grad-checkpointing, --quantize 4bit, or a lower --max-tiles, --image-size or --pack-tokens"

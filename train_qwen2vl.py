@@ -111,7 +111,8 @@ def task_of(opts: Options, own: int) -> int:
     """Whose gate a row takes: that of --task, or in training that of the file it came from."""
     names = opts.task_names
     known = {str(number): number for number in range(len(names))} | {name: i for i, name in enumerate(names)}
-    task = opts.task or (str(own) if opts.mode == "train" or len(names) == 1 else "")
+    by_file = opts.mode == "train" and len(opts.data) == len(names) == len(opts.val_data or names)
+    task = opts.task or (str(own) if by_file else "0" if len(names) == 1 else "")
     if names and task not in known:
         common.fail(f"this adapter has a gate for each task; choose one with --task {'|'.join(names)}")
     return known.get(task, 0)
@@ -175,8 +176,9 @@ def load_model(opts: Options) -> tuple[Any, dict[str, nn.Parameter], Any]:
 
     if opts.grad_checkpointing:
         model.activation_checkpointing_enable()
-    for layer in model.model.language_model.layers if opts.compile else ():
-        layer.compile(dynamic=True)
+    if opts.compile:
+        for layer in model.model.language_model.layers:
+            layer.compile(dynamic=True)
     return model.eval(), tuned, adapter
 
 
@@ -216,7 +218,8 @@ class Prompter:
         """The image, and its rows and columns of tokens."""
         key = self.cache.key(path)
         if (features := self.cache.get(key)) is not None:
-            return Picture(key, math.prod(features.shape[:2]), None, features), *features.shape[:2]
+            rows, columns, _ = features.shape
+            return Picture(key, rows * columns, None, features), rows, columns
         image = common.open_image(path)
         shortest = math.ceil(max(image.size) / 200)  # the authors refuse thinner images; here they are stretched
         size = max(image.height, shortest), max(image.width, shortest)
@@ -345,7 +348,7 @@ def evaluate(model: Any, prompter: Prompter, samples: list[Sample], log: common.
     opts, results, skipped = prompter.opts, [], []
     model.eval()
     for batch in common.eval_batches(samples, prompter.row, opts):
-        answers = {}
+        answers: dict[Any, str] = {}
         for pack in batch.prompts:
             answers |= zip([sample.question for sample in pack.samples], answer(model, prompter, pack), strict=True)
         for pack in batch.packs:
@@ -365,13 +368,11 @@ def train(opts: Options, prompter: Prompter, data: list[Sample], val: list[Sampl
     model, tuned, adapter = load_model(opts)
     device, dtype = torch.device(opts.device), common.DTYPES[opts.dtype]
 
-    rates = {"": opts.lr, "vision": opts.vision_lr, "projector": opts.projector_lr}
-    groups = common.parameter_groups(model, part_of, rates)
+    groups = common.parameter_groups(model, part_of, opts.lr, vision=opts.vision_lr, projector=opts.projector_lr)
     parameters = [parameter for group in groups for parameter in group["params"]]
-    adamw: dict[str, Any] = {"weight_decay": opts.weight_decay, "fused": device.type in ("cuda", "cpu")}
     sharded = opts.tune == "full" and common.world_size() > 1  # each rank keeps its share of Adam's moments
-    optimizer: Any = (partial(ZeroRedundancyOptimizer, optimizer_class=torch.optim.AdamW) if sharded
-                      else torch.optim.AdamW)(groups, **adamw)  # fmt: skip
+    adamw: Any = partial(ZeroRedundancyOptimizer, optimizer_class=torch.optim.AdamW) if sharded else torch.optim.AdamW
+    optimizer = adamw(groups, weight_decay=opts.weight_decay, fused=device.type in ("cuda", "cpu"))
     scaler = torch.amp.GradScaler(device.type, enabled=opts.dtype == "fp16")  # does nothing unless fp16
     step = state.get("step", 0)
     if step:
@@ -424,7 +425,7 @@ def train(opts: Options, prompter: Prompter, data: list[Sample], val: list[Sampl
         gradients.zero_()
 
         step += 1
-        log.step(step, loss=step_loss if supervised else None, lr=rates[""] * share, grad_norm=grad_norm)
+        log.step(step, loss=step_loss if supervised else None, lr=(opts.lr or 0) * share, grad_norm=grad_norm)
         if step == steps or stop.requested():
             break
         if common.every(step, opts.save_every):
@@ -457,11 +458,8 @@ def print_scores(scores: dict[str, Any], names: list[str]) -> None:
         common.say(f"\n{metric:24}" + "".join(f"{name[:14]:>15}" for name in names))
         for label, row in zip(["before", *(f"after {name}" for name in names)], [before, *scores[metric]], strict=True):
             common.say(f"{label[:24]:24}" + "".join(f"{value:15.3f}" for value in row))
-        common.say(
-            ", ".join(
-                f"{key} {scores[key][metric]:.3f}" for key in ("final_average", "backward_transfer", "forgetting")
-            )
-        )
+        summary = ("final_average", "backward_transfer", "forgetting")
+        common.say(", ".join(f"{key} {scores[key][metric]:.3f}" for key in summary))
 
 
 def train_in_turn(opts: Options, config: Any, data: list[Sample], val: list[Sample], log: common.RunLog) -> None:
@@ -471,13 +469,12 @@ def train_in_turn(opts: Options, config: Any, data: list[Sample], val: list[Samp
         common.fail("--continual needs validation rows for each task; give one --val-data for each --data, in order")
     state = common.open_run(opts, data, opts.batch_size * opts.grad_accum * common.world_size())
     rows, runs = state.get("rows", []), [opts.init, *(str(out / f"task-{task}") for task in range(len(names)))]
+    cache = opts.cache_dir or str(out / "cache")
     for task in range(len(rows) - 1, len(names)):  # task -1 only scores the starting point
         if task >= 0:
             own, earlier = [s for s in data if s.task == task], [s for s in data if s.task < task]
             own += random.Random(opts.seed + task).sample(earlier, min(len(earlier), round(opts.replay * len(own))))
-            one = replace(
-                opts, init=runs[task], out=str(runs[task + 1]), cache_dir=opts.cache_dir or str(out / "cache")
-            )
+            one = replace(opts, init=runs[task], out=str(runs[task + 1]), cache_dir=cache)
             common.say(f"task {task}, {names[task]}: {len(own)} rows")
             common.seed(opts.seed)
             with common.RunLog(one) as own_log:
@@ -529,7 +526,8 @@ def export(opts: Options) -> None:
 
 def main(argv: Sequence[str] | None = None) -> None:
     opts = common.parse_options(Options, argv, __doc__)
-    opts.lr = opts.lr if opts.lr is not None else 1e-6 if opts.tune == "full" else 1e-5
+    if opts.lr is None:
+        opts.lr = 1e-6 if opts.tune == "full" else 1e-5
     if opts.tune == "moelora" and opts.gate == "task":
         opts.task_names = opts.task_names or name_tasks(opts.data)
     if opts.replay and not opts.continual:

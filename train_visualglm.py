@@ -15,7 +15,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 import peft
@@ -78,7 +78,9 @@ class Group(nn.Module):
         super().__init__()
         self._modules.update(modules)
 
-    __getattr__: Callable[..., Any]
+    if TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any: ...
 
 
 class Layer(Group):
@@ -256,8 +258,9 @@ def load_model(opts: Options) -> tuple[Any, dict[str, nn.Parameter], Any]:
     tuned = common.restore(model, learnt, opts.init)
 
     model.checkpointing = opts.grad_checkpointing
-    for layer in model.transformer.layers if opts.compile else ():
-        layer.compile(dynamic=True)
+    if opts.compile:
+        for layer in model.transformer.layers:
+            layer.compile(dynamic=True)
     return model.eval(), tuned, adapter
 
 
@@ -389,7 +392,7 @@ def evaluate(model: Any, prompter: Prompter, samples: list[Sample], log: common.
     opts, results, skipped = prompter.opts, [], []
     model.eval()
     for batch in common.eval_batches(samples, prompter.row, opts):
-        answers = {}
+        answers: dict[Any, str] = {}
         for pack in batch.prompts:
             answers |= zip([sample.question for sample in pack.samples], answer(model, prompter, pack), strict=True)
         for pack in batch.packs:
@@ -417,17 +420,11 @@ def train(opts: Options, prompter: Prompter, data: list[Sample], val: list[Sampl
     model, tuned, adapter = load_model(opts)
     device, dtype = torch.device(opts.device), common.DTYPES[opts.dtype]
 
-    rates = {"": opts.lr, "vision": opts.vision_lr, "projector": opts.projector_lr}
-    groups = common.parameter_groups(model, part_of, rates)
+    groups = common.parameter_groups(model, part_of, opts.lr, vision=opts.vision_lr, projector=opts.projector_lr)
     parameters = [parameter for group in groups for parameter in group["params"]]
-    adamw: dict[str, Any] = {
-        "betas": (0.9, 0.95),
-        "weight_decay": opts.weight_decay,
-        "fused": device.type in ("cuda", "cpu"),
-    }
     sharded = opts.tune == "full" and common.world_size() > 1  # each rank keeps its share of Adam's moments
-    optimizer: Any = (partial(ZeroRedundancyOptimizer, optimizer_class=torch.optim.AdamW) if sharded
-                      else torch.optim.AdamW)(groups, **adamw)  # fmt: skip
+    adamw: Any = partial(ZeroRedundancyOptimizer, optimizer_class=torch.optim.AdamW) if sharded else torch.optim.AdamW
+    optimizer = adamw(groups, betas=(0.9, 0.95), weight_decay=opts.weight_decay, fused=device.type in ("cuda", "cpu"))
     scaler = torch.amp.GradScaler(device.type, enabled=opts.dtype == "fp16")  # does nothing unless fp16
     step = state.get("step", 0)
     if step:
@@ -480,7 +477,7 @@ def train(opts: Options, prompter: Prompter, data: list[Sample], val: list[Sampl
         gradients.zero_()
 
         step += 1
-        log.step(step, loss=step_loss if supervised else None, lr=rates[""] * share, grad_norm=grad_norm)
+        log.step(step, loss=step_loss if supervised else None, lr=(opts.lr or 0) * share, grad_norm=grad_norm)
         if step == steps or stop.requested():
             break
         if common.every(step, opts.save_every):
@@ -505,7 +502,8 @@ def export(opts: Options) -> None:
 
 def main(argv: Sequence[str] | None = None) -> None:
     opts = common.parse_options(Options, argv, __doc__)
-    opts.lr = opts.lr if opts.lr is not None else 1e-5 if opts.tune == "full" else 1e-4
+    if opts.lr is None:
+        opts.lr = 1e-5 if opts.tune == "full" else 1e-4
     memory = "--grad-checkpointing, --quantize 4bit, or a lower --pack-tokens or --batch-size"
     with common.clear_errors(memory), common.RunLog(opts) as log:
         common.set_up(opts)

@@ -276,8 +276,9 @@ def load_model(opts: Options) -> tuple[Any, dict[str, nn.Parameter], Any]:
     model.is_loaded_in_4bit, model.is_loaded_in_8bit = quantize == "4bit", quantize == "8bit"  # for peft
     resize_positions(model.get_submodule(TOWER), opts.image_size or 0)
     opts.vision_cross |= config.stored_cross or any("vision_crossattn" in name for name in learnt)
-    for layer in model.model.layers if opts.vision_cross and not config.stored_cross else ():
-        layer.vision_crossattn = VisionCross(config).to(opts.device)
+    if opts.vision_cross and not config.stored_cross:
+        for layer in model.model.layers:
+            layer.vision_crossattn = VisionCross(config).to(opts.device)
     if opts.caption_loss or "logit_scale" in learnt:
         model.logit_scale = nn.Parameter(torch.tensor(math.log(1 / 0.07), device=opts.device))
 
@@ -297,8 +298,9 @@ def load_model(opts: Options) -> tuple[Any, dict[str, nn.Parameter], Any]:
     if opts.grad_checkpointing:
         model.checkpointing = True
         model.get_submodule(TOWER).activation_checkpointing_enable()
-    for layer in model.model.layers if opts.compile else ():
-        layer.compile(dynamic=True)
+    if opts.compile:
+        for layer in model.model.layers:
+            layer.compile(dynamic=True)
     return model.eval(), tuned, adapter
 
 
@@ -455,7 +457,7 @@ def evaluate(model: Any, prompter: Prompter, samples: list[Sample], log: common.
     opts, results, skipped, contrasts = prompter.opts, [], [], []
     model.eval()
     for batch in common.eval_batches(samples, prompter.row, opts):
-        answers = {}
+        answers: dict[Any, str] = {}
         for pack in batch.prompts:
             answers |= zip([sample.question for sample in pack.samples], answer(model, prompter, pack), strict=True)
         for pack in batch.packs:
@@ -481,17 +483,11 @@ def train(opts: Options, prompter: Prompter, data: list[Sample], val: list[Sampl
     model, tuned, adapter = load_model(opts)
     device, dtype = torch.device(opts.device), common.DTYPES[opts.dtype]
 
-    rates = {"": opts.lr, "vision": opts.vision_lr, "projector": opts.projector_lr}
-    groups = common.parameter_groups(model, part_of, rates)
+    groups = common.parameter_groups(model, part_of, opts.lr, vision=opts.vision_lr, projector=opts.projector_lr)
     parameters = [parameter for group in groups for parameter in group["params"]]
-    adamw: dict[str, Any] = {
-        "betas": (0.9, 0.95),
-        "weight_decay": opts.weight_decay,
-        "fused": device.type in ("cuda", "cpu"),
-    }
     sharded = opts.tune == "full" and common.world_size() > 1  # each rank keeps its share of Adam's moments
-    optimizer: Any = (partial(ZeroRedundancyOptimizer, optimizer_class=torch.optim.AdamW) if sharded
-                      else torch.optim.AdamW)(groups, **adamw)  # fmt: skip
+    adamw: Any = partial(ZeroRedundancyOptimizer, optimizer_class=torch.optim.AdamW) if sharded else torch.optim.AdamW
+    optimizer = adamw(groups, betas=(0.9, 0.95), weight_decay=opts.weight_decay, fused=device.type in ("cuda", "cpu"))
     scaler = torch.amp.GradScaler(device.type, enabled=opts.dtype == "fp16")  # does nothing unless fp16
     step = state.get("step", 0)
     if step:
@@ -554,7 +550,7 @@ def train(opts: Options, prompter: Prompter, data: list[Sample], val: list[Sampl
 
         step += 1
         more = {"loss_caption": step_contrast} if opts.caption_loss else {}
-        log.step(step, loss=step_loss if supervised else None, **more, lr=rates[""] * share, grad_norm=grad_norm)
+        log.step(step, loss=step_loss if supervised else None, **more, lr=(opts.lr or 0) * share, grad_norm=grad_norm)
         if step == steps or stop.requested():
             break
         if common.every(step, opts.save_every):
@@ -580,7 +576,8 @@ def export(opts: Options) -> None:
 
 def main(argv: Sequence[str] | None = None) -> None:
     opts = common.parse_options(Options, argv, __doc__)
-    opts.lr = opts.lr if opts.lr is not None else 1e-5 if opts.tune == "full" else 5e-5
+    if opts.lr is None:
+        opts.lr = 1e-5 if opts.tune == "full" else 5e-5
     memory = "--grad-checkpointing, --quantize 4bit, or a lower --image-size, --pack-tokens or --batch-size"
     with common.clear_errors(memory), common.RunLog(opts) as log:
         common.set_up(opts)

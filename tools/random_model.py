@@ -85,15 +85,15 @@ def write_pieces(file: Path, texts: Sequence[str], size: int, **how: Any) -> Any
 
 def initialised(model: torch.nn.Module) -> dict[str, torch.Tensor]:
     tensors = model.state_dict()
-    return {name: torch.randn_like(t) * 0.02 if t.ndim > 1 else t * ("bias" not in name) for name, t in tensors.items()}
+    return {n: (t.normal_(std=0.02) if t.ndim > 1 else t * ("bias" not in n)).cpu() for n, t in tensors.items()}
 
 
 def internvl(folder: Path, texts: Sequence[str], width: int, layers: int, vocabulary: int, **sizes: Any) -> None:
     """InternVL2-1B's layout. The tensors are written under the original names."""
     tags = ["<|endoftext|>", "<|im_start|>", "<|im_end|>", "<img>", "</img>", "<IMG_CONTEXT>"]
     ids = write_bpe(folder, [*texts, *[train_internvl.SYSTEM_2] * 100], vocabulary, tags)
-    text = decoder_sizes(width, layers) | {"model_type": "qwen2", "vocab_size": max(ids.values()) + 1} | sizes
-    tower = {
+    text: Any = decoder_sizes(width, layers) | {"model_type": "qwen2", "vocab_size": max(ids.values()) + 1} | sizes
+    tower: dict[str, Any] = {
         "hidden_size": width,
         "intermediate_size": 4 * width,
         "num_attention_heads": 4,
@@ -130,7 +130,9 @@ def blip2(folder: Path, texts: Sequence[str], width: int, layers: int, vocabular
     both = {"hidden_size": width, "intermediate_size": 4 * width, "num_attention_heads": 4, "num_hidden_layers": layers}
     config = transformers.Blip2Config(
         vision_config=both | {"image_size": 56, "initializer_range": 0.02} | sizes.pop("vision_config", {}),
-        qformer_config=both | {"vocab_size": pieces.get_vocab_size() + 1, "use_qformer_text_input": True},
+        qformer_config=both
+        | {key: sizes.pop(key) for key in both if key in sizes}
+        | {"vocab_size": pieces.get_vocab_size() + 1, "use_qformer_text_input": True},
         **{"num_query_tokens": 4, "image_text_hidden_size": 32} | sizes,
     )
     model = transformers.Blip2ForImageTextRetrieval(config)
@@ -146,13 +148,17 @@ def visualglm(folder: Path, texts: Sequence[str], width: int, layers: int, vocab
     tower = (
         shared | {"image_size": [56, 56], "patch_size": 14, "max_sequence_length": 17} | sizes.pop("vision_config", {})
     )
-    crosses = {"is_decoder": [i % 2 == 0 for i in range(layers)], "cross_attn_hidden_size": tower["hidden_size"]}
+    qformer = shared | sizes.pop("qformer_config", {})
+    crosses = {
+        "is_decoder": [i % 2 == 0 for i in range(qformer["num_layers"])],
+        "cross_attn_hidden_size": tower["hidden_size"],
+    }
     config = shared | {"model_type": "chatglm", "vocab_size": pieces.vocab_size(), "image_length": 4, "pad_token_id": 3}
     config |= {
         f"{role}_token_id": pieces[name] for role, name in (("gmask", "[gMASK]"), ("bos", "<sop>"), ("eos", "<eop>"))
     }
     common.write_json(
-        folder / "config.json", config | {"eva_config": tower, "qformer_config": shared | crosses} | sizes
+        folder / "config.json", config | {"eva_config": tower, "qformer_config": qformer | crosses} | sizes
     )
     tensors = initialised(
         train_visualglm.VisualGLM(train_visualglm.load_config(train_visualglm.Options(model=str(folder))))
@@ -168,7 +174,7 @@ def xcomposer(folder: Path, texts: Sequence[str], width: int, layers: int, vocab
     pieces = write_pieces(folder / "tokenizer.model", [*texts, *PROMPT_WORDS], vocabulary, **special)
     tower = {"hidden_size": width, "intermediate_size": 4 * width, "num_hidden_layers": layers, "image_size": 56}
     clip = transformers.CLIPVisionConfig(
-        **tower | sizes.pop("vision_config", {}), patch_size=14, num_attention_heads=16
+        **tower | sizes.pop("vision_config", {}) | {"patch_size": 14, "num_attention_heads": 16}
     )
     config = decoder_sizes(width, layers) | {"model_type": "internlmxcomposer2", "vocab_size": pieces.vocab_size()}
     config |= {"img_size": clip.image_size, "rms_norm_eps": 1e-5, "rope_theta": 1e6, "bias": False} | sizes

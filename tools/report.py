@@ -121,7 +121,8 @@ def thumbnail(path: str) -> str:
         return f"<small>cannot read {escape(path)}</small>"
     image.thumbnail((220, 220))
     image.save(file, "JPEG", quality=85)
-    return f'<img alt="{escape(Path(path).name)}" src="data:image/jpeg;base64,{base64.b64encode(file.getvalue()).decode()}">'
+    content = base64.b64encode(file.getvalue()).decode()
+    return f'<img alt="{escape(Path(path).name)}" src="data:image/jpeg;base64,{content}">'
 
 
 def gallery(predictions: Lines, most: int) -> str:
