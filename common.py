@@ -6,6 +6,7 @@ In order: options, samples, images, batches, processes, files, logs, scores.
 import argparse
 import base64
 import csv
+import gc
 import hashlib
 import importlib
 import importlib.metadata
@@ -31,7 +32,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict, dataclass, field, fields, replace
-from functools import cache, lru_cache, partial
+from functools import lru_cache, partial
 from operator import methodcaller
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple, NoReturn, TypeVar, get_args, get_origin
@@ -432,7 +433,7 @@ def split_in(path: Path) -> str:
     return "".join(re.findall(r"(?<![a-z])(train|test|val|valid|validation|dev)(?![a-z])", str(path).lower())[:1])
 
 
-def read_records(path: Path, chosen: tuple[str, ...]) -> Iterator[tuple[Path, int, Any, str]]:
+def read_records(path: Path, chosen: tuple[str, ...]) -> Iterator[tuple[str, int, Any, str]]:
     """(file, row, record, the split that the file's place in a folder implies) for a file or a folder."""
     if not path.exists():
         fail(f"{path} does not exist; --data and --val-data take local files or folders")
@@ -460,8 +461,8 @@ def read_records(path: Path, chosen: tuple[str, ...]) -> Iterator[tuple[Path, in
             with open_text(file) as text:
                 is_json = "json" in file.suffix.lower() or re.match(r'\s*(\[\s*)?\{\s*"', text.read(100))
             rows = read_json(file) if is_json else read_table(file, chosen)
-        split = split_in(place)
-        yield from ((file, number, record, split) for number, record in rows)
+        name, split = str(file), split_in(place)
+        yield from ((name, number, record, split) for number, record in rows)
 
 
 def image_folders(file: Path, root: str | None) -> list[str]:
@@ -503,12 +504,13 @@ def as_text(value: Any) -> str:
 
 
 def as_texts(value: Any) -> list[str]:
-    return [text for item in (value if isinstance(value, list) else [value]) if (text := as_text(item).strip())]
+    items = value if isinstance(value, list) else [value]
+    return [text for item in items if item is not None and (text := as_text(item).strip())]
 
 
 def as_turn(message: Any, images: list[str]) -> Turn:
     """One chat message in any dialect. The paths that its parts name are added to `images`."""
-    role = str(message.get("role", message.get("from"))).lower()
+    role = str(message.get("role", message.get("from"))).strip().lower()
     if role not in ROLES:
         raise BadRow(f"unknown role {role[:50]!r}; use system, user and assistant")
     content = next((message[key] for key in ("content", "value", "text") if key in message), "")
@@ -525,6 +527,8 @@ def as_turn(message: Any, images: list[str]) -> Turn:
     repeated = markers and sum(len(re.findall("<image>|<IMG_CONTEXT>", text or "")) for text in texts) == markers
     texts = [re.sub("<image>|<IMG_CONTEXT>", "", text) if text and repeated else text for text in texts]
     joined = "".join("<image>" if text is None else text for text in texts)
+    if ROLES[role] == "user" and not joined.strip():
+        raise BadRow("empty question")
     return Turn(ROLES[role], joined, message.get("loss") is not False)
 
 
@@ -600,26 +604,30 @@ def read_samples(path: str, opts: Options, prompt: str, splits: Sequence[str]) -
     """The usable and the bad rows of the first of `splits` that the file or folder has."""
     good: dict[str, list[Sample]] = defaultdict(list)
     bad: dict[str, list[Skip]] = defaultdict(list)
-    chosen, folders = tuple(opts.columns), cache(partial(image_folders, root=opts.image_root))
+    chosen, folders = tuple(opts.columns), lru_cache(lambda file: image_folders(Path(file), opts.image_root))
     locate = lru_cache(1024)(lambda name, file: find_image(name, folders(file), opts.out))
     needed, unreadable = {pair.partition("=")[0] for pair in chosen} - {"image"}, []
+    asks, unasked = False, set()  # an answer alone takes --prompt, unless other rows show that its question is lost
     for file, number, record, split in read_records(Path(path), chosen):
         if not isinstance(record, dict):  # its split is unknown, so it is listed with any
             reason = str(record) if isinstance(record, BadRow) else "the row is not an object with named fields"
-            unreadable.append(Skip(str(file), number, reason))
+            unreadable.append(Skip(file, number, reason))
             continue
         try:
             columns = match_columns(tuple(record), chosen)
             split = as_text(record[columns["split"]]).strip().lower() if "split" in columns else split
             if not needed <= columns.keys():
                 raise BadRow(f"--columns names a column that is not among {list(record)[:20]}")
+            asks |= "question" in columns
+            if "answer" in columns and not columns.keys() & {"question", "messages", "caption"}:
+                unasked.add((file, number))
             for sample in normalise(record, columns, prompt):
                 sample.images = tuple(locate(name, file) for name in sample.images)
-                sample.file, sample.row = str(file), number
+                sample.file, sample.row = file, number
                 good[SPLITS.get(split, split)].append(sample)
         except (ValueError, TypeError, AttributeError, RecursionError) as error:
             reason = str(error) if isinstance(error, BadRow) else f"malformed row: {str(error)[:200]}"
-            bad[SPLITS.get(split, split)].append(Skip(str(file), number, reason))
+            bad[SPLITS.get(split, split)].append(Skip(file, number, reason))
     if not (present := sorted(good.keys() | bad.keys())):
         return [], unreadable or fail(f"{path} has no rows")
     split = next((name for s in splits if (name := SPLITS.get(s.lower(), s.lower())) in present), "")
@@ -627,14 +635,20 @@ def read_samples(path: str, opts: Options, prompt: str, splits: Sequence[str]) -
         fail(f"{path} has no {splits[0]!r} rows, only {', '.join(present[:9])}; choose with --split or --val-split")
     if len(present) > 1:
         say(f"{path}: using the {split} rows, of the splits {', '.join(present[:9])}")
-    return good[split], sorted(bad[split] + unreadable)
+    lost = [Skip(s.file, s.row, "no question") for s in good[split] if asks and (s.file, s.row) in unasked]
+    kept = [s for s in good[split] if (s.file, s.row) not in unasked] if lost else good[split]
+    return kept, sorted(bad[split] + unreadable + lost)
 
 
 def load_data(opts: Options, prompt: str, log: "RunLog") -> tuple[list[Sample], list[Sample]]:
     """The rows of --data and the validation rows."""
 
     def read(paths: list[str], splits: list[str]) -> list[Sample]:
-        parts = [read_samples(path, opts, prompt, splits) for path in paths]
+        gc.disable()  # it would go through all the rows so far, again and again
+        try:
+            parts = [read_samples(path, opts, prompt, splits) for path in paths]
+        finally:
+            gc.enable()
         samples, skipped = [s for good, _ in parts for s in good], [s for _, bad in parts for s in bad]
         log.skip(skipped, among=len(samples) + len(skipped) if opts.mode == "train" or not samples else 0)
         for index, (task, sample) in enumerate((task, s) for task, (good, _) in enumerate(parts) for s in good):
@@ -1068,6 +1082,8 @@ def set_up(opts: Options) -> None:
     """Resolve --device, --dtype and --workers, and join the other ranks under torchrun."""
     transformers.logging.set_verbosity_error()  # its loading report is replaced by strict loading
     transformers.logging.disable_progress_bar()
+    if isinstance(sys.stdout, io.TextIOWrapper):  # an answer that the terminal cannot show must not end a run
+        sys.stdout.reconfigure(errors="backslashreplace")
     if opts.device == "auto" or opts.mode in ("export", "check"):
         best = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
         opts.device = "cpu" if opts.mode in ("export", "check") else best

@@ -145,6 +145,7 @@ def test_what_is_ambiguous_is_refused_with_its_cause(name, content, cause, folde
         ('{"photo": "a.png", "question": "x", "answer": "y"}', "--columns"),
         ('{"messages": [{"role": "user", "content": "x"}]}', "end with an answer"),
         ('{"messages": [{"role": "tool", "content": "x"}]}', "unknown role"),
+        ('{"messages": [{"role": " User ", "content": null}]}', "empty question"),
         ('{"image": "a.png", "capt', "valid JSON"),
         ('{"a":' * 50_000, "nested"),
         (json.dumps({"image": "a.png", "caption": "x" * 1_000_001}), "too long"),
@@ -155,6 +156,13 @@ def test_a_bad_line_is_named_and_the_rest_go_on(line, reason, folder):
     (folder / "a.jsonl").write_text('{"image": "a.png", "caption": "x"}\n\n' + line + "\n")
     samples, (skip,) = read(folder / "a.jsonl")
     assert len(samples) == 1 and skip.row == 3 and reason in skip.reason
+
+
+def test_an_answer_that_lost_its_question_does_not_get_the_caption_prompt(folder):
+    rows = [{"image": "a.png", "answer": "x"}, {"image": "b.png", "question": "?", "answer": "y"}]
+    assert texts(write_lines(folder / "a.jsonl", rows[:1])) == [("a.png", "PROMPT", "x")]
+    samples, (skip,) = read(write_lines(folder / "a.jsonl", rows))
+    assert len(samples) == 1 and (skip.row, skip.reason) == (1, "no question")
 
 
 def test_an_unquoted_comma_is_not_silently_cut(folder):

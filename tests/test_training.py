@@ -319,6 +319,22 @@ def test_resuming_with_other_data_or_options_is_refused(script, captions, tmp_pa
     assert "another --out" in refusal(script.train, run, "--resume")
 
 
+def test_compiling_matches_eager_and_does_not_start_again_at_every_length(script, captions, tmp_path, monkeypatch):
+    """With the tracing backend, which needs no C++ compiler."""
+    graphs, compile_ = [], torch.compile
+
+    def backend(graph, _inputs):
+        graphs.append(graph)
+        return graph
+
+    torch.compiler.reset()
+    monkeypatch.setattr(torch, "compile", lambda function, **how: compile_(function, backend=backend, **how))
+    flags = ("--batch-size", 3, "--max-steps", 8, "--val-data", captions, "--max-new-tokens", 2)
+    compiled = script.train(tmp_path / "compiled", *flags, "--compile", data=captions)
+    assert steps(compiled) == pytest.approx(steps(script.train(tmp_path / "eager", *flags, data=captions)), rel=1e-4)
+    assert 0 < len(graphs) <= (7 if script.family == "blip2" else 2)  # its Q-Former has two kinds of layer, three masks
+
+
 def test_tensorboard_gets_the_logged_losses(tmp_path):
     events = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
     run = QWEN.train(tmp_path / "run", "--report-to", "tensorboard")

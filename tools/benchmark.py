@@ -43,10 +43,10 @@ def measure(command: list[object], out: Path) -> tuple[float, float, float, floa
     """Seconds in all, in the first epoch and in each later one, and peak GB: the GPU's if it has one, else resident."""
     start = time.perf_counter()
     with out.with_suffix(".txt").open("w") as printed:
-        process = subprocess.Popen([sys.executable, *map(str, command), "--out", out], stdout=printed, stderr=printed)
+        process = subprocess.Popen([*map(str, command), "--out", out], stdout=printed, stderr=printed)
         _, status, usage = os.wait4(process.pid, 0)
     if status:
-        common.fail(f"{command[0]} failed; its output is in {printed.name}")
+        common.fail(f"{command[1]} failed; its output is in {printed.name}")
     whole, log = time.perf_counter() - start, common.read_log(out / "log.jsonl")
     seconds, first = [BATCH / line["samples_per_s"] for line in log], len(log) // EPOCHS
     memory = log[-1]["peak_memory_gb"] if torch.cuda.is_available() else usage.ru_maxrss * 1024 / 1e9
@@ -62,7 +62,7 @@ def main() -> None:
     parser.add_argument("--rows", type=int, default=64, help="a multiple of 8")
     parser.add_argument("--dtype", choices=["fp32", "bf16"], default="fp32")
     parser.add_argument("--workloads", nargs="+", choices=["shared", "distinct"], default=["shared", "distinct"])
-    parser.add_argument("--peer", nargs="*", choices=["trl", "swift"], default=[], help="the frameworks to time too")
+    parser.add_argument("--peer", nargs="*", default=[], help="trl, swift, or swift=PYTHON for another environment")
     parser.add_argument("--ablate", action="store_true", help="time the shared rows without each speed measure too")
     args = parser.parse_args()
     if args.out.exists() or args.rows < 8 or args.rows % 8:
@@ -73,10 +73,13 @@ def main() -> None:
     )
     recipe = ["--epochs", EPOCHS, "--batch-size", BATCH, "--lora-rank", 16, "--lr", 1e-4, "--max-pixels", 448 * 448]
     recipe += ["--dtype", args.dtype, "--lora-targets", *TARGETS.split()]
-    ours = [HERE.parent / "train_qwen2vl.py", "--log-every", 1, "--lora-dropout", 0]
+    peers = {name: python or sys.executable for name, _, python in (peer.partition("=") for peer in args.peer)}
+    ours = [sys.executable, HERE.parent / "train_qwen2vl.py", "--log-every", 1, "--lora-dropout", 0]
     print("| Rows | Trainer | Whole process, s | First epoch, s | Each later epoch, s | Peak GB |\n" + "|---" * 6 + "|")
     for name, data in workloads.items():
-        trainers = {"vltune": ours} | {peer: [HERE / "benchmark_peers.py", peer] for peer in args.peer}
+        trainers = {"vltune": ours} | {
+            peer: [python, HERE / "benchmark_peers.py", peer] for peer, python in peers.items()
+        }
         if args.ablate and name == "shared":
             trainers |= {f"vltune without {what}": [*ours, *flags.split()] for what, flags in WITHOUT.items()}
         for number, (trainer, command) in enumerate(trainers.items()):
