@@ -20,8 +20,8 @@ FROM_SCRATCH = "--tune full --train-vision --train-projector --batch-size 24 --w
 RECIPES = {
     "qwen2vl": f"{FROM_SCRATCH} --lr 1e-3 --max-steps 600",
     "internvl": f"{FROM_SCRATCH} --lr 1e-3 --max-steps 600",
-    "blip2": "--train-vision --batch-size 24 --max-new-tokens 8 --dropout 0 --lr 1e-3 --max-steps 600",
-    "visualglm": f"{FROM_SCRATCH} --lr 1e-3 --grad-clip 1 --max-steps 600",
+    "blip2": "--train-vision --batch-size 24 --max-new-tokens 8 --dropout 0 --lr 5e-4 --max-steps 500",
+    "visualglm": f"{FROM_SCRATCH} --lr 5e-4 --grad-clip 1 --max-steps 1500",
     "xcomposer": f"{FROM_SCRATCH} --lr 1e-3 --max-steps 600",
 }
 

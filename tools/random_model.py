@@ -84,8 +84,11 @@ def write_pieces(file: Path, texts: Sequence[str], size: int, **how: Any) -> Any
 
 
 def initialised(model: torch.nn.Module) -> dict[str, torch.Tensor]:
-    tensors = model.state_dict()
-    return {n: (t.normal_(std=0.02) if t.ndim > 1 else t * ("bias" not in n)).cpu() for n, t in tensors.items()}
+    """Matrices scaled by their inputs' width. At the usual 0.02 a narrow post-norm model hardly sees its image."""
+    return {
+        name: (t.normal_(std=(2 * t[0].numel()) ** -0.5) if t.ndim > 1 else t * ("bias" not in name)).cpu()
+        for name, t in model.state_dict().items()
+    }
 
 
 def internvl(folder: Path, texts: Sequence[str], width: int, layers: int, vocabulary: int, **sizes: Any) -> None:
