@@ -129,7 +129,8 @@ def require(package: str, module: str = "") -> Any:
 def convert_option(name: str, kind: Any, value: Any) -> Any:
     """Check a value from the command line or a file against the annotation of its field."""
     if type(None) in get_args(kind):
-        return None if value is None else convert_option(name, get_args(kind)[0], value)
+        unset = value is None or (value == "none" and get_args(kind)[0] is not str)
+        return None if unset else convert_option(name, get_args(kind)[0], value)
     if get_origin(kind) is list:
         return [convert_option(name, get_args(kind)[0], v) for v in (value if isinstance(value, list) else [value])]
     if get_origin(kind) is Literal or kind is bool:
@@ -179,9 +180,12 @@ def parse_options(cls: type[OptionsT], argv: Sequence[str] | None, description: 
         saved = read_config(out, cls)
         given = {f.name: saved[f.name] for f in fields(cls) if f.name in saved.keys() - {"device", "workers"}} | given
     elif training:
-        started = (out / "log.jsonl").exists()  # but perhaps not saved, in which case --resume starts again
-        if (out / "weights").exists() or (not given.get("resume") if started else (out / "config.json").exists()):
-            fail(f"{out} already holds a run or a model; choose another --out, or --resume from its checkpoint")
+        unsaved = any("lr" in line for line in read_log(out / "log.jsonl")) and not given.get("resume")
+        foreign = (out / "config.json").exists() and not (out / "log.jsonl").exists()
+        if unsaved or foreign or (out / "weights").exists() or (out / "checkpoint/state.pt").exists():
+            fail(f"{out} already holds a run or a model; choose another --out, or go on with --resume")
+    elif given["mode"] == "eval" and "out" not in given and (out / "weights").exists():  # keep that run's own scores
+        given["out"] = str(out if given.get("init") == os.path.abspath(out) else out / "eval")
     if given.get("init"):
         given = recall(Path(given["init"]), cls, given) | given
     opts = cls(**given)
@@ -471,7 +475,8 @@ def image_folders(file: Path, root: str | None) -> list[str]:
     return list(dict.fromkeys(os.path.abspath(f) for f in [root, *folders, Path.cwd()] if f and os.path.isdir(f)))
 
 
-def find_image(name: str, folders: list[str], out: str) -> str:
+def find_image(name: str, folders: list[str], out: str, moved: dict[str, str]) -> str:
+    """Where an image is. `moved` remembers those found by the tail of their path, as two must not become one."""
     if name.startswith("data:"):  # written out once, so that everything else deals in paths
         content = base64.b64decode(name.partition(",")[2])
         path = Path(out, "images", hashlib.sha256(content).hexdigest()[:32]).absolute()
@@ -487,7 +492,10 @@ def find_image(name: str, folders: list[str], out: str) -> str:
         names += [name[slash.end() :] for slash in re.finditer("/", name[:500])]
     for tail, folder in itertools.product(names, folders):
         if os.path.isfile(candidate := tail if tail.startswith("/") else f"{folder}/{tail}"):
-            return os.path.normpath(candidate)
+            found = os.path.normpath(candidate)
+            if len(tail) < len(name) and moved.setdefault(found, name) != name:
+                fail(f"{moved[found]} and {name} could both be {found}; correct the paths, or give --image-root")
+            return found
     raise BadRow(f"image {name[:200]} not found; looked in {', '.join(folders)} (see --image-root)")
 
 
@@ -529,7 +537,7 @@ def as_turn(message: Any, images: list[str]) -> Turn:
     joined = "".join("<image>" if text is None else text for text in texts)
     if ROLES[role] == "user" and not joined.strip():
         raise BadRow("empty question")
-    return Turn(ROLES[role], joined, message.get("loss") is not False)
+    return Turn(ROLES[role], joined, message.get("loss") is not False and message.get("weight") != "0")
 
 
 def normalise(record: dict[str, Any], columns: dict[str, str], prompt: str) -> Iterator[Sample]:
@@ -556,8 +564,7 @@ def normalise(record: dict[str, Any], columns: dict[str, str], prompt: str) -> I
         chats = [[Turn("user", prompt), Turn("assistant", caption)] for caption in captions or [""]]
     else:
         raise BadRow(f"cannot tell question and answer among {list(record)[:20]}; name them with --columns")
-    stray = not images and any(isinstance(v, str) and v.lower().endswith(IMAGE_TYPES) for v in record.values())
-    if not images and "messages" not in row and ("question" not in columns or stray):
+    if not images and "messages" not in row and "question" not in columns:
         raise BadRow(f"no image among {list(record)[:20]}; fill it in, or name its column with --columns image=NAME")
     for turns in chats:
         if row.get("system") and turns and turns[0].role != "system":
@@ -565,6 +572,11 @@ def normalise(record: dict[str, Any], columns: dict[str, str], prompt: str) -> I
         sample = make_sample(images, turns)
         if not all(turn.content.strip() for turn in turns if turn.role == "assistant"):
             raise BadRow("empty answer")
+        unused = [] if sample.images else [key for key in record if key not in columns.values()]
+        if stray := [key for key in unused if str(record[key]).lower().rstrip("']").endswith((*IMAGE_TYPES, ".mp4"))]:
+            raise BadRow(
+                f"{stray[0]!r} names a file that would go unseen; if it is an image, give --columns image=NAME"
+            )
         sample.answers = tuple(dict.fromkeys(answers)) if len(set(answers)) > 1 else ()
         sample.caption = turns[-1].content if turns[-1].content in captions else "".join(captions[:1])
         yield sample
@@ -605,8 +617,10 @@ def read_samples(path: str, opts: Options, prompt: str, splits: Sequence[str]) -
     good: dict[str, list[Sample]] = defaultdict(list)
     bad: dict[str, list[Skip]] = defaultdict(list)
     chosen, folders = tuple(opts.columns), lru_cache(lambda file: image_folders(Path(file), opts.image_root))
-    locate = lru_cache(1024)(lambda name, file: find_image(name, folders(file), opts.out))
+    moved: dict[str, str] = {}
+    locate = lru_cache(1024)(lambda name, file: find_image(name, folders(file), opts.out, moved))
     needed, unreadable = {pair.partition("=")[0] for pair in chosen} - {"image"}, []
+    announced: set[tuple[str, ...]] = set()
     asks, unasked = False, set()  # an answer alone takes --prompt, unless other rows show that its question is lost
     for file, number, record, split in read_records(Path(path), chosen):
         if not isinstance(record, dict):  # its split is unknown, so it is listed with any
@@ -618,6 +632,10 @@ def read_samples(path: str, opts: Options, prompt: str, splits: Sequence[str]) -
             split = as_text(record[columns["split"]]).strip().lower() if "split" in columns else split
             if not needed <= columns.keys():
                 raise BadRow(f"--columns names a column that is not among {list(record)[:20]}")
+            if tuple(columns.values()) not in announced:
+                announced.add(tuple(columns.values()))
+                unused = ", ".join(repr(key) for key in record if key not in columns.values()) or "nothing"
+                say(f"{file}: {', '.join(f'{k} from {v!r}' for k, v in columns.items())}; ignoring {unused[:200]}")
             asks |= "question" in columns
             if "answer" in columns and not columns.keys() & {"question", "messages", "caption"}:
                 unasked.add((file, number))
@@ -1144,6 +1162,26 @@ def flat_gradients(parameters: Sequence[nn.Parameter]) -> Tensor:
     return buffer
 
 
+def gather_moments(optimizer: Any) -> dict[int, dict[str, Tensor]]:
+    """An optimiser's state by parameter number, on rank 0. Shards come a tensor at a time, and through no GPU."""
+    local, moments = getattr(optimizer, "optim", optimizer), {}
+    for number, parameter in enumerate(p for group in optimizer.param_groups for p in group["params"]):
+        shares = [{name: tensor.cpu() for name, tensor in local.state.get(parameter, {}).items()}] * world_size()
+        if local is not optimizer:
+            dist.gather_object(shares[0], shares if rank() == 0 else None)
+        if rank() == 0 and any(shares):
+            moments[number] = max(shares, key=len)
+    return moments
+
+
+def load_moments(optimizer: Any, moments: dict[int, dict[str, Tensor]]) -> None:
+    """Give this rank its share. A sharded optimiser's own loader keeps two copies, and its step counts on the CPU."""
+    local = getattr(optimizer, "optim", optimizer)
+    numbers = {p: number for number, p in enumerate(p for group in optimizer.param_groups for p in group["params"])}
+    own = [numbers[parameter] for group in local.param_groups for parameter in group["params"]]
+    local.load_state_dict(local.state_dict() | {"state": {i: moments[n] for i, n in enumerate(own) if n in moments}})
+
+
 def parameter_groups(model: nn.Module, part_of: Callable[[str], str], lr: Any, **rates: float | None) -> list[Any]:
     """Print what trains, and group it by part, each with its `peak` rate. Norms and biases do not decay."""
     groups: dict[tuple[str, bool], dict[str, Any]] = {}
@@ -1606,6 +1644,8 @@ class RunLog(ExitStack):
         say(f"{len(lines)} rows evaluated: " + ", ".join(f"{name} {value:.4f}" for name, value in metrics.items()))
         for line in lines[:: math.ceil(len(lines) / 3)] if self.opts.max_new_tokens else []:
             say(f"  {line['prompt'][-80:]!r} -> {line['prediction'][:120]!r}, reference {line['reference'][:120]!r}")
+        if step is None:
+            say(f"metrics.json and predictions.jsonl are in {self.out}")
         if rank() == 0:
             write_json(self.out / "predictions.jsonl", *lines)
             write_json(self.out / "metrics.json", metrics)
@@ -1624,9 +1664,13 @@ def check(samples: Sequence[Sample], encode: Callable[[Sample], Row], decode: Ca
         bad += skipped
         lengths += [len(row.ids) for row in rows]
     log.skip(bad, among=0 if usable else len(bad))
-    with atomic(log.out / "samples.jsonl") as file:
-        file.writelines(json_line(sample.as_record()) for sample in usable)
-    say(f"{len(usable)} usable rows of {min(lengths)} to {max(lengths)} tokens, written to {log.out / 'samples.jsonl'}")
+    path = log.out / "samples.jsonl"
+    is_input = path.exists() and any(map(path.samefile, {sample.file for sample in samples}))
+    if not is_input:
+        with atomic(path) as file:
+            file.writelines(json_line(sample.as_record()) for sample in usable)
+    where = f"{path} is the input, and is left as it was" if is_input else f"they are in {path}"
+    say(f"{len(usable)} usable rows of {min(lengths)} to {max(lengths)} tokens; {where}")
     reasons = Counter(re.sub(r"\S*[\d/.]\S*", "_", re.split("[:;]", skip.reason)[0]) for skip in log.skipped)
     say(f"{len(log.skipped)} skipped" + "".join(f"\n  {count} x {why}" for why, count in reasons.most_common(10)))
     row, shown = encode(usable[0]), "The first row, with its supervised tokens in [[ ]]:\n"

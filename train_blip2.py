@@ -83,7 +83,7 @@ class Options(common.Options):
     max_new_tokens: int = 30  # longest generated answer; 0 generates none
 
     recalled = ("stage", "model", "revision", "vision_model", "text_model", "bert_model", "queries", "qformer_layers",
-                "image_size", "max_length", "tune", "train_vision", "quantize")  # fmt: skip
+                "prompt", "image_size", "max_length", "tune", "train_vision", "quantize")  # fmt: skip
 
 
 # ------------------------------------------------------------------------------------------------------------ model
@@ -263,7 +263,7 @@ def load_model(opts: Options) -> tuple[Any, dict[str, nn.Parameter], Any]:
     dtype = common.DTYPES.get(opts.dtype, "auto")
     quantize = opts.quantize if opts.mode != "export" else None  # adapters merge into the unquantised weights
     if quantize and opts.tune == "full":
-        common.fail("quantised weights cannot train; drop --quantize, or use --tune lora")
+        common.fail("quantised weights cannot train; give --quantize none, or use --tune lora")
     model = build(load_config(opts), opts, dtype, quantize, learnt)
     if lavis:
         needed = {
@@ -478,7 +478,9 @@ def image_vectors(model: Any, queries: Tensor) -> Tensor:
 
 
 def similarity(images: Tensor, texts: Tensor) -> Tensor:
-    return (images @ texts.T).amax(1).float()  # (images, texts): the cosine of the best query
+    """(images, texts): the cosine of the best query. It is in fp32, as the temperature magnifies any rounding."""
+    with torch.autocast(images.device.type.replace("meta", "cpu"), enabled=False):
+        return (images @ texts.T).amax(1)
 
 
 def matching_logits(model: Any, patches: Tensor, ids: Tensor, keep: Tensor) -> Tensor:
@@ -738,16 +740,14 @@ def train(opts: Options, prompter: Prompter, data: list[Sample], val: list[Sampl
     step = state.get("step", 0)
     if step:
         common.restore(model, state.pop("weights"), opts.out)
-        optimizer.load_state_dict(state.pop("optimizer"))
+        common.load_moments(optimizer, state.pop("optimizer"))
         scaler.load_state_dict(state["scaler"])
     gradients = common.flat_gradients(parameters)
     open_cache(model, prompter)
 
     def save() -> None:
-        if sharded:
-            optimizer.consolidate_state_dict()
+        progress = {"step": step, "optimizer": common.gather_moments(optimizer), "scaler": scaler.state_dict()}
         if common.rank() == 0:
-            progress = {"step": step, "optimizer": optimizer.state_dict(), "scaler": scaler.state_dict()}
             common.save_run(opts, tuned, adapter, progress)
 
     log.start(state["config"], step, steps, len(data))

@@ -213,7 +213,7 @@ def load_model(opts: Options) -> tuple[Any, dict[str, nn.Parameter], Any]:
     dtype = common.DTYPES.get(opts.dtype, "auto")
     quantize = opts.quantize if opts.mode != "export" else None  # adapters merge into the unquantised weights
     if quantize and opts.tune == "full":
-        common.fail("quantised weights cannot train; drop --quantize, or use --tune lora")
+        common.fail("quantised weights cannot train; give --quantize none, or use --tune lora")
     model = build(load_config(opts), opts, dtype, quantize)
 
     if not adapter and opts.tune == "lora" and opts.mode == "train":
@@ -526,7 +526,7 @@ def train(opts: Options, prompter: Prompter, data: list[Sample], val: list[Sampl
     step = state.get("step", 0)
     if step:
         common.restore(model, state.pop("weights"), opts.out)
-        optimizer.load_state_dict(state.pop("optimizer"))
+        common.load_moments(optimizer, state.pop("optimizer"))
         scaler.load_state_dict(state["scaler"])
     gradients = common.flat_gradients(parameters)
     if not opts.train_vision:
@@ -538,10 +538,8 @@ def train(opts: Options, prompter: Prompter, data: list[Sample], val: list[Sampl
         prompter.cache.open(opts, frozen, model.vision_tower.config.to_dict(), prompter.size, prompter.settings)
 
     def save() -> None:
-        if sharded:
-            optimizer.consolidate_state_dict()
+        progress = {"step": step, "optimizer": common.gather_moments(optimizer), "scaler": scaler.state_dict()}
         if common.rank() == 0:
-            progress = {"step": step, "optimizer": optimizer.state_dict(), "scaler": scaler.state_dict()}
             common.save_run(opts, tuned, adapter, progress)
 
     log.start(state["config"], step, steps, len(data))
@@ -620,7 +618,9 @@ def export(opts: Options, prompter: Prompter) -> None:
 
 def main(argv: Sequence[str] | None = None) -> None:
     opts = common.parse_options(Options, argv, __doc__)
-    fresh = bool(opts.vision_model or opts.text_model) and not opts.init
+    fresh = bool(opts.vision_model or opts.text_model) and "projector" not in map(
+        part_of, common.read_run(opts.init)[0]
+    )
     opts.train_projector |= fresh
     if opts.lr is None:
         opts.lr = 5e-4 if fresh else 4e-5

@@ -146,7 +146,7 @@ def load_model(opts: Options) -> tuple[Any, dict[str, nn.Parameter], Any]:
     dtype = common.DTYPES.get(opts.dtype, "auto")
     quantize = opts.quantize if opts.mode != "export" else None  # adapters merge into the unquantised weights
     if quantize and opts.tune == "full":
-        common.fail("quantised weights cannot train; drop --quantize, or use --tune lora")
+        common.fail("quantised weights cannot train; give --quantize none, or use --tune lora")
     loader = transformers.AutoModelForImageTextToText
     model = common.load_pretrained(loader, folder, opts, dtype, quantize, keep=["model.visual", "lm_head"])
 
@@ -377,7 +377,7 @@ def train(opts: Options, prompter: Prompter, data: list[Sample], val: list[Sampl
     step = state.get("step", 0)
     if step:
         common.restore(model, state.pop("weights"), opts.out)
-        optimizer.load_state_dict(state.pop("optimizer"))
+        common.load_moments(optimizer, state.pop("optimizer"))
         scaler.load_state_dict(state["scaler"])
     gradients = common.flat_gradients(parameters)
     if not opts.train_vision:
@@ -386,10 +386,8 @@ def train(opts: Options, prompter: Prompter, data: list[Sample], val: list[Sampl
         prompter.cache.open(opts, frozen, model.config.vision_config.to_dict(), pixels)
 
     def save() -> None:
-        if sharded:
-            optimizer.consolidate_state_dict()
+        progress = {"step": step, "optimizer": common.gather_moments(optimizer), "scaler": scaler.state_dict()}
         if common.rank() == 0:
-            progress = {"step": step, "optimizer": optimizer.state_dict(), "scaler": scaler.state_dict()}
             common.save_run(opts, tuned, adapter, progress)
 
     log.start(state["config"], step, steps, len(data))

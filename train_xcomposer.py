@@ -72,16 +72,18 @@ class Options(common.Options):
         """Whether the tensor of this name trains."""
         parts = {"vision": self.train_vision, "projector": self.train_projector, "added": True}
         parts |= {"language": self.tune == "full", "adapter": self.tune == "lora"}
-        also = [r"\.Plora_|^output\."] * (self.tune == "plora")
-        also += [r"^vision_proj|\.tok_embeddings\."] * bool(self.caption_loss)
-        also += {"all": [r"\.bias$"], "lora_only": [r"\.base_layer\.bias$"]}.get(self.lora_bias, []) * (
-            self.tune == "lora"
+        biases = {"none": (), "lora_only": (".base_layer.bias",), "all": (".bias",)}[self.lora_bias]
+        return (
+            parts[part_of(name)]
+            or (self.tune == "plora" and (".Plora_" in name or name == "output.weight"))
+            or (self.caption_loss > 0 and name.startswith(("vision_proj.", "model.tok_embeddings.")))
+            or (self.tune == "lora" and name.endswith(biases))
         )
-        return parts[part_of(name)] or any(re.search(pattern, name) for pattern in also)
 
     @property
     def frozen_tower(self) -> bool:
-        return not self.trains("vit.layer.bias")
+        """If anything in the tower trains, its biases do. So one of them answers for it, and for the projector."""
+        return not self.trains(f"{TOWER}.pre_layrnorm.bias")
 
     @property
     def frozen_projector(self) -> bool:
@@ -268,7 +270,7 @@ def load_model(opts: Options) -> tuple[Any, dict[str, nn.Parameter], Any]:
     dtype = common.DTYPES.get(opts.dtype, "auto")
     quantize = opts.quantize if opts.mode != "export" else None  # adapters merge into the unquantised weights
     if quantize and opts.tune == "full":
-        common.fail("quantised weights cannot train; drop --quantize, or use --tune lora")
+        common.fail("quantised weights cannot train; give --quantize none, or use --tune lora")
     config = load_config(opts)
     with torch.device("meta"):
         model: Any = XComposer(config, common.linear_class(quantize))
@@ -362,7 +364,7 @@ class Prompter:
             last = turn == len(sample.turns)  # the authors supervise only the last newline, and the end of text
             row.add(self.encode("\n") + [self.tokenizer.eos_id()] * last, supervised=last and loss)
         if self.opts.vision_cross:  # text before an image depends on it, so rows must agree up to their last image
-            row.kind = (sample.images, row.ids[:trunk]) if self.opts.share_prefix else object()
+            row.kind = (sample.images, row.ids[:trunk]) if self.opts.share_prefix else object()  # or stay alone
         return row.checked(self.opts.max_length)
 
 
@@ -492,7 +494,7 @@ def train(opts: Options, prompter: Prompter, data: list[Sample], val: list[Sampl
     step = state.get("step", 0)
     if step:
         common.restore(model, state.pop("weights"), opts.out)
-        optimizer.load_state_dict(state.pop("optimizer"))
+        common.load_moments(optimizer, state.pop("optimizer"))
         scaler.load_state_dict(state["scaler"])
     gradients = common.flat_gradients(parameters)
     if opts.frozen_tower:
@@ -500,12 +502,12 @@ def train(opts: Options, prompter: Prompter, data: list[Sample], val: list[Sampl
         prompter.cache.open(opts, frozen, opts.image_size, opts.pad_square)
     if opts.caption_loss and opts.batch_size == 1:
         common.say("warning: the caption loss contrasts the rows of a micro-step, so at --batch-size 1 it is zero")
+    if opts.caption_loss and not any(sample.caption for sample in data):
+        common.say("warning: no row has a `caption`, so the caption loss only contrasts each image with itself")
 
     def save() -> None:
-        if sharded:
-            optimizer.consolidate_state_dict()
+        progress = {"step": step, "optimizer": common.gather_moments(optimizer), "scaler": scaler.state_dict()}
         if common.rank() == 0:
-            progress = {"step": step, "optimizer": optimizer.state_dict(), "scaler": scaler.state_dict()}
             common.save_run(opts, tuned, adapter, progress)
 
     log.start(state["config"], step, steps, len(data))

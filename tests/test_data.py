@@ -124,10 +124,11 @@ def test_a_table_as_people_save_it_reads_like_the_clean_one(how, folder):
         ("a.csv", b"image,caption,Caption\na.png,x,y\n", "two columns"),
         ("a.csv", b"photo,words\na.png,x\n", "--columns"),
         ("a.json", b'[{"image": "a.png",\n"caption": }]', "line 2"),
+        ("a.csv", b"image,caption\n/old/cats/a.png,x\n/old/dogs/a.png,y\n", "could both be"),
         ("a.json", b"[" * 100_000, "nested"),
         ("a.jsonl", b"", "no rows"),
     ],
-    ids=["encoding", "quote", "twice", "header", "syntax", "nesting", "empty"],
+    ids=["encoding", "quote", "twice", "header", "syntax", "collision", "nesting", "empty"],
 )
 def test_what_is_ambiguous_is_refused_with_its_cause(name, content, cause, folder):
     (folder / name).write_bytes(content)
@@ -146,6 +147,7 @@ def test_what_is_ambiguous_is_refused_with_its_cause(name, content, cause, folde
         ('{"messages": [{"role": "user", "content": "x"}]}', "end with an answer"),
         ('{"messages": [{"role": "tool", "content": "x"}]}', "unknown role"),
         ('{"messages": [{"role": " User ", "content": null}]}', "empty question"),
+        ('{"photos": ["a.png"], "question": "x", "answer": "y"}', "unseen"),
         ('{"image": "a.png", "capt', "valid JSON"),
         ('{"a":' * 50_000, "nested"),
         (json.dumps({"image": "a.png", "caption": "x" * 1_000_001}), "too long"),
@@ -193,6 +195,11 @@ def test_history_system_and_unsupervised_turns_are_kept(folder):
     assert [turn.content for turn in read(path)[0][0].turns] == ["s", "q1", "a1", "q2", "a2"]
     prompter = QWEN.prompter()
     assert prompter.decode([i for i in QWEN.rows(prompter, path)[1].labels if i >= 0]) == "assistant<|im_end|>\n"
+
+
+def test_the_columns_that_are_used_and_ignored_are_shown(folder, capsys):
+    read(write_lines(folder / "a.jsonl", [{"image": "a.png", "problem": "How many?", "answer": "3"}]))
+    assert "answer from 'answer'; ignoring 'problem'" in capsys.readouterr().out
 
 
 def test_columns_maps_unusual_names(folder):

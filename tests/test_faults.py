@@ -156,7 +156,7 @@ def test_a_nan_on_one_rank_skips_the_step_on_all_and_a_run_of_them_stops(script,
     assert finish(start(script, flags, 2, partial(at_step, 2, poison))) == [1, 1]
     assert [norm is None for norm in steps(run, "grad_norm")] == [False] * 2 + [True] * 5
     state = torch.load(run / "checkpoint/state.pt")
-    assert state["step"] == 6 and {int(own["step"]) for own in state["optimizer"]["state"].values()} == {2}
+    assert state["step"] == 6 and {int(own["step"]) for own in state["optimizer"].values()} == {2}
     assert flat(run).isfinite().all()
 
 

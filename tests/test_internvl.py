@@ -162,6 +162,12 @@ def test_other_halves_train_reload_and_export(tower, text, tmp_path):
     assert INTERNVL.losses(tmp_path / "b", "--model", tmp_path / "merged") == logged
 
 
+def test_a_new_tower_on_an_earlier_run_gets_a_projector_that_trains(tmp_path):
+    tower = ("--vision-model", small_tower("dinov2", tmp_path / "tower"))
+    run = INTERNVL.train(tmp_path / "second", "--init", INTERNVL.train(tmp_path / "first"), *tower)
+    assert any("projector" in name for name in weights(run))
+
+
 def test_probes_are_logged_and_leave_the_training_alone(tmp_path, capsys):
     probes = ("--image", *IMAGES, "--weights", 1, 1, -1, "--eval-every", 2, "--temperature", 1)
     run = INTERNVL.train(tmp_path / "probed", *probes)

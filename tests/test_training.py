@@ -177,8 +177,7 @@ def test_qlora_trains_reloads_and_exports_onto_the_unquantised_base(decoder, bit
     logged = [row["loss"] for row in lines(run / "predictions.jsonl")]
     assert decoder.losses(tmp_path / "a", "--init", run, data=captions) == pytest.approx(logged, abs=1e-5)
     decoder.run("--mode", "export", "--init", run, "--out", tmp_path / "merged", "--dtype", "fp32")
-    (tmp_path / "plain.yaml").write_text("quantize: null")
-    expected = decoder.losses(tmp_path / "b", "--init", run, "--config", tmp_path / "plain.yaml")
+    expected = decoder.losses(tmp_path / "b", "--init", run, "--quantize", "none")
     assert decoder.losses(tmp_path / "c", "--model", tmp_path / "merged") == pytest.approx(expected, abs=1e-4)
 
 
@@ -303,7 +302,8 @@ def test_mistakes_get_a_short_message_with_the_cure(script, tmp_path, monkeypatc
     assert "another --out" in refusal(script.train, tmp_path / "other")
     assert "--resume" in refusal(script.train, script.train(tmp_path / "a"))
     monkeypatch.setattr(torch.Tensor, "backward", lambda *_: torch.empty(2**50))
-    assert "--grad-checkpointing" in refusal(script.train, tmp_path / "b")
+    for _ in range(2):  # a run that never took a step does not keep its folder from the next try
+        assert "--grad-checkpointing" in refusal(script.train, tmp_path / "b")
 
 
 def test_resuming_with_other_data_or_options_is_refused(script, captions, tmp_path):
@@ -333,6 +333,16 @@ def test_compiling_matches_eager_and_does_not_start_again_at_every_length(script
     compiled = script.train(tmp_path / "compiled", *flags, "--compile", data=captions)
     assert steps(compiled) == pytest.approx(steps(script.train(tmp_path / "eager", *flags, data=captions)), rel=1e-4)
     assert 0 < len(graphs) <= (7 if script.family == "blip2" else 2)  # its Q-Former has two kinds of layer, three masks
+
+
+def test_neither_eval_nor_check_overwrites_what_is_not_theirs(captions, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    run = QWEN.train(tmp_path / "runs/qwen2vl", "--val-data", captions, data=captions)
+    scores, mine = (run / "metrics.json").read_text(), shutil.copy(captions, tmp_path / "samples.jsonl")
+    QWEN.run("--mode", "eval", "--data", captions)
+    assert (run / "metrics.json").read_text() == scores != (run / "eval/metrics.json").read_text()
+    QWEN.run("--mode", "check", "--data", mine, "--out", tmp_path)
+    assert mine.read_text() == captions.read_text()
 
 
 def test_tensorboard_gets_the_logged_losses(tmp_path):

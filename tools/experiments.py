@@ -36,11 +36,9 @@ def spread(values: list[float]) -> str:
 
 
 def forgetting(out: Path) -> None:
-    """A model that names colours learns three codes in turn. Each has its own question, and renames every colour."""
+    """The demo's model learns in turn to answer each of its three questions with another renaming of the colours."""
     colours, data = list(shapes.COLOURS), {"train": list[Path](), "test": list[Path]()}
-    for shift, question in enumerate(
-        ["Say the next colour.", "Give the opposite colour!", "Which colour came first?"], 1
-    ):
+    for shift, question in enumerate(shapes.QUESTIONS["english"], 1):
         code = dict(zip(colours, colours[shift:] + colours[:shift], strict=True))
         for split, images in (("train", 480), ("test", 60)):
             data[split].append(
@@ -49,7 +47,18 @@ def forgetting(out: Path) -> None:
     plain = shapes.write_task(out / "data/plain.jsonl", 600, shapes.QUESTIONS["english"])
     model = random_model.write("qwen2vl", out / "model", [plain, *data["train"]])
     run(train_qwen2vl, "--model", model, "--data", plain, "--out", out / "base", *demo.RECIPES["qwen2vl"].split())
-    recipe = ["--init", out / "base", "--no-train-vision", "--no-train-projector", "--lora-rank", 16, "--lr", 3e-3]
+    targets = ["--lora-targets", "q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
+    recipe = [
+        *targets,
+        "--init",
+        out / "base",
+        "--no-train-vision",
+        "--no-train-projector",
+        "--lora-rank",
+        16,
+        "--lr",
+        3e-3,
+    ]
     recipe += [
         "--continual",
         "--data",
