@@ -16,7 +16,9 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 from tools import random_model, report, shapes
 
-FROM_SCRATCH = "--tune full --train-vision --train-projector --batch-size 24 --warmup 0.1 --max-new-tokens 8"
+FROM_SCRATCH = (
+    "--tune full --train-vision --train-projector --batch-size 24 --group-size 3 --warmup 0.1 --max-new-tokens 8"
+)
 RECIPES = {
     "qwen2vl": f"{FROM_SCRATCH} --lr 1e-3 --max-steps 600",
     "internvl": f"{FROM_SCRATCH} --lr 1e-3 --max-steps 600",

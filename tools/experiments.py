@@ -12,6 +12,7 @@ import statistics
 import sys
 from collections import Counter
 from contextlib import redirect_stderr, redirect_stdout
+from itertools import pairwise, product
 from pathlib import Path
 from types import ModuleType
 
@@ -22,6 +23,8 @@ import train_qwen2vl
 from tools import demo, random_model, shapes
 
 SEEDS = (0, 1, 2)
+LORA = "--tune lora --no-train-vision --no-train-projector --lora-rank 16 --lr 3e-3 --max-new-tokens 8 "
+LORA += "--lora-targets q_proj k_proj v_proj o_proj gate_proj up_proj down_proj"
 
 
 def run(script: ModuleType, *flags: object) -> str:
@@ -47,29 +50,8 @@ def forgetting(out: Path) -> None:
     plain = shapes.write_task(out / "data/plain.jsonl", 600, shapes.QUESTIONS["english"])
     model = random_model.write("qwen2vl", out / "model", [plain, *data["train"]])
     run(train_qwen2vl, "--model", model, "--data", plain, "--out", out / "base", *demo.RECIPES["qwen2vl"].split())
-    targets = ["--lora-targets", "q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
-    recipe = [
-        *targets,
-        "--init",
-        out / "base",
-        "--no-train-vision",
-        "--no-train-projector",
-        "--lora-rank",
-        16,
-        "--lr",
-        3e-3,
-    ]
-    recipe += [
-        "--continual",
-        "--data",
-        *data["train"],
-        "--val-data",
-        *data["test"],
-        "--epochs",
-        5,
-        "--max-new-tokens",
-        4,
-    ]
+    recipe = ["--init", out / "base", *LORA.split(), "--epochs", 4, "--continual"]
+    recipe += ["--data", *data["train"], "--val-data", *data["test"]]
     methods = {
         "LoRA": "--tune lora",
         "MoE-LoRA, task gate": "--tune moelora --gate task",
@@ -88,24 +70,27 @@ def forgetting(out: Path) -> None:
 
 
 def grouping(out: Path) -> None:
-    """The demo's task with eight questions an image, stopped while there is still something to learn and at its end."""
+    """Eight questions an image, 16 rows a step: from scratch, and as LoRA that learns new names over a frozen tower."""
     questions = shapes.QUESTIONS["english"] | {"Name the colour.": "{colour}", "Name the shape.": "{shape}"}
     questions |= {"Describe it.": "a {colour} {shape}", "Its outline?": "{shape}", "Its paint?": "{colour}"}
-    train, test = (
-        shapes.write_task(out / f"data/{n}.jsonl", size, questions) for n, size in (("train", 600), ("test", 60))
-    )
-    recipe = ["--model", random_model.write("qwen2vl", out / "model", [train]), "--data", train, "--val-data", test]
-    recipe += [*demo.RECIPES["qwen2vl"].split(), "--batch-size", 16, "--eval-every", 0]
-    print("| --group-size | Exact match, % | Loss x 100 |\n|---|---|---|")
-    for size in (1, 2, 4, 8):
-        folders = [out / f"group{size}-seed{seed}" for seed in SEEDS]
+    renamed = {old: new for kind in ([*shapes.COLOURS], shapes.SHAPES) for old, new in pairwise([*kind, kind[0]])}
+
+    def data(folder: str, names: dict[str, str]) -> list[object]:
+        train = shapes.write_task(out / folder / "train.jsonl", 600, questions, names)
+        return ["--data", train, "--val-data", shapes.write_task(out / folder / "test.jsonl", 60, questions, names)]
+
+    scratch = [*data("data", {}), *demo.RECIPES["qwen2vl"].split(), "--batch-size", 16]
+    scratch += ["--model", random_model.write("qwen2vl", out / "model", [out / "data/train.jsonl"])]
+    run(train_qwen2vl, *scratch, "--max-steps", 1500, "--group-size", 2, "--out", out / "base")
+    recipes = {"trained": scratch, "frozen": [*data("renamed", renamed), *LORA.split(), "--init", out / "base"]}
+    print("| Tower | --group-size | Exact match, % | Loss x 100 |\n|---|---|---|---|")
+    for (tower, recipe), size in product(recipes.items(), (1, 2, 4, 8)):
+        folders = [out / f"{tower}{size}-seed{seed}" for seed in SEEDS]
         for seed, folder in zip(SEEDS, folders, strict=True):
-            run(train_qwen2vl, *recipe, "--group-size", size, "--seed", seed, "--out", folder)
+            run(train_qwen2vl, *recipe, "--eval-every", 0, "--group-size", size, "--seed", seed, "--out", folder)
         metrics = [common.read_mapping(folder / "metrics.json") for folder in folders]
-        print(
-            f"| {size} | {' | '.join(spread([m[key] for m in metrics]) for key in ('exact_match', 'loss'))} |",
-            flush=True,
-        )
+        columns = [spread([own[key] for own in metrics]) for key in ("exact_match", "loss")]
+        print(f"| {tower} | {size} | {' | '.join(columns)} |", flush=True)
 
 
 def arithmetic(out: Path) -> None:
