@@ -294,18 +294,25 @@ def image_features(model: Any, prompter: Prompter, pictures: list[Picture]) -> T
     return merger(features.view(-1, len(merger.ln_q.weight))) if opts.train_projector else features
 
 
-def hidden_states(model: Any, prompter: Prompter, pack: Pack, past: Any = None) -> Tensor:
+def hidden_states(model: Any, prompter: Prompter, pack: Pack, wanted: Tensor, past: Any = None) -> Tensor:
     for experts in model.experts:
         experts.task = task_of(prompter.opts, pack.samples[0].task)
     embeddings = model.get_input_embeddings()(pack.ids.clamp(min=0))  # (tokens, width)
     if pack.pictures:
         embeddings = pack.fill(embeddings, image_features(model, prompter, pack.pictures))
-    return decoder(model, embeddings, pack.positions, pack.mask(), past)
+    return decoder(model, embeddings, pack.positions, pack.mask(), wanted, past)
 
 
-def decoder(model: Any, embeddings: Tensor, positions: Tensor, mask: Tensor, past: Any) -> Tensor:
-    inputs = {"inputs_embeds": embeddings[None], "position_ids": positions[:, None], "attention_mask": mask[None, None]}
-    return model.model.language_model(**inputs, cache=past, use_cache=past is not None).last_hidden_state[0]
+def decoder(model: Any, x: Tensor, positions: Tensor, mask: Tensor, wanted: Tensor, past: Any) -> Tensor:
+    """The output at the `wanted` tokens. Nothing reads the others after the last attention, so they end there."""
+    text, x = model.model.language_model, x[None]
+    rotary = text.rotary_emb(x, positions[:, None])
+    inputs = {"attention_mask": mask[None, None], "position_embeddings": rotary, "cache": past}
+    *layers, last = text.layers
+    for layer in layers:
+        x = layer(x, **inputs)
+    x = (x + last.self_attn(last.input_layernorm(x), **inputs)[0])[0].index_select(0, wanted)  # (wanted, width)
+    return text.norm(x + last.mlp(last.post_attention_layernorm(x)))
 
 
 def token_losses(model: Any, prompter: Prompter, pack: Pack) -> Tensor:
@@ -314,7 +321,7 @@ def token_losses(model: Any, prompter: Prompter, pack: Pack) -> Tensor:
     def loss(hidden: Tensor, targets: Tensor) -> Tensor:
         return F.cross_entropy(model.lm_head(hidden).float(), targets, reduction="none")
 
-    hidden = hidden_states(model, prompter, pack).index_select(0, pack.sources)  # (supervised, width)
+    hidden = hidden_states(model, prompter, pack, pack.sources)  # (supervised, width)
     if len(hidden) <= LOSS_CHUNK:
         return loss(hidden, pack.targets)
     chunks = zip(hidden.split(LOSS_CHUNK), pack.targets.split(LOSS_CHUNK), strict=True)
@@ -327,13 +334,13 @@ def token_losses(model: Any, prompter: Prompter, pack: Pack) -> Tensor:
 def generate(model: Any, prompter: Prompter, pack: Pack) -> list[list[int]]:
     """Answer all of a pack's rows at once: each round adds one token to every branch of the tree."""
     opts, past = prompter.opts, transformers.DynamicCache()
-    hidden = hidden_states(model, prompter, pack, past)[pack.last]  # (rows, width)
+    hidden = hidden_states(model, prompter, pack, pack.last, past)  # (rows, width)
     mask, positions = pack.mask()[pack.last], pack.positions[:, pack.last]
-    itself = torch.eye(len(hidden), dtype=torch.bool, device=hidden.device)
+    rows = torch.arange(len(hidden), device=hidden.device)
     answers = common.Answers(len(hidden), prompter.stops, opts.max_new_tokens)
     while answers.add(tokens := common.pick_tokens(model.lm_head(hidden), opts)):
-        mask, positions = torch.cat([mask, itself], 1), positions + 1
-        hidden = decoder(model, model.get_input_embeddings()(tokens), positions, mask, past)
+        mask, positions = torch.cat([mask, rows[:, None] == rows], 1), positions + 1
+        hidden = decoder(model, model.get_input_embeddings()(tokens), positions, mask, rows, past)
     return answers.ids
 
 

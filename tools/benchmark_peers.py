@@ -50,7 +50,7 @@ def trl(args: argparse.Namespace) -> None:
         num_train_epochs=args.epochs,
         per_device_train_batch_size=args.batch_size,
         learning_rate=args.lr,
-        loss_type="chunked_nll",
+        loss_type="nll",  # its chunked loss
         gradient_checkpointing=False,
         bf16=args.dtype == "bf16",
         max_length=None,
