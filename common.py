@@ -1336,7 +1336,8 @@ def load_shards(model: nn.Module, folder: Path, opts: Options, dtype: Any, spare
             else:
                 kind = torch.float32 if tensor.ndim < 2 else tensor.dtype if dtype == "auto" else dtype
                 module, _, own = name.rpartition(".")
-                put_weight(model.get_submodule(module), own, tensor.to(kind), opts.device)
+                tensor = tensor.to(kind, copy=tensor.ndim < 2)  # or one small tensor keeps its whole shard mapped
+                put_weight(model.get_submodule(module), own, tensor, opts.device)
     require_match(folder, empty, left_over, wrong)
 
 
