@@ -56,7 +56,7 @@ DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 CLIP_MEAN, CLIP_STD = (0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711)
 IGNORE = -100  # the label of a token that is not supervised
 
-# ---------------------------------------------------------------------------------------------------------- options
+# -------------------------------------------------------------------------------------------------------------- options
 
 Count = Annotated[int, 1, math.inf]  # a number with its range; plain int and float may be anything from 0 up
 Fraction = Annotated[float, 0, 1]
@@ -245,7 +245,7 @@ def clear_errors(memory_flags: str) -> Iterator[None]:
             dist.destroy_process_group()
 
 
-# ---------------------------------------------------------------------------------------------------------- samples
+# -------------------------------------------------------------------------------------------------------------- samples
 
 COLUMNS = {  # what people call each field, the surest name first
     "image": "images image image_path img file_name filename filepath file_path image_name imgname image_file "
@@ -574,9 +574,7 @@ def normalise(record: dict[str, Any], columns: dict[str, str], prompt: str) -> I
             raise BadRow("empty answer")
         unused = [] if sample.images else [key for key in record if key not in columns.values()]
         if stray := [key for key in unused if str(record[key]).lower().rstrip("']").endswith((*IMAGE_TYPES, ".mp4"))]:
-            raise BadRow(
-                f"{stray[0]!r} names a file that would go unseen; if it is an image, give --columns image=NAME"
-            )
+            raise BadRow(f"{stray[0]!r} names a file that would go unseen; for an image, give --columns image=NAME")
         sample.answers = tuple(dict.fromkeys(answers)) if len(set(answers)) > 1 else ()
         sample.caption = turns[-1].content if turns[-1].content in captions else "".join(captions[:1])
         yield sample
@@ -695,7 +693,7 @@ def load_data(opts: Options, prompt: str, log: "RunLog") -> tuple[list[Sample], 
     return data, val
 
 
-# ----------------------------------------------------------------------------------------------------------- images
+# --------------------------------------------------------------------------------------------------------------- images
 
 
 def open_image(path: str, blend: bool = True) -> Image.Image:
@@ -780,13 +778,12 @@ class FeatureCache:
                 with suppress(OSError):  # a torn entry fails its checksum and is computed again
                     (self.folder / f"{key}.features").write_bytes(zlib.crc32(content).to_bytes(4, "big") + content)
 
-    def features(
-        self, pictures: Sequence[Picture], tower: Callable[..., Iterable[Tensor]], device: str
-    ) -> list[Tensor]:
+    def features(self, pictures: list[Picture], tower: Callable[..., Iterable[Tensor]], device: str) -> list[Tensor]:
         """The pictures' features: cached, or else from the frozen `tower`, which takes a list of their pixels."""
         found = {p.key: self.get(p.key) if p.features is None else p.features for p in pictures}
         misses = [picture for picture in pictures if found[picture.key] is None]
-        for some in [[p] for p in misses] if device == "cpu" else [misses][: len(misses)]:  # alone, for the same bits
+        size = 1 if device == "cpu" else len(pictures)  # alone, an image gives the same bits in every run
+        for some in (misses[i : i + size] for i in range(0, len(misses), size)):
             with torch.no_grad():
                 for picture, features in zip(some, tower([p.pixels for p in some]), strict=True):
                     found[picture.key] = features
@@ -794,7 +791,7 @@ class FeatureCache:
         return [part.to(device, non_blocking=True) for part in found.values() if part is not None]
 
 
-# ---------------------------------------------------------------------------------------------------------- batches
+# -------------------------------------------------------------------------------------------------------------- batches
 
 
 @dataclass
@@ -859,9 +856,8 @@ def number_slots(rows: Sequence[Row]) -> tuple[list[list[int]], list[Picture]]:
     pictures = {picture.key: picture for row in rows for picture in row.pictures}
     starts = dict(zip(pictures, itertools.accumulate((p.tokens for p in pictures.values()), initial=1), strict=False))
     slots = [iter([-starts[p.key] - k for p in row.pictures for k in range(p.tokens)]) for row in rows]
-    return [[i if i >= 0 else next(s) for i in row.ids] for row, s in zip(rows, slots, strict=True)], [
-        *pictures.values()
-    ]
+    tokens = [[i if i >= 0 else next(own) for i in row.ids] for row, own in zip(rows, slots, strict=True)]
+    return tokens, list(pictures.values())
 
 
 def shared_length(a: list[int], b: list[int]) -> int:
@@ -869,6 +865,7 @@ def shared_length(a: list[int], b: list[int]) -> int:
 
 
 def merge_rows(rows: Sequence[Row], share: bool = True) -> Pack:
+    """Lay rows out as one tree. A row's path is the place in the pack of each of its tokens."""
     tokens, pictures = number_slots(rows)
     ids: list[int] = []
     positions, paths, path, previous = [], {}, np.arange(0), ids[:]
@@ -882,14 +879,8 @@ def merge_rows(rows: Sequence[Row], share: bool = True) -> Pack:
     labels = [np.array(row.labels[1:], dtype=np.int64) for row in rows]
     sources = np.concatenate([paths[r][:-1][label != IGNORE] for r, label in enumerate(labels)])
     targets = np.concatenate([label[label != IGNORE] for label in labels])
-    arrays = (
-        ids,
-        np.concatenate(positions, 1),
-        ends[: len(ids)],
-        sources,
-        targets,
-        [paths[r][-1] for r in sorted(paths)],
-    )
+    last = [paths[r][-1] for r in range(len(rows))]
+    arrays = ids, np.concatenate(positions, 1), ends[: len(ids)], sources, targets, last
     counts = [int((label != IGNORE).sum()) for label in labels]
     return Pack._make([*(torch.tensor(array) for array in arrays), counts, pictures, [row.sample for row in rows]])
 
@@ -929,9 +920,11 @@ def encode_rows(samples: Iterable[Sample], encode: Callable[[Sample], Row]) -> t
     return rows, skipped
 
 
-def collate(samples: list[Sample], encode: Callable[[Sample], Row], opts: Options, size: int, prompts: bool) -> Batch:
+def collate(samples: list[Sample], encode: Callable[[Sample], Row], opts: Any, training: bool) -> Batch:
+    """Encode and pack samples, and in evaluation their distinct questions too."""
     rows, skipped = encode_rows(samples, encode)
-    distinct = {row.sample.question: row.prompt() for row in rows if prompts and opts.max_new_tokens}
+    size = opts.batch_size if training else opts.eval_batch_size
+    distinct = {row.sample.question: row.prompt() for row in rows if not training and opts.max_new_tokens}
     packs, questions = pack_rows(rows, opts, size), pack_rows([*distinct.values()], opts, size, stretch=2)
     return Batch(packs, questions, rows, skipped)
 
@@ -961,12 +954,12 @@ def group_by_image(samples: Sequence[Sample]) -> list[list[int]]:
     return list(groups.values())
 
 
-def step_order(samples: Sequence[Sample], opts: Options, rows: int, start: int, steps: int) -> Iterator[list[int]]:
+def step_order(samples: Sequence[Sample], opts: Options, rows: int, steps: range) -> Iterator[list[int]]:
     """This rank's samples in each step of `rows` rows. The steps depend on the seed alone, not on the ranks."""
     groups, per_epoch = group_by_image(samples), math.ceil(len(samples) / rows)
-    for step in range(start, steps):
+    for step in steps:
         epoch, at = divmod(step, per_epoch)
-        if step == start or at == 0:
+        if step == steps.start or at == 0:
             rng = random.Random(f"{opts.seed} {epoch}")
             mixed = (rng.sample(group, len(group)) if len(group) > 1 else group for group in groups)
             parts = [group[i : i + opts.group_size] for group in mixed for i in range(0, len(group), opts.group_size)]
@@ -1004,16 +997,14 @@ def load(samples: Any, order: Iterable[list[int]], prepare: Callable[[list[Any]]
         raise
 
 
-def train_batches(samples: Sequence[Sample], encode: Callable[[Sample], Row], opts: Options, batch_size: int,
-                  rows: int, start: int, steps: int) -> Iterator[Batch]:  # fmt: skip
-    prepare = partial(collate, encode=encode, opts=opts, size=batch_size, prompts=False)
-    return load(samples, step_order(samples, opts, rows, start, steps), prepare, opts)
+def train_batches(samples: Sequence[Sample], prepare: Any, opts: Options, rows: int, steps: range) -> Iterator[Batch]:
+    return load(samples, step_order(samples, opts, rows, steps), partial(prepare, training=True), opts)
 
 
-def eval_batches(samples: Sequence[Sample], encode: Callable[[Sample], Row], opts: Options) -> Iterable[Batch]:
-    prepare = partial(collate, encode=encode, opts=opts, size=opts.eval_batch_size, prompts=True)
-    order = eval_order(samples, opts)
-    return tqdm(load(samples, order, prepare, opts), "evaluating", len(order), leave=False, disable=rank() > 0, delay=2)
+def eval_batches(samples: Sequence[Sample], prepare: Any, opts: Options, shuffle: bool = False) -> Iterable[Batch]:
+    order = eval_order(samples, opts, shuffle)
+    batches = load(samples, order, partial(prepare, training=False), opts)
+    return tqdm(batches, "evaluating", len(order), leave=False, disable=rank() > 0, delay=2)
 
 
 def every(step: int, period: int) -> bool:
@@ -1060,7 +1051,7 @@ def inference(opts: Options) -> Iterator[None]:
         yield
 
 
-# -------------------------------------------------------------------------------------------------------- processes
+# ------------------------------------------------------------------------------------------------------------ processes
 
 
 def rank() -> int:
@@ -1198,7 +1189,7 @@ def parameter_groups(model: nn.Module, part_of: Callable[[str], str], lr: Any, *
     return list(groups.values()) or fail("nothing would train; add --train-projector, or choose another --tune")
 
 
-# ------------------------------------------------------------------------------------------------------------ files
+# ---------------------------------------------------------------------------------------------------------------- files
 
 
 @contextmanager
@@ -1507,10 +1498,9 @@ def staged(out: str) -> Iterator[Path]:
     say(f"exported to {out}")
 
 
-def write_release(
-    source: Path, opts: Options, tensors: dict[str, Any], added: Iterable[str] = (), **settings: Any
-) -> None:
-    """Copy a release to --out, with these tensors for its own and the `added` ones. `settings` go in config.json."""
+def write_release(opts: Any, tensors: dict[str, Any], added: Iterable[str] = (), **settings: Any) -> None:
+    """Copy --model to --out, with these tensors for its own and the `added` ones. `settings` go in config.json."""
+    source = model_folder(opts.model, opts.revision)
     dtype, files, places, size = DTYPES.get(opts.dtype), weight_files(source), dict[str, str](), 0
     with staged(opts.out) as out:
         for file in source.iterdir():
@@ -1533,7 +1523,7 @@ def write_release(
             (out / "config.json").write_text(re.sub(r'("(?:torch_)?dtype": )"\w+"', stored_type, text))
 
 
-# ------------------------------------------------------------------------------------------------------------- logs
+# ----------------------------------------------------------------------------------------------------------------- logs
 
 
 def read_log(path: Path) -> list[dict[str, Any]]:
@@ -1546,9 +1536,8 @@ def peak_memory_gb(device: str) -> float:
         return torch.cuda.max_memory_allocated() / 1e9
     if sys.platform == "win32":
         return math.nan
-    return importlib.import_module("resource").getrusage(0).ru_maxrss / (
-        1e9 if sys.platform == "darwin" else 1e9 / 1024
-    )
+    unit = 1 if sys.platform == "darwin" else 1024
+    return importlib.import_module("resource").getrusage(0).ru_maxrss * unit / 1e9
 
 
 class RunLog(ExitStack):
@@ -1682,7 +1671,7 @@ def check(samples: Sequence[Sample], encode: Callable[[Sample], Row], decode: Ca
     say(shown)
 
 
-# ----------------------------------------------------------------------------------------------------------- scores
+# --------------------------------------------------------------------------------------------------------------- scores
 
 UNSPACED = re.compile("([\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff\U00020000-\U0003ffff])")
 

@@ -34,7 +34,7 @@ from transformers.models.blip_2.modeling_blip_2 import Blip2TextEmbeddings
 import common
 from common import IGNORE, Count, Fraction, Picture, Row, Sample
 
-# ---------------------------------------------------------------------------------------------------------- options
+# -------------------------------------------------------------------------------------------------------------- options
 
 RELEASES = {1: "Salesforce/blip2-itm-vit-g", 2: "Salesforce/blip2-opt-2.7b"}
 BERT = "google-bert/bert-base-uncased"
@@ -86,7 +86,7 @@ class Options(common.Options):
                 "prompt", "image_size", "max_length", "tune", "train_vision", "quantize")  # fmt: skip
 
 
-# ------------------------------------------------------------------------------------------------------------ model
+# ---------------------------------------------------------------------------------------------------------------- model
 
 RENAMES = {  # from LAVIS's file, from BERT's and from transformers' layout, to the names here
     r"^vision_model\.post_layernorm": "ln_vision",
@@ -157,10 +157,8 @@ def load_config(opts: Options) -> Any:
         opts.bert_model, opts.text_model = opts.text_model, None
     if opts.vision_model:
         config.vision_config, config.pixels = common.tower_config(opts.vision_model)
-        opts.bert_model, opts.image_size = (
-            opts.bert_model or BERT,
-            opts.image_size or min(config.vision_config.image_size, 224),
-        )
+        opts.bert_model = opts.bert_model or BERT
+        opts.image_size = opts.image_size or min(config.vision_config.image_size, 224)
     if opts.bert_model:
         bert = common.part_config(opts.bert_model)
         if bert.model_type != "bert" or (opts.qformer_layers or 0) > bert.num_hidden_layers:
@@ -216,11 +214,8 @@ def build(config: Any, opts: Options, dtype: Any, quantize: str | None, learnt: 
         where = {"folder": common.model_folder(name, weights=True)} if name else {"folder": None, "state_dict": tensors}
         return where | {"opts": opts, "dtype": dtype}
 
-    own, tower, text = (
-        model.state_dict(),
-        source(opts.vision_model, "vision_model."),
-        source(opts.text_model, "language_model."),
-    )
+    tower, text = source(opts.vision_model, "vision_model."), source(opts.text_model, "language_model.")
+    own = model.state_dict()
     if opts.bert_model:
         stored = own | {n: t for n, t in stored.items() if "ln_vision" in n} | from_bert(opts.bert_model, own)
     elif opts.stage == 1 and "temp" not in stored:
@@ -231,9 +226,8 @@ def build(config: Any, opts: Options, dtype: Any, quantize: str | None, learnt: 
     common.load_strictly(model.to(opts.device), stored, opts.model)
 
     eva = config.vision_config.model_type == "blip_2_vision_model"  # its last norm is ln_vision, which trains
-    tower.get("state_dict", {}).update(
-        {f"post_layernorm.{n}": t for n, t in model.ln_vision.state_dict().items() if eva}
-    )
+    if eva:
+        tower["state_dict"] |= model.ln_vision.state_dict(prefix="post_layernorm.")
     model.vision_model = common.load_tower(config.vision_config, **tower)
     if eva:
         model.vision_model.post_layernorm = nn.Identity()
@@ -241,10 +235,8 @@ def build(config: Any, opts: Options, dtype: Any, quantize: str | None, learnt: 
         kinds = transformers.MODEL_FOR_CAUSAL_LM_MAPPING, transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING
         kind = kinds[config.text_config.is_encoder_decoder].get(type(config.text_config), None)
         kind = kind or common.fail(f"--text-model {opts.text_model} cannot generate text; choose an OPT or a Flan-T5")
-        keep = ["lm_head", r".*\.wo"]  # T5's last feed-forward layer overflows in few bits
-        model.language_model = common.load_pretrained(
-            kind, quantize=quantize, keep=keep, config=config.text_config, **text
-        )
+        text["keep"] = ["lm_head", r".*\.wo"]  # T5's last feed-forward layer overflows in few bits
+        model.language_model = common.load_pretrained(kind, quantize=quantize, config=config.text_config, **text)
     return model
 
 
@@ -266,9 +258,7 @@ def load_model(opts: Options) -> tuple[Any, dict[str, nn.Parameter], Any]:
         common.fail("quantised weights cannot train; give --quantize none, or use --tune lora")
     model = build(load_config(opts), opts, dtype, quantize, learnt)
     if lavis:
-        needed = {
-            name for name, _ in model.named_parameters() if part_of(name) == "projector" and "language" not in name
-        }
+        needed = {name for name, _ in model.named_parameters() if not name.startswith(("vision_model", "language"))}
         common.require_match(opts.init, needed - learnt.keys(), [], [])
 
     if not adapter and opts.tune == "lora" and opts.mode == "train" and opts.stage == 2:
@@ -297,7 +287,7 @@ def load_model(opts: Options) -> tuple[Any, dict[str, nn.Parameter], Any]:
     return model.eval(), tuned, adapter
 
 
-# ------------------------------------------------------------------------------------------------ prompt and labels
+# ---------------------------------------------------------------------------------------------------- prompt and labels
 
 
 def clean(caption: str) -> str:
@@ -308,10 +298,8 @@ def clean(caption: str) -> str:
 def crop_and_flip(image: Image.Image) -> Image.Image:
     """A random half or more of the image, between 3:4 and 4:3 in shape if it fits, and mirrored half of the time."""
     area, shape = image.width * image.height * random.uniform(0.5, 1), (4 / 3) ** random.uniform(-1, 1)
-    width, height = (
-        min(image.width, math.ceil((area * shape) ** 0.5)),
-        min(image.height, math.ceil((area / shape) ** 0.5)),
-    )
+    width = min(image.width, math.ceil((area * shape) ** 0.5))
+    height = min(image.height, math.ceil((area / shape) ** 0.5))
     left, top = random.randint(0, image.width - width), random.randint(0, image.height - height)
     image = image.crop((left, top, left + width, top + height))
     return image.transpose(Image.Transpose.FLIP_LEFT_RIGHT) if random.random() < 0.5 else image
@@ -385,10 +373,8 @@ class Prompter:
             return row
         for path in sample.images:
             row.add_picture(self.picture(path, augment))
-        slots, start = (
-            len(row.ids),
-            [] if self.t5 or self.tokenizer.bos_token_id is None else [self.tokenizer.bos_token_id],
-        )
+        slots, bos = len(row.ids), self.tokenizer.bos_token_id
+        start = [] if self.t5 or bos is None else [bos]
         if not any(texts[:-1]):  # a caption. The authors supervise its start token too, and their cut may lose its end
             row.add(self.stops if self.t5 else start, supervised=not self.t5)
             row.prompt_length = len(row.ids)
@@ -409,23 +395,12 @@ class Prompter:
 
     def pairs(self, rows: Sequence[Row], side: str = "right") -> Pairs:
         ids, keep = pad([row.ids[: row.prompt_length] if self.t5 else row.ids for row in rows], side=side)
-        labels = pad(
-            [row.labels[row.prompt_length if self.t5 else 1 :] + [IGNORE] * (not self.t5) for row in rows], IGNORE
-        )[0]
-        sources, pictures = (labels != IGNORE).flatten().nonzero()[:, 0], {p.key: p for r in rows for p in r.pictures}
+        shifted = [row.labels[row.prompt_length :] if self.t5 else [*row.labels[1:], IGNORE] for row in rows]
+        labels, pictures = pad(shifted, IGNORE)[0], {p.key: p for row in rows for p in row.pictures}
+        sources, counts = (labels != IGNORE).flatten().nonzero()[:, 0], (labels != IGNORE).sum(1).tolist()
         which = torch.tensor([list(pictures).index(picture.key) for row in rows for picture in row.pictures])
-        counts, samples = (labels != IGNORE).sum(1).tolist(), [row.sample for row in rows]
-        return Pairs(
-            ids,
-            keep,
-            labels.clamp(min=0),
-            sources,
-            labels.flatten()[sources],
-            which,
-            counts,
-            [*pictures.values()],
-            samples,
-        )
+        tensors = ids, keep, labels.clamp(min=0), sources, labels.flatten()[sources], which
+        return Pairs(*tensors, counts, list(pictures.values()), [row.sample for row in rows])
 
     def batch(self, samples: list[Sample], training: bool) -> common.Batch:
         random.seed(repr([sample.index for sample in samples]))  # so that a resumed run makes the same crops
@@ -437,7 +412,7 @@ class Prompter:
         return common.Batch(packs, prompts, rows, skipped)
 
 
-# ------------------------------------------------------------------------------------------------------------- loss
+# ----------------------------------------------------------------------------------------------------------------- loss
 
 LOSS_CHUNK = 1024  # supervised tokens whose logits exist at one time
 SMOOTHING = 0.1  # of the labels of the contrastive and the captioning loss
@@ -510,9 +485,8 @@ def stage_1_losses(model: Any, prompter: Prompter, pairs: Pairs, keys: list[list
     ids, keep, rows = pairs.ids, pairs.keep, len(pairs.ids)
 
     # Captioning. Its queries see no text, so they serve the contrastive loss too.
-    queries, hidden = qformer(
-        model, patches, F.pad(ids[:, 1:], (1, 0), value=prompter.tokenizer.bos_token_id), keep, True
-    )
+    decoding = F.pad(ids[:, 1:], (1, 0), value=prompter.tokenizer.bos_token_id)  # [DEC] in place of [CLS]
+    queries, hidden = qformer(model, patches, decoding, keep, causal=True)
     logits = caption_logits(model, hidden.flatten(0, 1).index_select(0, pairs.sources))
     tokens = F.cross_entropy(logits, pairs.targets, label_smoothing=SMOOTHING, reduction="none")
 
@@ -543,9 +517,8 @@ def prompt_embeddings(model: Any, prompter: Prompter, pairs: Pairs) -> Tensor:
     if not pairs.pictures:
         return embeddings
     features = model.language_projection(qformer(model, image_features(model, prompter, pairs.pictures))[0])
-    return embeddings.masked_scatter(
-        pairs.ids[..., None] < 0, features.index_select(0, pairs.which).to(embeddings.dtype)
-    )
+    features = features.index_select(0, pairs.which).to(embeddings.dtype)  # (images, queries, width)
+    return embeddings.masked_scatter(pairs.ids[..., None] < 0, features)
 
 
 def token_losses(model: Any, prompter: Prompter, pairs: Pairs) -> Tensor:
@@ -569,32 +542,32 @@ def token_losses(model: Any, prompter: Prompter, pairs: Pairs) -> Tensor:
     return torch.cat([checkpoint(loss, *chunk, use_reentrant=False) for chunk in chunks])
 
 
-def micro_losses(model: Any, prompter: Prompter, batch: common.Batch, supervised: int) -> Iterator[Tensor]:
-    """The losses of each micro-step, weighted so that they add up over micro-steps and ranks to the step's."""
-    opts = prompter.opts
+def micro_steps(prompter: Prompter, batch: common.Batch, supervised: int) -> Iterator[tuple[Pairs, Any, float]]:
+    """Each micro-step's rows, the keys of all ranks' images, and the weight of its losses in the step's."""
+    opts, side = prompter.opts, prompter.opts.image_size or 0
     if opts.stage == 2:  # dividing by the whole step's supervised tokens makes any split of its rows equivalent
-        yield from (token_losses(model, prompter, p.to(opts.device)).sum()[None] / supervised for p in batch.packs)
+        yield from ((pairs, None, 1 / supervised) for pairs in batch.packs)
         return
     ranks = common.gather([[pairs.pictures[i].key for i in pairs.which] for pairs in batch.packs])
     for micro in range(max(map(len, ranks))):
         keys: list[list[str]] = [own[micro] if micro < len(own) else [] for own in ranks]
-        blank = Picture("", 0, torch.zeros(3, opts.image_size or 0, opts.image_size or 0, dtype=torch.uint8), None)
-        idle = not keys[common.rank()]  # it still has to take part in the exchanges, with a row that counts for nothing
-        pairs = prompter.pairs([Row(Sample((), ()), [0, 0], [0, 0], [blank])]) if idle else batch.packs[micro]
-        yield stage_1_losses(model, prompter, pairs.to(opts.device), keys)[0] * (not idle) / sum(map(len, ranks))
+        if keys[common.rank()]:
+            yield batch.packs[micro], keys, 1 / sum(map(len, ranks))
+        else:  # a rank with no rows still has to take part in the exchanges, with a row that counts for nothing
+            blank = Picture("", 0, torch.zeros(3, side, side, dtype=torch.uint8), None)
+            yield prompter.pairs([Row(Sample((), ()), [0, 0], [0, 0], [blank])]), keys, 0
 
 
-# ------------------------------------------------------------------------------------------------------- evaluation
+# ----------------------------------------------------------------------------------------------------------- evaluation
 
 
 def generate(model: Any, prompter: Prompter, pairs: Pairs) -> list[list[int]]:
     opts, ids = prompter.opts, torch.full_like(pairs.ids[:, :1], prompter.tokenizer.bos_token_id or 0)
     if opts.stage == 1:  # the Q-Former is small and captions are short, so there is no KV cache
         patches = image_features(model, prompter, pairs.pictures).index_select(0, pairs.which)
-        answers = common.Answers(
-            len(ids), prompter.stops, min(opts.max_new_tokens, len(model.embeddings.position_ids[0]))
-        )
-        while answers.open.count(True):
+        longest = min(opts.max_new_tokens, prompter.config.qformer_config.max_position_embeddings)
+        answers = common.Answers(len(ids), prompter.stops, longest)
+        while any(answers.open):
             hidden = qformer(model, patches, ids, ids >= 0, causal=True)[1][:, -1]
             answers.add(tokens := common.pick_tokens(caption_logits(model, hidden), opts))
             ids = torch.cat([ids, tokens[:, None]], 1)
@@ -604,9 +577,8 @@ def generate(model: Any, prompter: Prompter, pairs: Pairs) -> list[list[int]]:
     settings = {"max_new_tokens": max(1, opts.max_new_tokens), "eos_token_id": stop, "pad_token_id": stop}
     settings["decoder_start_token_id"] = getattr(language.config, "decoder_start_token_id", None)
     language.generation_config = transformers.GenerationConfig(**settings, **sampling if opts.temperature else {})
-    output = language.generate(
-        inputs_embeds=prompt_embeddings(model, prompter, pairs), attention_mask=pairs.keep.long()
-    )
+    embeddings = prompt_embeddings(model, prompter, pairs)
+    output = language.generate(inputs_embeds=embeddings, attention_mask=pairs.keep.long())
     return [[i for i in row[prompter.t5 :] if i != stop] for row in output.tolist()]  # a T5 starts with a filler
 
 
@@ -650,12 +622,26 @@ def recalls(model: Any, prompter: Prompter, samples: list[Sample], vectors: dict
     return {f"{way}_r{n}": hit[:, :n].any(1).double().mean().item() for way, hit in hits.items() for n in (1, 5, 10)}
 
 
+def describe_images(model: Any, prompter: Prompter, samples: list[Sample]) -> tuple[dict[str, str], dict[str, Tensor]]:
+    """A generated caption and the query vectors of each sample's image, from all ranks."""
+    opts, captions, vectors = prompter.opts, dict[str, str](), dict[str, Any]()
+    for batch in common.eval_batches(samples, prompter.batch, opts):
+        for pairs in batch.packs:
+            paths = [sample.images[0] for sample in pairs.samples]
+            captions |= zip(paths, answer(model, prompter, pairs), strict=True)
+            with common.inference(opts):
+                queries = qformer(model, image_features(model, prompter, pairs.pictures))[0]
+                vectors |= zip(paths, image_vectors(model, queries).cpu()[pairs.which].numpy(), strict=True)
+    for more_captions, more_vectors in common.gather((captions, vectors)):
+        captions, vectors = captions | more_captions, vectors | more_vectors
+    return captions, {path: torch.tensor(vector) for path, vector in vectors.items()}
+
+
 def evaluate(model: Any, prompter: Prompter, samples: list[Sample], log: common.RunLog, step: int | None) -> Any:
     opts, results, skipped, losses = prompter.opts, [], [], []
-    answers, vectors = dict[Any, str](), dict[str, Any]()
+    answers: dict[Any, str] = {}
     model.eval()
-    order = common.eval_order(samples, opts, shuffle=opts.stage == 1)  # so that a batch has images to contrast
-    for batch in common.load(samples, order, partial(prompter.batch, training=False), opts):
+    for batch in common.eval_batches(samples, prompter.batch, opts, shuffle=opts.stage == 1):  # images to contrast
         skipped += batch.skipped
         for pairs in batch.prompts:
             answers |= zip([sample.question for sample in pairs.samples], answer(model, prompter, pairs), strict=True)
@@ -673,20 +659,10 @@ def evaluate(model: Any, prompter: Prompter, samples: list[Sample], log: common.
     if opts.stage == 2 or not everyone:
         return log.evaluation(step, results, skipped)
 
-    images, captions = list({r.sample.images: r.sample for r in everyone}.values()), dict[str, str]()
-    for batch in common.load(images, common.eval_order(images, opts), partial(prompter.batch, training=False), opts):
-        for pairs in batch.packs:
-            paths = [sample.images[0] for sample in pairs.samples]
-            captions |= zip(paths, answer(model, prompter, pairs), strict=True)
-            with common.inference(opts):
-                queries = qformer(model, image_features(model, prompter, pairs.pictures))[0]
-                vectors |= zip(paths, image_vectors(model, queries).cpu()[pairs.which].numpy(), strict=True)
-    for more_captions, more_vectors in common.gather((captions, vectors)):
-        captions, vectors = captions | more_captions, vectors | more_vectors
+    scored = [result.sample for result in everyone]
+    captions, vectors = describe_images(model, prompter, list({s.images: s for s in scored}.values()))
     with common.inference(opts):
-        scores = recalls(
-            model, prompter, [r.sample for r in everyone], {p: torch.tensor(v) for p, v in vectors.items()}
-        )
+        scores = recalls(model, prompter, scored, vectors)
     itc, itm, _ = (common.all_reduce(sum(losses, torch.zeros(3))) / len(everyone)).tolist()
     lm = sum(result.loss for result in everyone) / sum(result.tokens for result in everyone)
     results = [result._replace(prediction=captions[result.sample.images[0]]) for result in results]
@@ -705,23 +681,21 @@ def ask(opts: Options, prompter: Prompter) -> None:
     with common.inference(opts):
         image = image_vectors(model, qformer(model, image_features(model, prompter, row.pictures))[0])
         cosines = similarity(image, text_vectors(model, *(part.to(opts.device) for part in pad(texts))))[0]
-        shares, matches = (
-            (cosines / model.temp).softmax(0),
-            match_scores(model, prompter, opts.image[0], texts).softmax(1),
-        )
+        shares = (cosines / model.temp).softmax(0)
+        matches = match_scores(model, prompter, opts.image[0], texts).softmax(1)
     for i in cosines.argsort(descending=True).tolist():
         print(f"{shares[i]:.3f}  cosine {cosines[i]:.3f}  match {matches[i, 1]:.3f}  {opts.prompt[i]}")
 
 
-# --------------------------------------------------------------------------------------------------------- training
+# ------------------------------------------------------------------------------------------------------------- training
 
 
 def open_cache(model: Any, prompter: Prompter) -> None:
+    """Name all that `encode_images` depends on, besides the image."""
     opts, config = prompter.opts, prompter.config
     if not (opts.train_vision or opts.augment):
-        prompter.cache.open(
-            opts, model.vision_model.parameters(), config.vision_config.to_dict(), config.pixels, opts.image_size
-        )
+        frozen = model.vision_model.parameters()
+        prompter.cache.open(opts, frozen, config.vision_config.to_dict(), config.pixels, opts.image_size)
 
 
 def train(opts: Options, prompter: Prompter, data: list[Sample], val: list[Sample], log: common.RunLog) -> None:
@@ -752,8 +726,7 @@ def train(opts: Options, prompter: Prompter, data: list[Sample], val: list[Sampl
 
     log.start(state["config"], step, steps, len(data))
     stop, names = common.StopSignal(), ["loss_itc", "loss_itm", "loss_lm"] if opts.stage == 1 else ["loss_lm"]
-    order = common.step_order(data, opts, rows, step, steps)
-    for batch in common.load(data, order, partial(prompter.batch, training=True), opts):
+    for batch in common.train_batches(data, prompter.batch, opts, rows, range(step, steps)):
         if val and (step == 0 or common.every(step, opts.eval_every)):
             evaluate(model, prompter, val, log, step)
         model.train()
@@ -765,12 +738,13 @@ def train(opts: Options, prompter: Prompter, data: list[Sample], val: list[Sampl
 
         supervised = log.count(batch)
         total = scaler.scale(torch.zeros(len(names), device=device))  # also starts the scaler on a rank with no rows
-        pending = micro_losses(model, prompter, batch, supervised)
-        while True:
+        for pairs, keys, weight in micro_steps(prompter, batch, supervised):
+            # Autocast's cache would hand a weight that it cast without gradient to a later use that needs one.
             with torch.autocast(device.type, dtype, enabled=opts.dtype != "fp32", cache_enabled=False):
-                losses = next(pending, None)
-            if losses is None:
-                break
+                if opts.stage == 1:
+                    losses = weight * stage_1_losses(model, prompter, pairs.to(device), keys)[0]
+                else:
+                    losses = weight * token_losses(model, prompter, pairs.to(device)).sum(0, keepdim=True)
             if losses.requires_grad:  # rows without images do not reach a Q-Former that trains alone
                 scaler.scale(losses.sum()).backward()
             total += losses.detach()
@@ -800,7 +774,7 @@ def train(opts: Options, prompter: Prompter, data: list[Sample], val: list[Sampl
     common.say(f"trained for {step} steps; use the weights with --init {opts.out}")
 
 
-# --------------------------------------------------------------------------------------------------------------- modes
+# ---------------------------------------------------------------------------------------------------------------- modes
 
 
 def export(opts: Options, prompter: Prompter) -> None:
@@ -809,26 +783,20 @@ def export(opts: Options, prompter: Prompter) -> None:
     eva, whole = config.vision_config.model_type == "blip_2_vision_model", not (opts.bert_model or opts.text_model)
     weights = {n: t.detach() for n, t in common.named_weights(model, tied=whole).items() if ".lora_" not in n}
     head = {name: weights.pop(name) for name in list(weights) if re.match("caption_|temp", name)}
-    tensors = {
-        name.replace("ln_vision", "vision_model.post_layernorm") if eva else name: t for name, t in weights.items()
-    }
-    size: Any = {"image_size": opts.image_size} if opts.image_size != config.vision_config.image_size else {}
+    tensors = {n.replace("ln_vision", "vision_model.post_layernorm") if eva else n: t for n, t in weights.items()}
+    side, dtype = opts.image_size, common.DTYPES.get(opts.dtype)
+    size: Any = {"image_size": side} if side != config.vision_config.image_size else {}
     if whole:
-        common.write_release(common.model_folder(opts.model, opts.revision), opts, tensors, **size)
+        common.write_release(opts, tensors, **size)
     else:  # no release to follow. transformers' classes take it if the tower is BLIP-2's own
         kind = "Blip2ForImageTextRetrieval" if opts.stage == 1 else "Blip2ForConditionalGeneration"
         settings = config.to_dict() | size | {"architectures": [kind], "dtype": None}
         settings |= {"image_token_index": config.text_config.vocab_size - 1 if opts.stage == 2 else None}
         settings |= {} if eva else {"model_type": "vltune-blip-2", "tower": settings.pop("vision_config")}
         pixels = {f"image_{name}": value for name, value in settings.pop("pixels").items()}
-        pixels |= {
-            "image_processor_type": "BlipImageProcessor",
-            "size": dict.fromkeys(["height", "width"], opts.image_size),
-        }
+        pixels |= {"image_processor_type": "BlipImageProcessor", "size": {"height": side, "width": side}}
         with common.staged(opts.out) as folder:
-            save_file(
-                {n: t.to(common.DTYPES.get(opts.dtype)) for n, t in tensors.items()}, folder / "model.safetensors"
-            )
+            save_file({name: tensor.to(dtype) for name, tensor in tensors.items()}, folder / "model.safetensors")
             common.write_json(folder / "config.json", settings)
             common.write_json(folder / "preprocessor_config.json", pixels)
             prompter.tokenizer.save_pretrained(folder)
@@ -841,10 +809,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     memory = "--grad-checkpointing, or a lower --batch-size, --eval-batch-size or --image-size"
     with common.clear_errors(memory), common.RunLog(opts) as log:
         common.set_up(opts)
-        prompter = Prompter(opts, load_config(opts))
-        data, val = (
-            common.load_data(opts, " ".join(opts.prompt), log) if opts.mode not in ("ask", "export") else ([], [])
-        )
+        prompter, prompt = Prompter(opts, load_config(opts)), " ".join(opts.prompt)
+        data, val = common.load_data(opts, prompt, log) if opts.mode not in ("ask", "export") else ([], [])
         if opts.mode == "train":
             if opts.stage == 1 and opts.batch_size * common.world_size() < 2:
                 common.fail("stage 1 contrasts the rows of a micro-step; raise --batch-size to at least 2")

@@ -31,7 +31,7 @@ from transformers.models.internvl.modeling_internvl import InternVLMultiModalPro
 import common
 from common import Count, Fraction, Pack, Picture, Row, Sample
 
-# ---------------------------------------------------------------------------------------------------------- options
+# -------------------------------------------------------------------------------------------------------------- options
 
 
 @dataclass
@@ -73,7 +73,7 @@ class Options(common.Options):
                 "pool", "max_length", "tune", "train_vision", "train_projector", "quantize")  # fmt: skip
 
 
-# ------------------------------------------------------------------------------------------------------------ model
+# ---------------------------------------------------------------------------------------------------------------- model
 
 RENAMES = {  # from the original releases to transformers' classes, which give the same numbers
     r"^vision_model\.encoder\.layers": "vision_tower.encoder.layer",
@@ -109,9 +109,7 @@ def native_rows(name: str, rows: int, text: Any) -> dict[str, Tensor | slice]:
         fused, split, parts = "attention.wqkv", "self_attn", (index[:, :-2], index[:, -2], index[:, -1])
     else:
         return {name: slice(None)}
-    return {
-        name.replace(fused, f"{split}.{kind}_proj"): part.flatten() for kind, part in zip("qkv", parts, strict=True)
-    }
+    return {name.replace(fused, f"{split}.{kind}_proj"): parts[i].flatten() for i, kind in enumerate("qkv")}
 
 
 def places(name: str, rows: int, config: Any) -> dict[str, Tensor | slice]:
@@ -133,10 +131,8 @@ def release_config(opts: Options) -> Any:
     if odd := [key for key, value in usual.items() if raw.get(key, value) != value]:
         common.fail(f"{opts.model} has an unusual {odd[0]}, which is not supported; use InternVL 2, 2.5 or 3")
     if original:
-        sizes = (
-            "hidden_size intermediate_size num_attention_heads num_hidden_layers image_size patch_size layer_norm_eps"
-        )
-        vision = {key: vision[key] for key in sizes.split()} | {"attention_bias": vision["qkv_bias"]}
+        kept = "hidden_size intermediate_size num_attention_heads num_hidden_layers image_size patch_size"
+        vision = {k: vision[k] for k in [*kept.split(), "layer_norm_eps"]} | {"attention_bias": vision["qkv_bias"]}
         text = {key: value for key, value in text.items() if key not in ("auto_map", "attn_implementation")}
         text |= {"model_type": text["model_type"].replace("internlm2", "llama"), "tie_word_embeddings": False}
     if "dynamic" in str(text.get("rope_scaling")):  # idle at the lengths allowed here, but it waits for the GPU
@@ -184,11 +180,8 @@ def build(config: Any, opts: Options, dtype: Any, quantize: str | None) -> Any:
         common.require_match(folder, [], list(parts)[3:], [])
 
     def source(name: str | None, part: str) -> dict[str, Any]:
-        stored = {"folder": None, "state_dict": parts[part]}
-        return ({"folder": common.model_folder(name, weights=True)} if name else stored) | {
-            "opts": opts,
-            "dtype": dtype,
-        }
+        where = {"folder": common.model_folder(name, weights=True)} if name else {"state_dict": parts[part]}
+        return {"folder": None, "opts": opts, "dtype": dtype} | where
 
     model, text = nn.ModuleDict(), transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config.text_config)]
     model["vision_tower"] = common.load_tower(config.vision_config, **source(opts.vision_model, "vision_tower"))
@@ -241,7 +234,7 @@ def load_model(opts: Options) -> tuple[Any, dict[str, nn.Parameter], Any]:
     return model.eval(), tuned, adapter
 
 
-# ------------------------------------------------------------------------------------------------ prompt and labels
+# ---------------------------------------------------------------------------------------------------- prompt and labels
 
 SYSTEM_2 = (
     "你是由上海人工智能实验室联合商汤科技开发的书生多模态大模型，英文名叫InternVL, 是一个有用无害的人工智能助手。"
@@ -276,27 +269,22 @@ class Prompter:
     def __init__(self, opts: Options, config: Any) -> None:
         self.opts, self.cache, text = opts, common.FeatureCache(), config.text_config
         self.settings = {"mean": [0.485, 0.456, 0.406], "std": [0.229, 0.224, 0.225]} | config.settings
-        self.folder = common.model_folder(opts.text_model or opts.model, None if opts.text_model else opts.revision)
-        listing = self.folder / "tokenizer_config.json"
+        folder = common.model_folder(opts.text_model or opts.model, None if opts.text_model else opts.revision)
+        self.folder, listing = folder, folder / "tokenizer_config.json"
         added = common.read_mapping(listing).get("added_tokens_decoder") if listing.exists() else None
-        self.pieces = bool(added and (self.folder / "tokenizer.model").exists())
+        self.pieces = bool(added and (folder / "tokenizer.model").exists())
         self.pieces &= self.settings["template"] not in (None, "chatml", "plain")
         if added and self.pieces:  # transformers' conversions of these two tokenizers give other ids
-            self.tokenizer = common.sentence_pieces(self.folder / "tokenizer.model")
-            self.special, self.start = (
-                {token["content"]: int(i) for i, token in added.items()},
-                [self.tokenizer.bos_id()],
-            )
+            self.tokenizer = common.sentence_pieces(folder / "tokenizer.model")
+            self.special = {token["content"]: int(i) for i, token in added.items()}
+            self.start = [self.tokenizer.bos_id()]
         else:
-            self.tokenizer = transformers.AutoTokenizer.from_pretrained(
-                self.folder, config=text, trust_remote_code=False
-            )
+            self.tokenizer = transformers.AutoTokenizer.from_pretrained(folder, config=text, trust_remote_code=False)
             self.special = self.tokenizer.get_added_vocab()
             self.start = [i for i in self.tokenizer.encode("a")[:1] if i == self.tokenizer.bos_token_id]
 
-        opts.template = (
-            opts.template or self.settings["template"] or ("chatml" if "<|im_end|>" in self.special else "plain")
-        )
+        fallback = "chatml" if "<|im_end|>" in self.special else "plain"
+        opts.template = opts.template or self.settings["template"] or fallback
         if opts.template not in TEMPLATES or TEMPLATES[opts.template][3] not in ("", *self.special):
             common.fail(f"the template {opts.template} does not fit; choose a --template of {', '.join(TEMPLATES)}")
         self.stops = [self.special[end] if (end := TEMPLATES[opts.template][3]) else self.tokenizer.eos_token_id]
@@ -387,8 +375,11 @@ class Prompter:
             row.kind = object()
         return row.checked(self.longest)
 
+    def batch(self, samples: list[Sample], training: bool) -> common.Batch:
+        return common.collate(samples, self.row, self.opts, training)
 
-# ------------------------------------------------------------------------------------------------------------- loss
+
+# ----------------------------------------------------------------------------------------------------------------- loss
 
 LOSS_CHUNK = 1024  # supervised tokens whose logits exist at one time
 
@@ -448,7 +439,7 @@ def token_losses(model: Any, prompter: Prompter, pack: Pack) -> Tensor:
     return torch.cat([checkpoint(loss, *chunk, use_reentrant=False) for chunk in chunks])
 
 
-# ------------------------------------------------------------------------------------------------------- evaluation
+# ----------------------------------------------------------------------------------------------------------- evaluation
 
 
 def generate(model: Any, prompter: Prompter, pack: Pack, features: Any = None) -> list[list[int]]:
@@ -496,7 +487,7 @@ def evaluate(model: Any, prompter: Prompter, samples: list[Sample], log: common.
     model.eval()
     if opts.image and step is not None and common.rank() == 0:
         probe(model, prompter, log, step)
-    for batch in common.eval_batches(samples, prompter.row, opts):
+    for batch in common.eval_batches(samples, prompter.batch, opts):
         answers: dict[Any, str] = {}
         for pack in batch.prompts:
             answers |= zip([sample.question for sample in pack.samples], answer(model, prompter, pack), strict=True)
@@ -507,7 +498,15 @@ def evaluate(model: Any, prompter: Prompter, samples: list[Sample], log: common.
     return log.evaluation(step, results, skipped) if samples else {}
 
 
-# --------------------------------------------------------------------------------------------------------- training
+# ------------------------------------------------------------------------------------------------------------- training
+
+
+def open_cache(model: Any, prompter: Prompter) -> None:
+    """Name all that `encode_images` depends on, besides the image."""
+    opts, parts = prompter.opts, [*model.vision_tower.parameters(), *model.multi_modal_projector.parameters()]
+    if not opts.train_vision:
+        frozen = [parameter for parameter in parts if not parameter.requires_grad]
+        prompter.cache.open(opts, frozen, model.vision_tower.config.to_dict(), prompter.size, prompter.settings)
 
 
 def train(opts: Options, prompter: Prompter, data: list[Sample], val: list[Sample], log: common.RunLog) -> None:
@@ -529,13 +528,7 @@ def train(opts: Options, prompter: Prompter, data: list[Sample], val: list[Sampl
         common.load_moments(optimizer, state.pop("optimizer"))
         scaler.load_state_dict(state["scaler"])
     gradients = common.flat_gradients(parameters)
-    if not opts.train_vision:
-        frozen = [
-            p
-            for name, p in model.named_parameters()
-            if part_of(name) in ("vision", "projector") and not p.requires_grad
-        ]
-        prompter.cache.open(opts, frozen, model.vision_tower.config.to_dict(), prompter.size, prompter.settings)
+    open_cache(model, prompter)
 
     def save() -> None:
         progress = {"step": step, "optimizer": common.gather_moments(optimizer), "scaler": scaler.state_dict()}
@@ -544,7 +537,7 @@ def train(opts: Options, prompter: Prompter, data: list[Sample], val: list[Sampl
 
     log.start(state["config"], step, steps, len(data))
     stop = common.StopSignal()
-    for batch in common.train_batches(data, prompter.row, opts, opts.batch_size, rows, step, steps):
+    for batch in common.train_batches(data, prompter.batch, opts, rows, range(step, steps)):
         if (val or opts.image) and (step == 0 or common.every(step, opts.eval_every)):
             evaluate(model, prompter, val, log, step)
         model.train()
@@ -587,7 +580,7 @@ def train(opts: Options, prompter: Prompter, data: list[Sample], val: list[Sampl
     common.say(f"trained for {step} steps; use the weights with --init {opts.out}")
 
 
-# --------------------------------------------------------------------------------------------------------------- modes
+# ---------------------------------------------------------------------------------------------------------------- modes
 
 
 def export(opts: Options, prompter: Prompter) -> None:
@@ -613,14 +606,13 @@ def export(opts: Options, prompter: Prompter) -> None:
             renamed[name][rows] = tensors[place].detach().to(renamed[name].dtype)
     changed = {name: value for name, value in chosen.items() if value != config.settings.get(name, False)}
     settings = {"vltune": prompter.settings | chosen, "force_image_size": opts.image_size, "template": opts.template}
-    common.write_release(folder, opts, renamed, **settings if changed else {})
+    common.write_release(opts, renamed, **settings if changed else {})
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     opts = common.parse_options(Options, argv, __doc__)
-    fresh = bool(opts.vision_model or opts.text_model) and "projector" not in map(
-        part_of, common.read_run(opts.init)[0]
-    )
+    joined = bool(opts.vision_model or opts.text_model)
+    fresh = joined and "projector" not in map(part_of, common.read_run(opts.init)[0])  # it has not trained yet
     opts.train_projector |= fresh
     if opts.lr is None:
         opts.lr = 5e-4 if fresh else 4e-5

@@ -34,7 +34,7 @@ from transformers.vision_utils import get_vision_position_ids, get_vision_window
 import common
 from common import Count, Fraction, Pack, Picture, Row, Sample
 
-# ---------------------------------------------------------------------------------------------------------- options
+# -------------------------------------------------------------------------------------------------------------- options
 
 
 @dataclass
@@ -77,7 +77,7 @@ class Options(common.Options):
                 "train_projector", "experts", "gate", "task_names", "quantize")  # fmt: skip
 
 
-# ------------------------------------------------------------------------------------------------------------ model
+# ---------------------------------------------------------------------------------------------------------------- model
 
 
 def load_config(opts: Options) -> Any:
@@ -182,7 +182,7 @@ def load_model(opts: Options) -> tuple[Any, dict[str, nn.Parameter], Any]:
     return model.eval(), tuned, adapter
 
 
-# ------------------------------------------------------------------------------------------------ prompt and labels
+# ---------------------------------------------------------------------------------------------------- prompt and labels
 
 SYSTEM = "You are a helpful assistant."
 GROUNDING = re.compile(r"(<\|(?:object_ref|box|quad)_(?:start|end)\|>)")
@@ -256,8 +256,11 @@ class Prompter:
             row.positions[:, after:] -= rows * columns - max(rows, columns)
         return row.checked(self.opts.max_length)
 
+    def batch(self, samples: list[Sample], training: bool) -> common.Batch:
+        return common.collate(samples, self.row, self.opts, training)
 
-# ------------------------------------------------------------------------------------------------------------- loss
+
+# ----------------------------------------------------------------------------------------------------------------- loss
 
 LOSS_CHUNK = 1024  # supervised tokens whose logits exist at one time
 
@@ -328,7 +331,7 @@ def token_losses(model: Any, prompter: Prompter, pack: Pack) -> Tensor:
     return torch.cat([checkpoint(loss, *chunk, use_reentrant=False) for chunk in chunks])
 
 
-# ------------------------------------------------------------------------------------------------------- evaluation
+# ----------------------------------------------------------------------------------------------------------- evaluation
 
 
 def generate(model: Any, prompter: Prompter, pack: Pack) -> list[list[int]]:
@@ -354,7 +357,7 @@ def answer(model: Any, prompter: Prompter, pack: Pack) -> list[str]:
 def evaluate(model: Any, prompter: Prompter, samples: list[Sample], log: common.RunLog, step: int | None) -> Any:
     opts, results, skipped = prompter.opts, [], []
     model.eval()
-    for batch in common.eval_batches(samples, prompter.row, opts):
+    for batch in common.eval_batches(samples, prompter.batch, opts):
         answers: dict[Any, str] = {}
         for pack in batch.prompts:
             answers |= zip([sample.question for sample in pack.samples], answer(model, prompter, pack), strict=True)
@@ -365,7 +368,16 @@ def evaluate(model: Any, prompter: Prompter, samples: list[Sample], log: common.
     return log.evaluation(step, results, skipped)
 
 
-# --------------------------------------------------------------------------------------------------------- training
+# ------------------------------------------------------------------------------------------------------------- training
+
+
+def open_cache(model: Any, prompter: Prompter) -> None:
+    """Name all that `encode_images` depends on, besides the image."""
+    opts, processor = prompter.opts, prompter.processor
+    if not opts.train_vision:
+        frozen = [parameter for parameter in model.model.visual.parameters() if not parameter.requires_grad]
+        pixels = opts.min_pixels, opts.max_pixels, processor.image_mean, processor.image_std
+        prompter.cache.open(opts, frozen, model.config.vision_config.to_dict(), pixels)
 
 
 def train(opts: Options, prompter: Prompter, data: list[Sample], val: list[Sample], log: common.RunLog) -> None:
@@ -387,10 +399,7 @@ def train(opts: Options, prompter: Prompter, data: list[Sample], val: list[Sampl
         common.load_moments(optimizer, state.pop("optimizer"))
         scaler.load_state_dict(state["scaler"])
     gradients = common.flat_gradients(parameters)
-    if not opts.train_vision:
-        frozen = [parameter for parameter in model.model.visual.parameters() if not parameter.requires_grad]
-        pixels = opts.min_pixels, opts.max_pixels, prompter.processor.image_mean, prompter.processor.image_std
-        prompter.cache.open(opts, frozen, model.config.vision_config.to_dict(), pixels)
+    open_cache(model, prompter)
 
     def save() -> None:
         progress = {"step": step, "optimizer": common.gather_moments(optimizer), "scaler": scaler.state_dict()}
@@ -399,7 +408,7 @@ def train(opts: Options, prompter: Prompter, data: list[Sample], val: list[Sampl
 
     log.start(state["config"], step, steps, len(data))
     stop = common.StopSignal()
-    for batch in common.train_batches(data, prompter.row, opts, opts.batch_size, rows, step, steps):
+    for batch in common.train_batches(data, prompter.batch, opts, rows, range(step, steps)):
         if val and (step == 0 or common.every(step, opts.eval_every)):
             evaluate(model, prompter, val, log, step)
         model.train()
@@ -442,7 +451,7 @@ def train(opts: Options, prompter: Prompter, data: list[Sample], val: list[Sampl
     common.say(f"trained for {step} steps; use the weights with --init {opts.out}")
 
 
-# ----------------------------------------------------------------------------------------------- continual learning
+# --------------------------------------------------------------------------------------------------- continual learning
 
 
 def continual_scores(rows: list[list[dict[str, float]]]) -> dict[str, Any]:
@@ -512,7 +521,7 @@ def record_tasks(out: Path, config: dict[str, Any], names: list[str], rows: list
         torch.save({"rows": rows}, checkpoint_file)
 
 
-# ------------------------------------------------------------------------------------------------------------ modes
+# ---------------------------------------------------------------------------------------------------------------- modes
 
 
 def export(opts: Options) -> None:
@@ -526,7 +535,7 @@ def export(opts: Options) -> None:
     tensors = common.named_weights(model, tied=True)
     for name, tensor in list(tensors.items()):  # the releases keep their older names; a copy may have either
         tensors[name.replace("model.visual.", "visual.").replace("model.language_model.", "model.")] = tensor
-    common.write_release(common.model_folder(opts.model, opts.revision), opts, tensors)
+    common.write_release(opts, tensors)
 
 
 def main(argv: Sequence[str] | None = None) -> None:

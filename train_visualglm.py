@@ -28,7 +28,7 @@ from torch.utils.checkpoint import checkpoint
 import common
 from common import Count, Fraction, Pack, Picture, Row, Sample
 
-# ---------------------------------------------------------------------------------------------------------- options
+# -------------------------------------------------------------------------------------------------------------- options
 
 
 @dataclass
@@ -63,7 +63,7 @@ class Options(common.Options):
     recalled = ("model", "revision", "prompt", "max_length", "tune", "train_vision", "train_projector", "quantize")
 
 
-# --------------------------------------------------------------------------------------------------------------- model
+# ---------------------------------------------------------------------------------------------------------------- model
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, heads: int) -> Tensor:
@@ -118,10 +118,8 @@ class QFormerLayer(Layer):
         super().__init__(config)
         width, self.crosses = config.hidden_size, crosses
         if crosses:
-            key_value = nn.Linear(config.cross_attn_hidden_size, 2 * width)
-            self.cross_attention = Group(
-                query=nn.Linear(width, width), key_value=key_value, dense=nn.Linear(width, width)
-            )
+            query, key_value = nn.Linear(width, width), nn.Linear(config.cross_attn_hidden_size, 2 * width)
+            self.cross_attention = Group(query=query, key_value=key_value, dense=nn.Linear(width, width))
             self.post_cross_attention_layernorm = nn.LayerNorm(width, config.layernorm_epsilon)
 
     def forward(self, x: Tensor, patches: Tensor) -> Tensor:
@@ -146,10 +144,9 @@ class GLMLayer(Layer):
         x = self.input_layernorm(x)  # (tokens, width). The skip path carries the normalised value, times a gain
         q, k, v = self.attention.query_key_value(x).view(len(x), self.heads, 3, -1).permute(2, 1, 0, 3)
         q, k = rotate(q, angles), rotate(k, angles)  # (heads, tokens, size)
-        if past is not None:
-            k, v = past[self] = (
-                [torch.cat(both, 1) for both in zip(past[self], (k, v), strict=True)] if self in past else [k, v]
-            )
+        if past is not None:  # the KV cache: a dict with an entry for each layer
+            keys, values = past.get(self, (k[:, :0], v[:, :0]))
+            k, v = past[self] = torch.cat([keys, k], 1), torch.cat([values, v], 1)
         seen = F.scaled_dot_product_attention(q[None], k[None], v[None], mask)[0].transpose(0, 1).flatten(1)
         x = self.post_attention_layernorm(gain * x + self.attention.dense(seen))
         return gain * x + self.feed_forward(x, "tanh")
@@ -264,7 +261,7 @@ def load_model(opts: Options) -> tuple[Any, dict[str, nn.Parameter], Any]:
     return model.eval(), tuned, adapter
 
 
-# --------------------------------------------------------------------------------------------------- prompt and labels
+# ---------------------------------------------------------------------------------------------------- prompt and labels
 
 
 class Prompter:
@@ -311,6 +308,9 @@ class Prompter:
         row.positions = np.stack([index.clip(max=last), (index - last).clip(min=0)])  # in the prefix; in the answer
         return row.checked(self.opts.max_length)
 
+    def batch(self, samples: list[Sample], training: bool) -> common.Batch:
+        return common.collate(samples, self.row, self.opts, training)
+
 
 def one_per_turn(samples: list[Sample]) -> list[Sample]:
     return [
@@ -321,7 +321,7 @@ def one_per_turn(samples: list[Sample]) -> list[Sample]:
     ]
 
 
-# ---------------------------------------------------------------------------------------------------------------- loss
+# ----------------------------------------------------------------------------------------------------------------- loss
 
 LOSS_CHUNK = 1024  # supervised tokens whose logits exist at one time
 
@@ -365,7 +365,7 @@ def token_losses(model: Any, prompter: Prompter, pack: Pack) -> Tensor:
     return torch.cat([checkpoint(loss, *chunk, use_reentrant=False) for chunk in chunks])
 
 
-# ------------------------------------------------------------------------------------------------------- evaluation
+# ----------------------------------------------------------------------------------------------------------- evaluation
 
 
 def generate(model: Any, prompter: Prompter, pack: Pack) -> list[list[int]]:
@@ -391,7 +391,7 @@ def answer(model: Any, prompter: Prompter, pack: Pack) -> list[str]:
 def evaluate(model: Any, prompter: Prompter, samples: list[Sample], log: common.RunLog, step: int | None) -> Any:
     opts, results, skipped = prompter.opts, [], []
     model.eval()
-    for batch in common.eval_batches(samples, prompter.row, opts):
+    for batch in common.eval_batches(samples, prompter.batch, opts):
         answers: dict[Any, str] = {}
         for pack in batch.prompts:
             answers |= zip([sample.question for sample in pack.samples], answer(model, prompter, pack), strict=True)
@@ -402,7 +402,7 @@ def evaluate(model: Any, prompter: Prompter, samples: list[Sample], log: common.
     return log.evaluation(step, results, skipped)
 
 
-# --------------------------------------------------------------------------------------------------------- training
+# ------------------------------------------------------------------------------------------------------------- training
 
 
 def annealing_schedule(step: int, steps: int, warmup: float) -> float:
@@ -411,6 +411,14 @@ def annealing_schedule(step: int, steps: int, warmup: float) -> float:
     if step < 100 or step <= rising:
         return min(0.05 if step < 100 else 1, step / rising)
     return 0.1 + 0.45 * (1 + math.cos(math.pi * (step - rising) / steps))
+
+
+def open_cache(model: Any, prompter: Prompter) -> None:
+    """Name all that `encode_images` depends on, besides the image."""
+    opts, config = prompter.opts, prompter.config
+    if not opts.train_vision:
+        frozen = [parameter for parameter in model.image_encoder.parameters() if not parameter.requires_grad]
+        prompter.cache.open(opts, frozen, config.eva_config, config.qformer_config)
 
 
 def train(opts: Options, prompter: Prompter, data: list[Sample], val: list[Sample], log: common.RunLog) -> None:
@@ -432,9 +440,7 @@ def train(opts: Options, prompter: Prompter, data: list[Sample], val: list[Sampl
         common.load_moments(optimizer, state.pop("optimizer"))
         scaler.load_state_dict(state["scaler"])
     gradients = common.flat_gradients(parameters)
-    if not opts.train_vision:
-        frozen = [parameter for parameter in model.image_encoder.parameters() if not parameter.requires_grad]
-        prompter.cache.open(opts, frozen, prompter.config.eva_config, prompter.config.qformer_config)
+    open_cache(model, prompter)
 
     def save() -> None:
         progress = {"step": step, "optimizer": common.gather_moments(optimizer), "scaler": scaler.state_dict()}
@@ -443,14 +449,13 @@ def train(opts: Options, prompter: Prompter, data: list[Sample], val: list[Sampl
 
     log.start(state["config"], step, steps, len(data))
     stop = common.StopSignal()
-    for batch in common.train_batches(data, prompter.row, opts, opts.batch_size, rows, step, steps):
+    for batch in common.train_batches(data, prompter.batch, opts, rows, range(step, steps)):
         if val and (step == 0 or common.every(step, opts.eval_every)):
             evaluate(model, prompter, val, log, step)
         model.train()
         common.seed(opts.seed, step, common.rank())
-        share = (annealing_schedule if opts.schedule == "annealing" else common.cosine_schedule)(
-            step, steps, opts.warmup
-        )
+        schedule = annealing_schedule if opts.schedule == "annealing" else common.cosine_schedule
+        share = schedule(step, steps, opts.warmup)
         for group in optimizer.param_groups:
             group["lr"] = group["peak"] * share
 
@@ -487,7 +492,7 @@ def train(opts: Options, prompter: Prompter, data: list[Sample], val: list[Sampl
     common.say(f"trained for {step} steps; use the weights with --init {opts.out}")
 
 
-# --------------------------------------------------------------------------------------------------------------- modes
+# ---------------------------------------------------------------------------------------------------------------- modes
 
 
 def export(opts: Options) -> None:
@@ -495,7 +500,7 @@ def export(opts: Options) -> None:
     common.merge_adapters(model)
     tensors = common.named_weights(model)
     tensors["lm_head.weight"] = tensors["transformer.word_embeddings.weight"]
-    common.write_release(common.model_folder(opts.model, opts.revision), opts, tensors)
+    common.write_release(opts, tensors)
 
 
 def main(argv: Sequence[str] | None = None) -> None:

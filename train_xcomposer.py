@@ -28,7 +28,7 @@ from torch.utils.checkpoint import checkpoint
 import common
 from common import Count, Fraction, Pack, Picture, Row, Sample
 
-# ---------------------------------------------------------------------------------------------------------- options
+# -------------------------------------------------------------------------------------------------------------- options
 
 
 @dataclass
@@ -90,7 +90,7 @@ class Options(common.Options):
         return not self.trains("vision_proj.0.bias")
 
 
-# --------------------------------------------------------------------------------------------------------------- model
+# ---------------------------------------------------------------------------------------------------------------- model
 
 TOWER = "vit.vision_tower.vision_model"
 
@@ -98,10 +98,8 @@ TOWER = "vit.vision_tower.vision_model"
 def partial_lora(linear: Callable[..., Any], inputs: int, outputs: int, config: Any, bias: bool = False) -> nn.Module:
     """A linear layer that carries a low-rank pair for image tokens, which `project` applies."""
     layer = linear(inputs, outputs, bias=bias)
-    layer.Plora_A, layer.Plora_B = (
-        nn.Linear(inputs, config.plora_rank, False),
-        nn.Linear(config.plora_rank, outputs, False),
-    )
+    layer.Plora_A = nn.Linear(inputs, config.plora_rank, bias=False)
+    layer.Plora_B = nn.Linear(config.plora_rank, outputs, bias=False)
     layer.plora_dropout = nn.Dropout(config.plora_dropout)
     return layer
 
@@ -134,10 +132,9 @@ class Attention(nn.Module):
         fused = project(self.wqkv, x, image).view(len(x), self.groups, -1, self.size)  # a group: queries, key, value
         q, k, v = (part.transpose(0, 1) for part in (fused[:, :, :-2].flatten(1, 2), fused[:, :, -2], fused[:, :, -1]))
         q, k = rotate(q, angles), rotate(k, angles)  # (heads, tokens, size)
-        if past is not None:
-            k, v = past[self] = (
-                [torch.cat(both, 1) for both in zip(past[self], (k, v), strict=True)] if self in past else [k, v]
-            )
+        if past is not None:  # the KV cache: a dict with an entry for each layer
+            keys, values = past.get(self, (k[:, :0], v[:, :0]))
+            k, v = past[self] = torch.cat([keys, k], 1), torch.cat([values, v], 1)
         return project(self.wo, attend(q, k, v, mask), image)
 
 
@@ -219,13 +216,10 @@ def load_config(opts: Options, shapes: dict[str, Any] | None = None) -> Any:
     raw = common.read_mapping(folder / "config.json")
     if "xcomposer2" not in str(raw.get("architectures", raw.get("model_type"))).lower():
         common.fail(f"{opts.model} is a {raw.get('model_type')} model, not XComposer2; use the script of its family")
-    config = SimpleNamespace(
-        **{"bias": False, "num_key_value_heads": raw["num_attention_heads"], "rope_theta": 1e4} | raw
-    )
-    opts.image_size, opts.pad_square = (
-        opts.image_size or config.img_size,
-        opts.pad_square or raw.get("pad_square", False),
-    )
+    defaults = {"bias": False, "num_key_value_heads": raw["num_attention_heads"], "rope_theta": 1e4}
+    config = SimpleNamespace(**defaults | raw)
+    opts.image_size = opts.image_size or config.img_size
+    opts.pad_square |= raw.get("pad_square", False)  # an export records it
     if opts.mode != "check" or any(folder.glob("*.bin")):  # a check downloads no weights
         files = common.weight_files(common.model_folder(opts.model, opts.revision, weights=True))
         shapes = {name: tensor.shape for name, tensor in common.read_tensors(*files).items()}
@@ -237,9 +231,8 @@ def load_config(opts: Options, shapes: dict[str, Any] | None = None) -> Any:
         (width, _, patch, _), (positions, _), (inner, _), (config.plora_rank, _) = (shapes[name] for name in names)
         layers = sum(name.startswith(TOWER) and name.endswith("fc1.weight") for name in shapes)
         sizes = {"hidden_size": width, "intermediate_size": inner, "num_hidden_layers": layers, "patch_size": patch}
-        config.tower = transformers.CLIPVisionConfig(
-            **sizes, image_size=math.isqrt(positions) * patch, num_attention_heads=16
-        )
+        sizes |= {"image_size": math.isqrt(positions) * patch, "num_attention_heads": 16}  # as CLIP ViT-L has
+        config.tower = transformers.CLIPVisionConfig(**sizes)
         config.stored_cross, config.plora_dropout = any("vision_crossattn" in n for n in shapes), opts.lora_dropout
     return config
 
@@ -306,7 +299,7 @@ def load_model(opts: Options) -> tuple[Any, dict[str, nn.Parameter], Any]:
     return model.eval(), tuned, adapter
 
 
-# --------------------------------------------------------------------------------------------------- prompt and labels
+# ---------------------------------------------------------------------------------------------------- prompt and labels
 
 START, END = "[UNUSED_TOKEN_146]", "[UNUSED_TOKEN_145]"  # of a turn
 
@@ -325,9 +318,8 @@ class Prompter:
 
     def encode(self, text: str) -> list[int]:
         """A turn's start or end that is typed in the text is encoded in two halves, and so stays text."""
-        return [
-            i for piece in re.split(r"(?<=\[UNUSED_TOKEN_14[56])(?=\])", text) for i in self.tokenizer.encode(piece)
-        ]
+        pieces = re.split(r"(?<=\[UNUSED_TOKEN_14[56])(?=\])", text)
+        return [i for piece in pieces for i in self.tokenizer.encode(piece)]
 
     def decode(self, ids: list[int]) -> str:
         return self.tokenizer.decode([i for i in ids if i < self.tokenizer.vocab_size()])
@@ -367,8 +359,11 @@ class Prompter:
             row.kind = (sample.images, row.ids[:trunk]) if self.opts.share_prefix else object()  # or stay alone
         return row.checked(self.opts.max_length)
 
+    def batch(self, samples: list[Sample], training: bool) -> common.Batch:
+        return common.collate(samples, self.row, self.opts, training)
 
-# ---------------------------------------------------------------------------------------------------------------- loss
+
+# ----------------------------------------------------------------------------------------------------------------- loss
 
 LOSS_CHUNK = 1024  # supervised tokens whose logits exist at one time
 
@@ -411,9 +406,8 @@ def caption_loss(model: Any, prompter: Prompter, rows: list[Row]) -> Tensor:
     images = [image_features(model, prompter, row.pictures)[0, 1:].float().mean(0) for row in rows]  # it skips a patch
     for row, image in zip(rows, images, strict=True):
         ids = prompter.encode(row.sample.caption)
-        pooled = torch.tensor(sorted(ids)[-1:] if opts.caption_pool == "eot" else ids).to(
-            opts.device, non_blocking=True
-        )
+        ids = sorted(ids)[-1:] if opts.caption_pool == "eot" else ids
+        pooled = torch.tensor(ids).to(opts.device, non_blocking=True)
         texts.append(model.model.tok_embeddings(pooled).float().mean(0) if ids else image.detach())
     logits = model.logit_scale * F.normalize(torch.stack(images)) @ F.normalize(torch.stack(texts)).T  # scale not exp()
     targets = torch.arange(len(rows), device=logits.device)
@@ -433,7 +427,7 @@ def token_losses(model: Any, prompter: Prompter, pack: Pack) -> Tensor:
     return torch.cat([checkpoint(loss, *chunk, use_reentrant=False) for chunk in chunks])
 
 
-# ------------------------------------------------------------------------------------------------------- evaluation
+# ----------------------------------------------------------------------------------------------------------- evaluation
 
 
 def generate(model: Any, prompter: Prompter, pack: Pack) -> list[list[int]]:
@@ -458,7 +452,7 @@ def answer(model: Any, prompter: Prompter, pack: Pack) -> list[str]:
 def evaluate(model: Any, prompter: Prompter, samples: list[Sample], log: common.RunLog, step: int | None) -> Any:
     opts, results, skipped, contrasts = prompter.opts, [], [], []
     model.eval()
-    for batch in common.eval_batches(samples, prompter.row, opts):
+    for batch in common.eval_batches(samples, prompter.batch, opts):
         answers: dict[Any, str] = {}
         for pack in batch.prompts:
             answers |= zip([sample.question for sample in pack.samples], answer(model, prompter, pack), strict=True)
@@ -470,12 +464,19 @@ def evaluate(model: Any, prompter: Prompter, samples: list[Sample], log: common.
                 contrasts.append(caption_loss(model, prompter, rows).item())
         skipped += batch.skipped
     contrasts = [value for share in common.gather(contrasts) for value in share]
-    return log.evaluation(
-        step, results, skipped, **{"loss_caption": sum(contrasts) / len(contrasts)} if contrasts else {}
-    )
+    more = {"loss_caption": sum(contrasts) / len(contrasts)} if contrasts else {}
+    return log.evaluation(step, results, skipped, **more)
 
 
-# --------------------------------------------------------------------------------------------------------- training
+# ------------------------------------------------------------------------------------------------------------- training
+
+
+def open_cache(model: Any, prompter: Prompter) -> None:
+    """Name all that `encode_images` depends on, besides the image."""
+    opts = prompter.opts
+    if opts.frozen_tower:
+        frozen = [*model.vit.parameters(), *(model.vision_proj.parameters() if opts.frozen_projector else ())]
+        prompter.cache.open(opts, frozen, opts.image_size, opts.pad_square)
 
 
 def train(opts: Options, prompter: Prompter, data: list[Sample], val: list[Sample], log: common.RunLog) -> None:
@@ -497,9 +498,7 @@ def train(opts: Options, prompter: Prompter, data: list[Sample], val: list[Sampl
         common.load_moments(optimizer, state.pop("optimizer"))
         scaler.load_state_dict(state["scaler"])
     gradients = common.flat_gradients(parameters)
-    if opts.frozen_tower:
-        frozen = [*model.vit.parameters(), *(model.vision_proj.parameters() if opts.frozen_projector else ())]
-        prompter.cache.open(opts, frozen, opts.image_size, opts.pad_square)
+    open_cache(model, prompter)
     if opts.caption_loss and opts.batch_size == 1:
         common.say("warning: the caption loss contrasts the rows of a micro-step, so at --batch-size 1 it is zero")
     if opts.caption_loss and not any(sample.caption for sample in data):
@@ -512,7 +511,7 @@ def train(opts: Options, prompter: Prompter, data: list[Sample], val: list[Sampl
 
     log.start(state["config"], step, steps, len(data))
     stop = common.StopSignal()
-    for batch in common.train_batches(data, prompter.row, opts, opts.batch_size, rows, step, steps):
+    for batch in common.train_batches(data, prompter.batch, opts, rows, range(step, steps)):
         if val and (step == 0 or common.every(step, opts.eval_every)):
             evaluate(model, prompter, val, log, step)
         model.train()
@@ -564,16 +563,16 @@ def train(opts: Options, prompter: Prompter, data: list[Sample], val: list[Sampl
     common.say(f"trained for {step} steps; use the weights with --init {opts.out}")
 
 
-# --------------------------------------------------------------------------------------------------------------- modes
+# ---------------------------------------------------------------------------------------------------------------- modes
 
 
 def export(opts: Options) -> None:
     model = load_model(opts)[0]
     common.merge_adapters(model)
-    tensors, folder = common.named_weights(model), common.model_folder(opts.model, opts.revision)
+    tensors = common.named_weights(model)
     added = [name for name in tensors if "vision_crossattn" in name]
     settings = {"img_size": opts.image_size} | ({"pad_square": True} if opts.pad_square else {})
-    common.write_release(folder, opts, tensors, added, **settings)
+    common.write_release(opts, tensors, added, **settings)
 
 
 def main(argv: Sequence[str] | None = None) -> None:

@@ -90,11 +90,11 @@ def test_every_epoch_has_every_row_once_from_wherever_it_starts(seed):
     samples = [Sample((str(rng.randrange(9)),), ()) for _ in range(50)]
     opts, rows = common.Options(seed=seed, group_size=rng.randint(1, 8)), rng.randint(1, 20)
     per_epoch = -(-50 // rows)
-    order = list(common.step_order(samples, opts, rows, 0, 2 * per_epoch))
+    order = list(common.step_order(samples, opts, rows, range(2 * per_epoch)))
     first, second = sum(order[:per_epoch], []), sum(order[per_epoch:], [])
     assert sorted(first) == sorted(second) == list(range(50)) and first != second
     assert all(len(step) == rows for step in order[: per_epoch - 1])
-    assert list(common.step_order(samples, opts, rows, 3, 2 * per_epoch)) == order[3:]
+    assert list(common.step_order(samples, opts, rows, range(3, 2 * per_epoch))) == order[3:]
 
 
 def test_the_rate_warms_up_and_follows_a_cosine():

@@ -74,11 +74,11 @@ def write_data(folder: Path, images: int) -> Path:
     folder.mkdir(parents=True)
     for index in range(images):
         Image.frombytes("RGB", (28, 28), rng.randbytes(28 * 28 * 3)).resize((448, 448)).save(folder / f"{index}.jpg")
-    texts = [
-        {"question": " ".join(rng.sample(words, 7)), "answer": " ".join(rng.sample(words, 4))}
-        for _ in range(5 * images)
+    rows = [
+        {"image": f"{i // 5}.jpg", "question": " ".join(rng.sample(words, 7)), "answer": " ".join(rng.sample(words, 4))}
+        for i in range(5 * images)
     ]
-    return shapes.write_rows(folder / "rows.jsonl", ({"image": f"{i // 5}.jpg"} | text for i, text in enumerate(texts)))
+    return shapes.write_rows(folder / "rows.jsonl", rows)
 
 
 def padded_loop(script: Any, opts: Any, prompter: Any, data: list[common.Sample], _val: Any, log: Any) -> None:
@@ -92,10 +92,8 @@ def padded_loop(script: Any, opts: Any, prompter: Any, data: list[common.Sample]
             model = transformers.InternVLForConditionalGeneration(config)
         model.model.vision_tower, model.model.multi_modal_projector = parts.vision_tower, parts.multi_modal_projector
         model.model.language_model, model.lm_head = parts.language_model.model, parts.language_model.lm_head
-    model.config.image_token_id, targets = (
-        slot,
-        common.match_layers(model, r"model\.language_model\.", opts.lora_targets),
-    )
+    model.config.image_token_id = slot
+    targets = common.match_layers(model, r"model\.language_model\.", opts.lora_targets)
     adapter = peft.LoraConfig(r=opts.lora_rank, lora_dropout=opts.lora_dropout, target_modules=targets)
     model = peft.get_peft_model(model.to(opts.device), adapter).train()
     optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], opts.lr, fused=True)
@@ -110,7 +108,7 @@ def padded_loop(script: Any, opts: Any, prompter: Any, data: list[common.Sample]
             return inputs | dict(prompter.processor(pixels, return_tensors="pt"), mm_token_type_ids=(ids == -1).int())
         return inputs | {"pixel_values": common.standardise(torch.cat(pixels), common.CLIP_MEAN, common.CLIP_STD)}
 
-    order = common.step_order(data, opts, opts.batch_size, 0, opts.epochs * len(data) // opts.batch_size)
+    order = common.step_order(data, opts, opts.batch_size, range(opts.epochs * len(data) // opts.batch_size))
     for step, batch in enumerate(common.load(data, order, collate, opts), 1):
         with torch.autocast(torch.device(opts.device).type, common.DTYPES[opts.dtype], enabled=opts.dtype != "fp32"):
             loss = model(**{name: tensor.to(opts.device) for name, tensor in batch.items()}, use_cache=False).loss

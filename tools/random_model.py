@@ -34,14 +34,15 @@ def write_bpe(folder: Path, texts: Sequence[str], size: int, special: Sequence[s
     bpe.save_model(str(folder))
     ids = {token: bpe.get_vocab_size() + i for i, token in enumerate(special)}
     added = {i: {"content": token, "special": True, "normalized": False} for token, i in ids.items()}
-    roles = {
-        "eos_token": "<|im_end|>" if "<|im_end|>" in ids else special[0],
-        "pad_token": special[0],
-        "unk_token": None,
-    }
+    end = "<|im_end|>" if "<|im_end|>" in ids else special[0]
+    roles = {"eos_token": end, "pad_token": special[0], "unk_token": None}
     config = {"tokenizer_class": "Qwen2Tokenizer", "added_tokens_decoder": added, **roles}
     common.write_json(folder / "tokenizer_config.json", config)
     return ids
+
+
+def encoder_sizes(width: int, layers: int) -> dict[str, Any]:
+    return {"hidden_size": width, "intermediate_size": 4 * width, "num_attention_heads": 4, "num_hidden_layers": layers}
 
 
 def decoder_sizes(width: int, layers: int) -> dict[str, Any]:
@@ -96,15 +97,8 @@ def internvl(folder: Path, texts: Sequence[str], width: int, layers: int, vocabu
     tags = ["<|endoftext|>", "<|im_start|>", "<|im_end|>", "<img>", "</img>", "<IMG_CONTEXT>"]
     ids = write_bpe(folder, [*texts, *[train_internvl.SYSTEM_2] * 100], vocabulary, tags)
     text: Any = decoder_sizes(width, layers) | {"model_type": "qwen2", "vocab_size": max(ids.values()) + 1} | sizes
-    tower: dict[str, Any] = {
-        "hidden_size": width,
-        "intermediate_size": 4 * width,
-        "num_attention_heads": 4,
-        "num_hidden_layers": layers,
-    }
-    tower |= {"image_size": 56, "patch_size": 14, "layer_norm_eps": 1e-6, "qkv_bias": True} | text.pop(
-        "vision_config", {}
-    )
+    tower: Any = encoder_sizes(width, layers) | {"image_size": 56, "patch_size": 14, "layer_norm_eps": 1e-6}
+    tower |= {"qkv_bias": True} | text.pop("vision_config", {})
     config = {"model_type": "internvl_chat", "template": "Hermes-2", "llm_config": text, "vision_config": tower}
     common.write_json(folder / "config.json", config)
     wide, inner, side = tower["hidden_size"], tower["intermediate_size"], tower["image_size"] // 14
@@ -130,12 +124,11 @@ def blip2(folder: Path, texts: Sequence[str], width: int, layers: int, vocabular
     pieces.train_from_iterator(texts, vocabulary, min_frequency=1, show_progress=False)
     pieces.save_model(str(folder))
     common.write_json(folder / "tokenizer_config.json", {"tokenizer_class": "BertTokenizer"})
-    both = {"hidden_size": width, "intermediate_size": 4 * width, "num_attention_heads": 4, "num_hidden_layers": layers}
+    both = encoder_sizes(width, layers)
+    qformer = both | {key: sizes.pop(key) for key in both if key in sizes}
     config = transformers.Blip2Config(
         vision_config=both | {"image_size": 56, "initializer_range": 0.02} | sizes.pop("vision_config", {}),
-        qformer_config=both
-        | {key: sizes.pop(key) for key in both if key in sizes}
-        | {"vocab_size": pieces.get_vocab_size() + 1, "use_qformer_text_input": True},
+        qformer_config=qformer | {"vocab_size": pieces.get_vocab_size() + 1, "use_qformer_text_input": True},
         **{"num_query_tokens": 4, "image_text_hidden_size": 32} | sizes,
     )
     model = transformers.Blip2ForImageTextRetrieval(config)
@@ -148,44 +141,31 @@ def visualglm(folder: Path, texts: Sequence[str], width: int, layers: int, vocab
     template = ["<img>", "</img>问：", "答："] * 100
     pieces = write_pieces(folder / "ice_text.model", [*texts, *template], vocabulary, pad_id=3, **special)
     shared = {"hidden_size": width, "num_layers": layers, "num_attention_heads": 4, "layernorm_epsilon": 1e-5}
-    tower = (
-        shared | {"image_size": [56, 56], "patch_size": 14, "max_sequence_length": 17} | sizes.pop("vision_config", {})
-    )
-    qformer = shared | sizes.pop("qformer_config", {})
-    crosses = {
-        "is_decoder": [i % 2 == 0 for i in range(qformer["num_layers"])],
-        "cross_attn_hidden_size": tower["hidden_size"],
-    }
+    tower = shared | {"image_size": [56, 56], "patch_size": 14, "max_sequence_length": 17}
+    tower |= sizes.pop("vision_config", {})
+    qformer = shared | {"cross_attn_hidden_size": tower["hidden_size"]} | sizes.pop("qformer_config", {})
+    qformer["is_decoder"] = [i % 2 == 0 for i in range(qformer["num_layers"])]
     config = shared | {"model_type": "chatglm", "vocab_size": pieces.vocab_size(), "image_length": 4, "pad_token_id": 3}
-    config |= {
-        f"{role}_token_id": pieces[name] for role, name in (("gmask", "[gMASK]"), ("bos", "<sop>"), ("eos", "<eop>"))
-    }
-    common.write_json(
-        folder / "config.json", config | {"eva_config": tower, "qformer_config": qformer | crosses} | sizes
-    )
-    tensors = initialised(
-        train_visualglm.VisualGLM(train_visualglm.load_config(train_visualglm.Options(model=str(folder))))
-    )
-    torch.save(
-        tensors | {"lm_head.weight": tensors["transformer.word_embeddings.weight"]}, folder / "pytorch_model.bin"
-    )
+    config |= {"gmask_token_id": pieces["[gMASK]"], "bos_token_id": pieces["<sop>"], "eos_token_id": pieces["<eop>"]}
+    common.write_json(folder / "config.json", config | {"eva_config": tower, "qformer_config": qformer} | sizes)
+    model = train_visualglm.VisualGLM(train_visualglm.load_config(train_visualglm.Options(model=str(folder))))
+    tensors = initialised(model)
+    tensors["lm_head.weight"] = tensors["transformer.word_embeddings.weight"]
+    torch.save(tensors, folder / "pytorch_model.bin")
 
 
 def xcomposer(folder: Path, texts: Sequence[str], width: int, layers: int, vocabulary: int, **sizes: Any) -> None:
     special = {"user_defined_symbols": [train_xcomposer.START, train_xcomposer.END, "\n"], "add_dummy_prefix": False}
     special |= {"normalization_rule_name": "identity", "remove_extra_whitespaces": False}
     pieces = write_pieces(folder / "tokenizer.model", [*texts, *PROMPT_WORDS], vocabulary, **special)
-    tower = {"hidden_size": width, "intermediate_size": 4 * width, "num_hidden_layers": layers, "image_size": 56}
-    clip = transformers.CLIPVisionConfig(
-        **tower | sizes.pop("vision_config", {}) | {"patch_size": 14, "num_attention_heads": 16}
-    )
+    tower = encoder_sizes(width, layers) | {"image_size": 56} | sizes.pop("vision_config", {})
+    clip = transformers.CLIPVisionConfig(**tower | {"patch_size": 14, "num_attention_heads": 16})
     config = decoder_sizes(width, layers) | {"model_type": "internlmxcomposer2", "vocab_size": pieces.vocab_size()}
     config |= {"img_size": clip.image_size, "rms_norm_eps": 1e-5, "rope_theta": 1e6, "bias": False} | sizes
     common.write_json(folder / "config.json", config)
     implied = {"tower": clip, "plora_rank": width // 16, "plora_dropout": 0, "stored_cross": False}
-    torch.save(
-        initialised(train_xcomposer.XComposer(SimpleNamespace(**config, **implied))), folder / "pytorch_model.bin"
-    )
+    model = train_xcomposer.XComposer(SimpleNamespace(**config, **implied))
+    torch.save(initialised(model), folder / "pytorch_model.bin")
 
 
 FAMILIES = {write.__name__: write for write in (qwen2vl, internvl, blip2, visualglm, xcomposer)}
