@@ -50,7 +50,7 @@ def forgetting(out: Path) -> None:
     plain = shapes.write_task(out / "data/plain.jsonl", 600, shapes.QUESTIONS["english"])
     model = random_model.write("qwen2vl", out / "model", [plain, *data["train"]])
     run(train_qwen2vl, "--model", model, "--data", plain, "--out", out / "base", *demo.RECIPES["qwen2vl"].split())
-    recipe = ["--init", out / "base", *LORA.split(), "--epochs", 4, "--continual"]
+    recipe = ["--init", out / "base", *LORA.split(), "--epochs", 12, "--continual"]
     recipe += ["--data", *data["train"], "--val-data", *data["test"]]
     methods = {
         "LoRA": "--tune lora",
