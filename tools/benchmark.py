@@ -9,6 +9,7 @@ environment of its own and run this file with that Python: both sides then have 
 import argparse
 import itertools
 import os
+import statistics
 import subprocess
 import sys
 import time
@@ -39,8 +40,8 @@ def choose_rows(args: argparse.Namespace) -> dict[str, Path]:
     return {name: args.out / f"{name}.jsonl" for name in args.workloads}
 
 
-def measure(command: list[object], out: Path) -> tuple[float, float, float, float]:
-    """Seconds in all, in the first epoch and in each later one, and peak GB: the GPU's if it has one, else resident."""
+def measure(command: list[object], out: Path) -> str:
+    """A table's cells: the tokens of a row, which show that trainers do the same work; seconds; and peak memory."""
     start = time.perf_counter()
     with out.with_suffix(".txt").open("w") as printed:
         process = subprocess.Popen([*map(str, command), "--out", out], stdout=printed, stderr=printed)
@@ -50,7 +51,9 @@ def measure(command: list[object], out: Path) -> tuple[float, float, float, floa
     whole, log = time.perf_counter() - start, common.read_log(out / "log.jsonl")
     seconds, first = [BATCH / line["samples_per_s"] for line in log], len(log) // EPOCHS
     memory = log[-1]["peak_memory_gb"] if torch.cuda.is_available() else usage.ru_maxrss * 1024 / 1e9
-    return whole, sum(seconds[:first]), sum(seconds[first:]) / (EPOCHS - 1), memory
+    tokens = statistics.mean(line["tokens_per_s"] / line["samples_per_s"] for line in log)
+    later = sum(seconds[first:]) / (EPOCHS - 1)
+    return f"{tokens:.0f} | {whole:.1f} | {sum(seconds[:first]):.1f} | {later:.1f} | {memory:.2f}"
 
 
 def main() -> None:
@@ -75,7 +78,8 @@ def main() -> None:
     recipe += ["--dtype", args.dtype, "--lora-targets", *TARGETS.split()]
     peers = {name: python or sys.executable for name, _, python in (peer.partition("=") for peer in args.peer)}
     ours = [sys.executable, HERE.parent / "train_qwen2vl.py", "--log-every", 1, "--lora-dropout", 0]
-    print("| Rows | Trainer | Whole process, s | First epoch, s | Each later epoch, s | Peak GB |\n" + "|---" * 6 + "|")
+    print("| Rows | Trainer | Tokens a row | Whole process, s | First epoch, s | Each later epoch, s | Peak GB |")
+    print("|---" * 7 + "|")
     for name, data in workloads.items():
         trainers = {"vltune": ours} | {
             peer: [python, HERE / "benchmark_peers.py", peer] for peer, python in peers.items()
@@ -84,7 +88,7 @@ def main() -> None:
             trainers |= {f"vltune without {what}": [*ours, *flags.split()] for what, flags in WITHOUT.items()}
         for number, (trainer, command) in enumerate(trainers.items()):
             figures = measure([*command, "--model", model, "--data", data, *recipe], args.out / f"{name}-{number}")
-            print(f"| {name} | {trainer} | " + " | ".join(f"{figure:.1f}" for figure in figures) + " |", flush=True)
+            print(f"| {name} | {trainer} | {figures} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -18,17 +18,25 @@ TEMPLATE = (  # Qwen2-VL's prompt, for a checkpoint that has no template of its 
 
 
 class Clock(transformers.TrainerCallback):
-    def __init__(self, args: argparse.Namespace) -> None:
-        self.path, self.rows, self.last = args.out / "log.jsonl", args.batch_size, 0.0
+    """Times a trainer's steps, and counts their tokens."""
+
+    def __init__(self, trainer: Any, args: argparse.Namespace) -> None:
+        self.path, self.rows, self.tokens, self.last = args.out / "log.jsonl", args.batch_size, 0, 0.0
+        self.step, trainer.training_step = trainer.training_step, self.counted_step
+        trainer.add_callback(self)
+
+    def counted_step(self, model: Any, inputs: dict[str, Any], *more: Any) -> Any:
+        self.tokens = int(inputs["attention_mask"].sum())
+        return self.step(model, inputs, *more)
 
     def on_train_begin(self, *_: Any, **__: Any) -> None:
         self.last = time.perf_counter()
 
     def on_step_end(self, *_: Any, **__: Any) -> None:
         seconds, self.last = time.perf_counter() - self.last, time.perf_counter()
-        line = {"samples_per_s": self.rows / seconds, "peak_memory_gb": torch.cuda.max_memory_allocated() / 1e9}
+        line = {"samples_per_s": self.rows / seconds, "tokens_per_s": self.tokens / seconds}
         with self.path.open("a") as file:
-            file.write(json.dumps(line) + "\n")
+            file.write(json.dumps(line | {"peak_memory_gb": torch.cuda.max_memory_allocated() / 1e9}) + "\n")
 
 
 def trl(args: argparse.Namespace) -> None:
@@ -64,8 +72,8 @@ def trl(args: argparse.Namespace) -> None:
         train_dataset=data,
         processing_class=processor,
         peft_config=peft.LoraConfig(r=args.lora_rank, lora_alpha=2 * args.lora_rank, target_modules=targets),
-        callbacks=[Clock(args)],
     )
+    Clock(trainer, args)
     trainer.train()
     trainer.save_model()
 
@@ -100,8 +108,10 @@ def swift(args: argparse.Namespace) -> None:
         report_to=["none"],
     )
     pipeline = SwiftSft(settings)
+    # Its template has the release's id built in. With any other, the decoder would get one token of each image.
+    pipeline.template.image_token_id = pipeline.model.config.image_token_id
     train = pipeline.train
-    pipeline.train = lambda trainer: (trainer.add_callback(Clock(args)), train(trainer))[1]
+    pipeline.train = lambda trainer: (Clock(trainer, args), train(trainer))[1]
     pipeline.main()
 
 
