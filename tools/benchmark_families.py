@@ -121,7 +121,11 @@ def padded_loop(script: Any, opts: Any, prompter: Any, data: list[common.Sample]
 def measure(family: str, variant: str, flags: list[str], per_epoch: int) -> tuple[float, float, float, int]:
     """Seconds of the first and the second epoch, peak GB up to then, and the operations of an epoch."""
     script: Any = importlib.import_module(f"train_{family}")
-    clock, peak, counter = [0.0], [0.0], FlopCounterMode(display=False)
+    clock, peak, counter, load = list[float](), [0.0], FlopCounterMode(display=False), common.load
+
+    def on_start(*arguments: Any) -> Any:
+        clock.append(time.perf_counter())
+        return load(*arguments)
 
     def on_step(log: common.RunLog, step: int, **_: Any) -> None:
         clock.append(time.perf_counter())
@@ -131,15 +135,14 @@ def measure(family: str, variant: str, flags: list[str], per_epoch: int) -> tupl
         if step == 3 * per_epoch:
             counter.__exit__(None, None, None)
 
-    common.RunLog.step = on_step  # type: ignore[method-assign, assignment]
+    common.load, common.RunLog.step = on_start, on_step  # type: ignore[method-assign, assignment]
     if variant == "padded transformers":
         script.train = partial(padded_loop, script)
     with open(os.devnull, "w") as nowhere, redirect_stdout(nowhere), redirect_stderr(nowhere):
         script.main(flags)
-    first = (clock[per_epoch] - clock[1]) * per_epoch / (per_epoch - 1)  # from the end of the first step, scaled up
     counted = counter.get_flop_counts()["Global"].items()
     operations = sum(count for operator, count in counted if str(operator).endswith((".mm", ".addmm")))
-    return first, clock[2 * per_epoch] - clock[per_epoch], peak[0], operations
+    return clock[per_epoch] - clock[0], clock[2 * per_epoch] - clock[per_epoch], peak[0], operations
 
 
 def matrix_rate() -> float:
@@ -168,7 +171,7 @@ def main() -> None:
     print(f"Utilisation is of {rate / 1e12:.3f} TFLOP/s.\n")
     print("| Script | Variant | Samples/s, first epoch | Later epochs | Utilisation | Peak GB |\n" + "|---" * 6 + "|")
     for family in args.families:
-        shape, operations = sizes(family, real), 0
+        shape, counts = sizes(family, real), dict[str, int]()
         with torch.device("cuda" if real else "cpu"):
             torch.set_default_dtype(torch.bfloat16 if real else torch.float32)
             width, layers = shape.pop("hidden_size"), shape.pop("num_hidden_layers")
@@ -182,11 +185,11 @@ def main() -> None:
             try:
                 with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
                     job = process.submit(measure, family, variant, list(map(str, flags)), 5 * images // batch)
-                    first, later, peak, counted = job.result()
+                    first, later, peak, counts[variant] = job.result()
             except SystemExit as error:  # out of memory, or no bitsandbytes
                 print(f"| {family} | {variant} | {error} |")
                 continue
-            operations = operations if variant == "QLoRA" else counted  # its products are LoRA's, but go uncounted
+            operations = counts.get("LoRA", 0) if variant == "QLoRA" else counts[variant]  # 4-bit ones go uncounted
             speeds = f"{5 * images / first:.1f} | {5 * images / later:.1f}"
             print(f"| {family} | {variant} | {speeds} | {operations / later / rate:.0%} | {peak:.1f} |", flush=True)
         shutil.rmtree(model)
