@@ -147,11 +147,15 @@ def convert_option(name: str, kind: Any, value: Any) -> Any:
     fail(f"{flag(name)} must be {wanted}, not {value!r}")
 
 
+@lru_cache
+def help_remarks(classes: tuple[type, ...]) -> dict[str, str]:
+    source = "".join(map(inspect.getsource, reversed(classes)))
+    return dict(re.findall(r"^    (\w+): .*?  # (.*)$", source, re.MULTILINE))
+
+
 def read_flags(cls: type[Options], argv: Sequence[str] | None, description: str | None) -> dict[str, Any]:
     """The options that the user gave, as flags or in --config."""
-    kinds = {option.name: option.type for option in fields(cls)}
-    source = "".join(inspect.getsource(base) for base in reversed(cls.__mro__[:-1]))
-    remarks = dict(re.findall(r"^    (\w+): .*?  # (.*)$", source, re.MULTILINE))
+    kinds, remarks = {option.name: option.type for option in fields(cls)}, help_remarks(cls.__mro__[:-1])
     parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawTextHelpFormatter)
     parser.error = lambda message: fail(f"{message}; see --help")  # type: ignore[method-assign]
     for name, default in asdict(cls()).items():
@@ -1461,6 +1465,7 @@ def save_run(opts: Options, tuned: dict[str, nn.Parameter], adapter: Any, state:
         file.write(safetensors.torch.save(tensors, {"format": "pt"}))
 
 
+@lru_cache
 def versions() -> dict[str, str]:
     return {name: importlib.metadata.version(name) for name in ("torch", "transformers", "peft", "pillow")}
 

@@ -10,6 +10,7 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
+import preload
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -153,7 +154,7 @@ def assert_matches_reference(script, case, out, *flags, data=None, slot=None, to
 
 # Processes are forked from a server that has the libraries loaded, which saves seconds on each.
 PROCESSES = multiprocessing.get_context("forkserver")
-PROCESSES.set_forkserver_preload(sorted({f"train_{script.family}" for script in SCRIPTS.values()}))
+PROCESSES.set_forkserver_preload([preload.__name__, __name__])
 
 
 def child(script, flags, environment, prepare):
