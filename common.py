@@ -1,115 +1,37 @@
 """The few small utilities that a training loop calls. The plumbing is in vltune/."""
 
 import math
-import random
-import signal
-import sys
 import zlib
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
-from functools import partial
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
 
 try:
     import numpy as np
     import torch
+    import torch.nn.functional as F
     from PIL import Image, ImageOps
     from torch import Tensor, nn
-    from tqdm import tqdm
+    from torch.utils.checkpoint import checkpoint
 
-    from vltune import compat, devices, images, loading, sharding, tower_cache
+    from vltune.data import images
+    from vltune.errors import fail
+    from vltune.model import memory, sharding
+    from vltune.options import Options
+    from vltune.ranks import say
+    from vltune.tree.answers import Answer
 except ModuleNotFoundError as missing:
     raise SystemExit(
         f"error: {missing.name} is not installed. Run `pip install -e .` in vltune's checkout,\n"
         "or install its requirements.txt and copy its folder vltune/ beside this file."
     ) from None
 
-from vltune.base import fail, rank, say, totals, world_size
-from vltune.loading import load
-from vltune.options import DTYPES, Options
-from vltune.packing import Batch
-from vltune.samples import Sample, group_by_image
-
-compat.stand_in_for_version_0_1(sys.modules[__name__])  # it had many more names
-
-# ------------------------------------------------------------------------------------------- set-up
+# ------------------------------------------------------------------------------------- optimisation
 
 
 def seed(*numbers: int) -> None:
     """Each step is seeded from its number, so no random state has to be saved."""
     torch.manual_seed(zlib.crc32(repr(numbers).encode()))
-
-
-def set_up(opts: Options) -> None:
-    """Resolve the options that depend on the machine, and join the other ranks under torchrun."""
-    devices.configure_libraries(opts)
-    opts.device = devices.choose_device(opts)
-    devices.join_ranks(opts)
-    opts.shard = opts.shard and world_size() > 1
-    if opts.workers is None:
-        opts.workers = devices.usual_workers(opts.device)
-
-    if opts.dtype == "auto" and opts.mode != "export":  # an export keeps the stored type
-        if opts.device == "cpu":
-            opts.dtype = "fp32"
-        elif opts.device.startswith("cuda") and torch.cuda.is_bf16_supported(False):
-            opts.dtype = "bf16"
-        else:
-            opts.dtype = "fp16"
-    seed(opts.seed)
-
-
-class StopSignal:
-    """Notes Ctrl-C or SIGTERM, for the loop to save and leave. A second Ctrl-C leaves at once."""
-
-    def __init__(self) -> None:
-        self.number = 0
-        self.saved_step: int | None = None  # set while there is no unsaved work
-        self.before = {n: signal.signal(n, self.note) for n in (signal.SIGINT, signal.SIGTERM)}
-
-    def note(self, number: int, _frame: object) -> None:
-        if self.saved_step is not None:
-            self.leave(self.saved_step, number)
-        if self.number == number == signal.SIGINT and world_size() == 1:
-            raise KeyboardInterrupt
-        self.number = number
-
-    def requested(self) -> bool:
-        return totals(self.number) != [0]
-
-    @contextmanager
-    def at_once(self, step: int) -> Iterator[None]:
-        """Enter this after a save. Within it, a signal ends the program without waiting."""
-        if self.requested():
-            self.release(step)
-        self.saved_step = step
-        try:
-            yield
-        finally:
-            self.saved_step = None
-
-    def release(self, step: int) -> None:
-        """Call this after the last save. It exits if any rank was signalled."""
-        if self.requested():
-            self.leave(step, self.number or signal.SIGTERM)
-        self.restore_handlers()
-
-    def restore_handlers(self) -> None:
-        for number, handler in self.before.items():
-            signal.signal(number, handler)
-
-    def leave(self, step: int, number: int) -> None:
-        self.restore_handlers()
-        say(f"stopped and saved after step {step}; go on with --resume")
-        raise SystemExit(128 + number)
-
-
-# ------------------------------------------------------------------------------------- optimisation
-
-
-def every(step: int, period: int) -> bool:
-    return period > 0 and step % period == 0
 
 
 def cosine_schedule(step: int, steps: int, warmup: float) -> float:
@@ -137,7 +59,8 @@ def parameter_groups(
         is_matrix = parameter.ndim > 1
         group = groups.setdefault((part, is_matrix), {"params": []})
         group["params"].append(getattr(parameter, "share", parameter))  # with --shard, a slice
-        group["peak"] = lr if rates.get(part) is None else rates[part]
+        rate = rates.get(part.removesuffix(" adapter"))
+        group["peak"] = lr if rate is None else rate
         if not is_matrix:
             group["weight_decay"] = 0.0  # norms and biases do not decay
 
@@ -158,71 +81,66 @@ def flat_gradients(parameters: Sequence[nn.Parameter]) -> Tensor:
     return buffer
 
 
-# ------------------------------------------------------------------------------------------ batches
+def clip(gradients: Tensor, parameters: Sequence[Any], limit: float) -> Tensor:
+    """Scale the flat gradients, and any shares', down to a norm of `limit`. Returns their norm."""
+    shares = [parameter for parameter in parameters if sharding.is_share(parameter)]
+    pieces = gradients.split(2**20)  # a single long sum would lose digits
+    norm = nn.utils.get_total_norm(pieces)
+    if shares:
+        norm = torch.hypot(norm, sharding.gradient_norm(shares))
+    if limit:
+        factor = (limit / (norm + 1e-6)).clamp(max=1)
+        for gradient in (gradients, *(share.grad for share in shares)):
+            gradient.mul_(factor)
+    return norm
 
 
-def step_order(
-    samples: Sequence[Sample], opts: Options, rows: int, steps: range
-) -> Iterator[list[int]]:
-    """This rank's samples in each step of so many rows. The steps depend on the seed alone."""
-    groups = group_by_image(samples)
-    per_epoch = math.ceil(len(samples) / rows)
-    for step in steps:
-        epoch, at = divmod(step, per_epoch)
-        if step == steps.start or at == 0:
-            order = shuffled(groups, opts.group_size, random.Random(f"{opts.seed} {epoch}"))
-        in_step = order[at * rows : (at + 1) * rows]
-        yield np.array_split(in_step, world_size())[rank()].tolist()
+# ------------------------------------------------------------------------------------ in the models
 
 
-def shuffled(groups: list[list[int]], size: int, rng: random.Random) -> list[int]:
-    """Up to `size` rows about one image stay together, so that they can share its tokens."""
-    parts = []
-    for group in groups:
-        mixed = rng.sample(group, len(group)) if len(group) > 1 else group
-        parts += [mixed[start : start + size] for start in range(0, len(mixed), size)]
-    rng.shuffle(parts)
-    return [index for part in parts for index in part]
+class Group(nn.Module):
+    """Modules under one name, as a checkpoint nests them."""
+
+    def __init__(self, **modules: nn.Module) -> None:
+        super().__init__()
+        for name, module in modules.items():
+            self.add_module(name, module)
+
+    if TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any: ...
 
 
-def eval_order(samples: Sequence[Sample], opts: Options, shuffle: bool = False) -> list[list[int]]:
-    """This rank's batches. Every sample is in exactly one batch of one rank."""
-    order = [index for group in group_by_image(samples) for index in group]
-    if shuffle:
-        order = random.Random(0).sample(order, len(order))
-    size = opts.eval_batch_size
-    batches = [order[start : start + size] for start in range(0, len(order), size)]
-    return batches[rank() :: world_size()]
+def embed_patches(conv: Any, patches: Tensor) -> Tensor:
+    """A convolution over whole patches is a matrix product, which has much faster kernels."""
+    if not isinstance(conv, nn.Conv3d):  # another trainer's adapter has wrapped it
+        return conv(patches).flatten(1)
+    return F.linear(patches.flatten(1), conv.weight.flatten(1), conv.bias)
 
 
-def train_batches(
-    samples: Sequence[Sample], prepare: Any, opts: Options, rows: int, steps: range
-) -> Iterator[Batch]:
-    """`prepare` of this rank's samples in each step."""
-    order = zip(steps, step_order(samples, opts, rows, steps), strict=False)
-    seeded = (loading.Step(places, opts.seed, step, rank()) for step, places in order)
-    for batch in load(loading.Seeded(samples), seeded, partial(prepare, training=True), opts):
-        yield sharding.even_out(batch, prepare) if opts.shard else batch
+def in_chunks(loss: Callable[[Tensor, Tensor], Tensor], hidden: Tensor, targets: Tensor) -> Tensor:
+    """Many logits are too large to keep, so the backward pass computes each chunk's again."""
+    size = memory.LOSS_CHUNK
+    if len(hidden) <= size:
+        return loss(hidden, targets)
+    chunks = zip(hidden.split(size), targets.split(size), strict=True)
+    return torch.cat([checkpoint(loss, *chunk, use_reentrant=False) for chunk in chunks])
 
 
-def eval_batches(
-    samples: Sequence[Sample], prepare: Any, opts: Options, shuffle: bool = False
-) -> Iterable[Batch]:
-    """`prepare` of each of this rank's batches."""
-    order = eval_order(samples, opts, shuffle)
-    batches = load(samples, order, partial(prepare, training=False), opts)
-    is_watched = rank() == 0 and sys.stderr.isatty()
-    for batch in tqdm(batches, "evaluating", len(order), leave=False, disable=not is_watched):
-        with tower_cache.one_batch():
-            yield batch
-    sharding.wait_for_others()
+def grouped_linear(x: Tensor, weights: Tensor, stops: Tensor) -> Tensor:
+    """Each matrix of a stack on its own rows of x, which follow each other and end at `stops`."""
+    is_aligned = not (weights.shape[1] % 8 or weights.shape[2] % 8)
+    if x.is_cuda and weights.dtype == torch.bfloat16 and is_aligned:
+        return F.grouped_mm(x.to(weights.dtype), weights.mT, offs=stops.int())
+    parts = x.tensor_split(stops[:-1].tolist())
+    return torch.cat([F.linear(part, weight) for part, weight in zip(parts, weights, strict=True)])
 
 
 # ------------------------------------------------------------------------------------------- images
 
 
 def open_image(path: str, blend: bool = True) -> Image.Image:
-    """An upright RGB image, with any transparency on white.
+    """An upright RGB image, with any transparency on white, or on black if that would hide it.
 
     Without `blend` only wholly transparent pixels turn white, and the others keep their colour.
     """
@@ -243,7 +161,12 @@ def open_image(path: str, blend: bool = True) -> Image.Image:
         alpha = image.getchannel("A")
         if not blend:
             alpha = alpha.point(lambda value: 255 if value else 0)
-        image = Image.composite(image, Image.new("RGBA", image.size, "white"), alpha)
+        on_white = Image.composite(image, Image.new("RGBA", image.size, "white"), alpha)
+        if on_white.convert("L").getextrema()[0] == 255 and alpha.getbbox():  # a white icon
+            return Image.composite(image, Image.new("RGBA", image.size, "black"), alpha).convert(
+                "RGB"
+            )
+        image = on_white
     return image if image.mode == "RGB" else image.convert("RGB")
 
 
@@ -251,6 +174,21 @@ def resize(image: Image.Image, width: int, height: int) -> Tensor:
     """Bicubic, to (3, height, width) bytes, which reach the device four times as fast as floats."""
     resized = image.resize((width, height), Image.Resampling.BICUBIC)
     return torch.from_numpy(np.array(resized)).permute(2, 0, 1)
+
+
+def fitted_size(width: int, height: int, side: int, least: Any, most: Any) -> tuple[int, int]:
+    """The Qwens' size for an image: whole tokens of `side` pixels, within limits on its area."""
+    thinnest = math.ceil(max(width, height) / 200)  # the authors refuse thinner; we stretch
+    width, height = max(width, thinnest), max(height, thinnest)
+
+    columns, rows = round(width / side), round(height / side)
+    if columns * rows * side**2 > most:
+        shrink = math.sqrt(height * width / most)
+        columns, rows = (max(1, math.floor(own / shrink / side)) for own in (width, height))
+    elif columns * rows * side**2 < least:
+        growth = math.sqrt(least / (height * width))
+        columns, rows = (math.ceil(own * growth / side) for own in (width, height))
+    return columns * side, rows * side
 
 
 def standardise(pixels: Tensor, mean: Sequence[float], std: Sequence[float]) -> Tensor:
@@ -262,36 +200,27 @@ def standardise(pixels: Tensor, mean: Sequence[float], std: Sequence[float]) -> 
 # --------------------------------------------------------------------------------------- generation
 
 
-def pick_tokens(logits: Tensor, opts: Options) -> Tensor:
-    """The next token of each row of (rows, vocabulary) logits."""
+def pick_tokens(logits: Tensor, answers: Sequence[Answer], opts: Options) -> Tensor:
+    """The next token of each answer, from (answers, vocabulary) logits."""
     if opts.temperature < 1e-6:
         return logits.argmax(-1)
-    logits = logits.float() / opts.temperature
-    if opts.top_k:
-        lowest = logits.topk(min(opts.top_k, logits.shape[-1])).values[:, -1:]
-        logits = logits.masked_fill(logits < lowest, -math.inf)
-    chances = logits.softmax(-1)
+    chances = (logits.float() / opts.temperature).softmax(-1)
 
-    # Top-p needs the tokens in order, but only until they add up to p, which takes few.
-    if opts.top_p < 1:
-        vocabulary = chances.shape[-1]
+    # Top-k and top-p need the tokens in order, but only the first ones, which as a rule are few.
+    vocabulary = chances.shape[-1]
+    tokens = None
+    if opts.top_k:
+        chances, tokens = chances.topk(min(opts.top_k, vocabulary))
+        chances = chances / chances.sum(-1, keepdim=True)
+    elif opts.top_p < 1:
         top = chances.topk(min(256, vocabulary))
-        if top.values.sum(-1).min() <= opts.top_p:
-            top = chances.topk(vocabulary)
-        kept = top.values * (top.values.cumsum(-1) - top.values <= opts.top_p)
-        return top.indices.gather(-1, kept.multinomial(1))[:, 0]
+        chances, tokens = top if top.values.sum(-1).min() > opts.top_p else chances.topk(vocabulary)
+    if opts.top_p < 1:
+        chances = chances * (chances.cumsum(-1) - chances <= opts.top_p)
 
     # One random number a row, and the token at which the running sum passes it.
     sums = chances.cumsum(-1)
-    draws = (1 - torch.rand_like(sums[:, :1])) * sums[:, -1:]
-    return torch.searchsorted(sums, draws)[:, 0].clamp(max=sums.shape[-1] - 1)
-
-
-@contextmanager
-def inference(opts: Options) -> Iterator[None]:
-    """Evaluation's precision. It runs uncompiled, or a KV cache would compile every layer anew."""
-    kind = torch.device(opts.device).type
-    autocast = torch.autocast(kind, DTYPES[opts.dtype], enabled=opts.dtype != "fp32")
-    uncompiled = torch.compiler.set_stance("force_eager") if opts.compile else nullcontext()
-    with torch.no_grad(), autocast, uncompiled:
-        yield
+    draws = torch.tensor([[1 - answer.draw()] for answer in answers])
+    draws = draws.to(sums.device, non_blocking=True) * sums[:, -1:]
+    places = torch.searchsorted(sums, draws).clamp(max=sums.shape[-1] - 1)
+    return (places if tokens is None else tokens.gather(-1, places))[:, 0]

@@ -1,6 +1,6 @@
 """Pre-train BLIP-2. Stage 1 aligns its Q-Former with captions, and stage 2 feeds a language model.
 
-python train_blip2.py --data captions.csv --val-fraction 0.05 --best i2t_r1
+python train_blip2.py --data captions.csv --best i2t_r1
 torchrun --nproc-per-node 8 train_blip2.py --data captions.csv --init blip2_pretrained.pth
 python train_blip2.py --data captions.csv --vision-model facebook/dinov2-small --qformer-layers 4
 python train_blip2.py --stage 2 --init runs/blip2 --text-model google/flan-t5-small \\
@@ -16,13 +16,17 @@ python train_blip2.py --mode export --init runs/blip2 --out merged
 # Read `Blip2` and `qformer`, which they share, and then the sections "stage 1" or "stage 2".
 # The rest of the section "model" only finds each part's weights, and can wait.
 
-import common  # first, as it says what to install if something is missing
+# common comes first, as it says what to install if something is missing.
+if not __package__:
+    import common
+else:  # as vltune.train_blip2, in a program that may have a `common` of its own
+    import vltune.common as common  # type: ignore[no-redef]
 
 import inspect
 import math
 import random
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -36,16 +40,25 @@ import transformers
 from PIL import Image
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
-from torch.utils.checkpoint import checkpoint
 from transformers.models.blip_2.modeling_blip_2 import Blip2TextEmbeddings
 
-from vltune import adapters, asking, base, checking, checkpoints, dataset, exporting, generation
-from vltune import memory, options, packing, predicting, pretrained, runs, scoring, sharding
-from vltune import tower_cache, vocabulary, weights
+from vltune import cli, files, options, ranks
+from vltune.data import loader
+from vltune.data.samples import Sample, question
+from vltune.errors import BadRow, fail
+from vltune.model import adapters, any_model, devices, feature_cache, memory, processors
+from vltune.model import prompting, quantizing, release, tuning, vocabulary
+from vltune.model.tuning import Learnt, Tuned
+from vltune.modes import cards, evaluating, exporting, merging
+from vltune.modes.asking import Asker
 from vltune.options import DTYPES, Amount, Count, Fraction, Whole
-from vltune.packing import IGNORE, Picture, Row
-from vltune.runlog import RunLog
-from vltune.samples import Sample, question
+from vltune.ranks import say
+from vltune.run import recalling, weights
+from vltune.run.protocol import Run
+from vltune.scores import scoring
+from vltune.tree import answers, packing
+from vltune.tree.answers import Answer, Reply
+from vltune.tree.packing import IGNORE, Picture, Row
 
 # ------------------------------------------------------------------------------------------ options
 
@@ -69,13 +82,16 @@ class Options(options.Options):
     prompt: list[str] = field(default_factory=list)
     image_size: Count | None = None  # by default the tower's; for a --vision-model, up to 224
     augment: bool = False  # the authors' random crop and flip, in place of the cache
-    max_length: Count | None = None  # text tokens; captions are cut at 32, chats skipped over 512
+    # of text; it cuts captions, which by default train whole, and skips chats, by default over 512
+    max_length: Count | None = None
+    caption_length: Count | None = None  # cut only the captions; LAVIS does at 32
     rerank: Whole = 0  # in retrieval, reorder this many best matches with the matching head
 
     tune: Literal["frozen", "lora", "full"] = "frozen"  # how the language model of stage 2 trains
     train_vision: bool = False  # unfreeze the tower
     train_projector: bool = True  # train the Q-Former, and all else between tower and language
     dropout: Fraction | None = None  # in Q-Former and language model; by default as released
+    lora_vision: bool = False  # put adapters on the tower too
     lora_rank: Count = 16  # width of the adapters
     lora_alpha: Amount | None = None  # adapters are scaled by alpha / rank; by default 2 x rank
     lora_dropout: Fraction = 0.05  # on the adapters' input
@@ -89,7 +105,6 @@ class Options(options.Options):
     lr: Amount = 2e-5  # peak rate
     vision_lr: Amount | None = None  # by default --lr
     projector_lr: Amount | None = None  # by default --lr
-    schedule: Literal["cosine"] = "cosine"  # the rate after the warm-up
     warmup: Fraction = 0.1  # share of the steps
     weight_decay: Amount = 1e-4  # on matrices only
     grad_clip: Amount = 1.0  # largest gradient norm; 0 for no limit
@@ -99,56 +114,66 @@ class Options(options.Options):
     max_new_tokens: Whole = 30  # longest generated answer; 0 generates none
 
     family = "blip2"
-    reads = ()  # what a row may hold besides images and text
+    only_in = {"train": "augment", "train eval": "rerank"}
 
-    # An export stores the `exported` options as its defaults. --init brings the `recalled` ones.
-    exported = ("prompt", "image_size", "max_length")
+    # An export keeps the `exported` options as its defaults. --init also brings the `recalled`.
+    exported = ("prompt", "image_size", "max_length", "caption_length")
     trained = ("quantize", "tune", "train_vision")
     parts = ("vision_model", "text_model", "bert_model", "queries", "qformer_layers")
-    recalled = (*exported, *trained, *parts, "stage", "model", "revision")
+    recalled = (*trained, *parts, "stage", "model", "revision")
 
     @property
-    def own_scores(self) -> tuple[str, ...]:
+    def own_scores(self) -> tuple[str, ...]:  # type: ignore[override]
         """What --best can take besides the metrics of all scripts."""
         return RECALLS if self.stage == 1 else ()
 
+    @property
+    def longest_caption(self) -> int | None:
+        """In tokens. Captions train whole unless one of two options says otherwise."""
+        return self.caption_length or self.max_length
+
+    def settle_on(self, rows: Sequence[Sample]) -> None:
+        if self.stage == 1 and rows:  # it only writes captions, whatever its rows ask
+            self.labels, self.prompt_needed = [], False
+            self.prompt = self.prompt if "prompt" in self.given else []
+
     def __post_init__(self) -> None:
         if self.shard:
-            base.fail(
+            fail(
                 "BLIP-2 has no --shard, as what it mostly trains is the small Q-Former; "
                 "for a large language model, use --quantize 4bit"
             )
 
     def settle(self) -> None:
-        """Fill in the defaults that depend on the checkpoint or GPU. `settled` calls this once."""
+        """Fill in the defaults that depend on the checkpoint."""
         if self.system and "system" in self.given:
-            base.fail("BLIP-2 has no system turn, so it takes no --system; use the question itself")
+            fail("BLIP-2 has no system turn, so it takes no --system; use the question itself")
         if not self.vision_model:  # a new language model goes on the release of stage 1
             self.model = self.model or RELEASES[2 if self.stage == 2 and not self.text_model else 1]
-            runs.recall_export(self)
+            recalling.recall_export(self)
 
         config = release_config(self)
         has_language_model = not config.qformer_config.use_qformer_text_input
         if self.stage is None:
             self.stage = 2 if has_language_model else 1
-        if self.stage == 1 and self.text_model:
+        if self.stage == 1 and self.text_model:  # there, the text model is the Q-Former's BERT
             self.bert_model, self.text_model = self.text_model, None
         if self.vision_model and not self.bert_model:
             self.bert_model = BERT
 
         if (self.queries or self.qformer_layers) and not self.bert_model:
             cure = "add --bert-model, or --vision-model"
-            base.fail(f"--queries and --qformer-layers shape a fresh Q-Former; {cure}")
+            fail(f"--queries and --qformer-layers shape a fresh Q-Former; {cure}")
         if self.stage == 1 and has_language_model and not self.bert_model:
             cure = f"use --stage 2, or --model {RELEASES[1]}"
-            base.fail(f"{self.model} has no text branch for stage 1; {cure}")
+            fail(f"{self.model} has no text branch for stage 1; {cure}")
         if self.stage == 2 and not has_language_model and not self.text_model:
             cure = "add --text-model, such as google/flan-t5-small"
-            base.fail(f"stage 2 needs a language model; {cure}")
-        if self.stage == 1 and self.mode == "train" and self.batch_size * base.world_size() < 2:
-            base.fail(
-                "stage 1 contrasts the rows of a micro-step; raise --batch-size to at least 2"
-            )
+            fail(f"stage 2 needs a language model; {cure}")
+        if self.stage == 1 and self.labels:
+            fail("stage 1 takes no --labels; --mode ask ranks the texts of --prompt")
+        if self.stage == 1 and self.mode == "train" and self.batch_size * ranks.world_size() < 2:
+            fail("stage 1 contrasts the rows of a micro-step; raise --batch-size to at least 2")
 
         tower = config.vision_config
         if self.image_size is None and self.vision_model:
@@ -156,8 +181,7 @@ class Options(options.Options):
         elif self.image_size is None:
             self.image_size = getattr(config, "image_size", tower.image_size)  # an export has one
         if self.image_size < tower.patch_size:
-            base.fail(f"--image-size must be at least {tower.patch_size}, one patch of the tower")
-        memory.fit(self, sizes)
+            fail(f"--image-size must be at least {tower.patch_size}, one patch of the tower")
 
 
 # -------------------------------------------------------------------------------------------- model
@@ -180,6 +204,8 @@ RENAMES = {  # from LAVIS's file, from BERT's and from transformers' layout, to 
 SPARE = r"^cls\.|position_ids$|^visual_encoder\."  # tied copies, a buffer, and LAVIS's tower
 LAST_NORM = "vision_model.post_layernorm"  # of BLIP-2's own tower. It trains, as ln_vision
 
+DECODER = r"language_model\.\w+\."  # all of it but the head
+UNQUANTISED = ["lm_head", r".*\.wo"]  # any_model.keep_t5_finite says why T5's wo is
 NOT_IN_TRANSFORMERS = r"^(caption_|temp)"  # what stage 1 trains and the stock class lacks
 HEAD_FILE = "caption_head.pt"  # where an export keeps those
 STAGE_1_ONLY = (
@@ -226,31 +252,31 @@ def release_config(opts: Options) -> Any:
     """The config of --model, or one around --vision-model. `pixels` has their mean and std."""
     if opts.vision_model:
         config = transformers.Blip2Config(qformer_config={"use_qformer_text_input": True})
-        config.vision_config, config.pixels = pretrained.tower_config(opts.vision_model)
+        config.vision_config, config.pixels = any_model.tower_config(opts.vision_model)
         return config
 
-    folder = pretrained.model_folder(opts.model, opts.revision)
-    settings = base.read_mapping(folder / "config.json")
+    folder = release.model_folder(opts.model, opts.revision)
+    settings = files.read_mapping(folder / "config.json")
     kind = settings.pop("model_type", None)
     if kind not in ("blip-2", "vltune-blip-2"):
-        base.fail(f"{opts.model} is a {kind} model, not BLIP-2; use the script of its family")
+        fail(f"{opts.model} is a {kind} model, not BLIP-2; use the script of its family")
     tower = settings.pop("tower", None)  # in an export with another tower than BLIP-2's own
     config = transformers.Blip2Config(**settings)
     if tower:
         config.vision_config = transformers.AutoConfig.for_model(**tower)
 
-    processor = pretrained.processor_settings(folder)
+    processor = release.processor_settings(folder)
     config.pixels = {
-        "mean": processor.get("image_mean", list(pretrained.CLIP_MEAN)),
-        "std": processor.get("image_std", list(pretrained.CLIP_STD)),
+        "mean": processor.get("image_mean", list(release.CLIP_MEAN)),
+        "std": processor.get("image_std", list(release.CLIP_STD)),
     }
     return config
 
 
 def new_qformer_config(name: str, layers: int | None) -> Any:
-    bert = pretrained.part_config(name)
+    bert = release.part_config(name)
     if bert.model_type != "bert" or (layers or 0) > bert.num_hidden_layers:
-        base.fail(f"a Q-Former starts from a BERT of at least --qformer-layers layers, not {name}")
+        fail(f"a Q-Former starts from a BERT of at least --qformer-layers layers, not {name}")
     return transformers.Blip2QFormerConfig(
         hidden_size=bert.hidden_size,
         intermediate_size=bert.intermediate_size,
@@ -263,13 +289,13 @@ def new_qformer_config(name: str, layers: int | None) -> Any:
 
 def load_config(opts: Options) -> Any:
     """The release's config, with any part replaced that the options name."""
-    config = release_config(opts.settled())
+    config = release_config(opts)
     if opts.bert_model:
         config.qformer_config = new_qformer_config(opts.bert_model, opts.qformer_layers)
         config.num_query_tokens = opts.queries or 32
     if opts.text_model:
-        config.text_config = pretrained.part_config(opts.text_model)
-        require_language_model(config.text_config, opts.text_model)
+        config.text_config = release.part_config(opts.text_model)
+        any_model.require_language_model(config.text_config, opts.text_model)
     config.qformer_config.encoder_hidden_size = config.vision_config.hidden_size
     config.qformer_config.use_qformer_text_input = opts.stage == 1
     config.use_decoder_only_language_model = not config.text_config.is_encoder_decoder
@@ -288,7 +314,7 @@ def has_own_tower(config: Any) -> bool:
 def part_of(name: str) -> str:
     """The part of the model that a weight belongs to. Each part trains or not, at its own rate."""
     if name.startswith("vision_model."):
-        return "vision"
+        return "vision adapter" if ".lora_" in name else "vision"
     if ".lora_" in name:
         return "adapter"
     return "language" if name.startswith("language_model.") else "projector"
@@ -310,8 +336,8 @@ def without(pattern: str, tensors: dict[str, Any]) -> dict[str, Tensor]:
 
 def from_bert(name: str, own: dict[str, Tensor]) -> dict[str, Tensor]:
     """BERT's tensors for those of ours that it has."""
-    files = pretrained.weight_files(pretrained.model_folder(name, weights=True))
-    bert = renamed(pretrained.read_tensors(*files))
+    files = release.weight_files(release.model_folder(name, weights=True))
+    bert = renamed(release.read_tensors(*files))
     taken = {}
     for key, fresh in own.items():
         source = bert.get(key.replace("_query.", "."))  # queries start with the text's feed-forward
@@ -328,7 +354,7 @@ def missing_head(own: dict[str, Tensor]) -> dict[str, Tensor]:
             head |= from_bert(BERT, head)
             start = f"from {BERT}"
     cure = "--init blip2_pretrained.pth has LAVIS's"
-    base.say(f"this checkpoint has no caption head, so it starts {start}; {cure}")
+    say(f"this checkpoint has no caption head, so it starts {start}; {cure}")
     return head
 
 
@@ -337,7 +363,7 @@ def take_part(name: str | None, prefix: str, stored: dict[str, Tensor]) -> dict[
     keys = [key for key in stored if key.startswith(prefix)]
     tensors = {key.removeprefix(prefix): stored.pop(key) for key in keys}
     if name:
-        return {"folder": pretrained.model_folder(name, weights=True)}
+        return {"folder": release.model_folder(name, weights=True)}
     return {"folder": None, "state_dict": tensors}
 
 
@@ -352,9 +378,9 @@ def build(
     fresh = model.state_dict()
     stored = {}
     if not opts.vision_model:
-        folder = pretrained.model_folder(opts.model, opts.revision, weights=True)
-        files = [*pretrained.weight_files(folder), *folder.glob(HEAD_FILE)]
-        stored = pretrained.read_tensors(*files)
+        folder = release.model_folder(opts.model, opts.revision, weights=True)
+        files = [*release.weight_files(folder), *folder.glob(HEAD_FILE)]
+        stored = release.read_tensors(*files)
         stored = {current_name(config, name): tensor for name, tensor in stored.items()}
     tower = take_part(opts.vision_model, "vision_model.", stored)
     text = take_part(opts.text_model, "language_model.", stored)
@@ -369,25 +395,23 @@ def build(
         stored = without(STAGE_1_ONLY, stored)
     if opts.text_model:
         stored |= only("^language_projection", fresh)
-    pretrained.load_strictly(model.to(opts.device), stored, opts.model)
+    release.load_strictly(model.to(opts.device), stored, opts.model)
 
     # The tower. BLIP-2's own gives up its last norm, so that all which is left can be cached.
     if has_own_tower(config):
         tower["state_dict"] |= model.ln_vision.state_dict(prefix="post_layernorm.")
-    model.vision_model = pretrained.load_tower(
-        config.vision_config, opts=opts, dtype=dtype, **tower
-    )
+    model.vision_model = any_model.load_tower(config.vision_config, opts=opts, dtype=dtype, **tower)
     if has_own_tower(config):
         model.vision_model.post_layernorm = nn.Identity()
 
     if opts.stage == 2:
-        text |= {"config": config.text_config, "keep": ["lm_head", r".*\.wo"]}  # see keep_t5_finite
-        loader = language_class(config.text_config)
-        language = pretrained.load_pretrained(
+        text |= {"config": config.text_config, "keep": UNQUANTISED}
+        loader = any_model.language_class(config.text_config)
+        language = any_model.load_pretrained(
             loader, opts=opts, dtype=dtype, quantize=quantize, **text
         )
         model.language_model = language
-        model.has_plain_head = has_plain_head(language)
+        model.has_plain_head = any_model.has_plain_head(language)
     return model
 
 
@@ -414,13 +438,12 @@ def sizes(opts: Options) -> memory.Sizes:
     tower, queries = config.vision_config, config.num_query_tokens
     with torch.device("meta"):
         model = Blip2(config, opts.stage)
-        model.vision_model = pretrained.tower_class(tower)(tower)
+        model.vision_model = any_model.tower_class(tower)(tower)
         if opts.stage == 2:
-            model.language_model = language_class(config.text_config)(config.text_config)
+            model.language_model = any_model.language_class(config.text_config)(config.text_config)
 
-    # Without --max-length, the length of stage 2's rows is unknown.
-    guess = CAPTION_LENGTH if opts.stage == 1 else 2 * CAPTION_LENGTH
-    tokens = queries + (opts.max_length or guess)
+    # Without --max-length, the length of the rows is a guess.
+    tokens = queries + (opts.longest_caption or 64)
     patches = 1 + (opts.image_size // tower.patch_size) ** 2
     found = memory.Sizes.of(model, part_of, queries, patches / tokens)
     found.is_padded = True
@@ -434,59 +457,71 @@ def sizes(opts: Options) -> memory.Sizes:
     return found
 
 
-def load_model(opts: Options) -> tuple[Any, dict[str, nn.Parameter], Any]:
-    """The model; its weights that train or have trained, in fp32; and its adapter's config."""
-    config = load_config(opts)
-    rename = partial(current_name, config)
-    learnt, adapter = weights.read_run(opts.init, rename, lora_dropout=opts.lora_dropout)
-    is_from_lavis = "model" in learnt  # its blip2_pretrained.pth
-    if is_from_lavis:
-        learnt = renamed(learnt["model"])
+def read_trained(opts: Options, config: Any) -> tuple[Learnt, bool]:
+    """What --init brings for this stage, and whether that is LAVIS's blip2_pretrained.pth."""
+    learnt = weights.read_run(opts, partial(current_name, config))
+    is_from_lavis = "model" in learnt.tensors
+    tensors = renamed(learnt.tensors["model"]) if is_from_lavis else learnt.tensors
     if opts.stage == 2:
-        learnt = without(STAGE_1_ONLY, learnt)
+        tensors = without(STAGE_1_ONLY, tensors)
+    return learnt._replace(tensors=tensors), is_from_lavis
+
+
+def load_model(opts: Options) -> tuple[Any, Tuned]:
+    """The model, and what a run has to save of it."""
+    config = load_config(opts)
+    learnt, is_from_lavis = read_trained(opts, config)
     is_training = opts.mode == "train"
 
     # The release, with tower and language model in half precision or fewer bits.
-    dtype, quantize = pretrained.storage(opts)
-    model = build(config, opts, dtype, quantize, learnt)
+    dtype, quantize = release.storage(opts)
+    model = build(config, opts, dtype, quantize, learnt.tensors)
     if is_from_lavis:
         needed = without("^(vision_model|language)", dict(model.named_parameters()))
-        pretrained.require_match(opts.init, needed.keys() - learnt.keys(), [], [])
+        release.require_match(opts.init, needed.keys() - learnt.tensors.keys(), [], [])
 
     # LoRA: the adapter that --init brings, or a new one.
-    if is_training and opts.tune == "lora" and opts.stage == 2 and not adapter:
+    adapter = learnt.adapter
+    targets = []
+    if opts.tune == "lora" and opts.stage == 2:
+        targets.append(adapters.match_layers(model, DECODER, opts.lora_targets or []))
+    if opts.lora_vision:
+        targets.append(adapters.match_layers(model, any_model.tower_blocks("vision_model"), []))
+    if is_training and targets and not adapter:
         adapter = peft.LoraConfig(
             r=opts.lora_rank,
             lora_alpha=2 * opts.lora_rank if opts.lora_alpha is None else opts.lora_alpha,
             lora_dropout=opts.lora_dropout,
-            target_modules=adapters.match_layers(model, DECODER, opts.lora_targets),
+            target_modules="|".join(targets),
         )
     if opts.stage == 2:
-        untie_head(model, learnt, opts.init)
+        any_model.untie_head(model, learnt)
     if adapter:
         adapters.inject(adapter, model, opts)
     if opts.stage == 2 and opts.dtype == "fp16":
-        keep_t5_finite(model.language_model)
+        any_model.keep_t5_finite(model.language_model)
 
     # What trains.
     trains = {
         "vision": opts.train_vision,
+        "vision adapter": not opts.frozen_tower,
         "projector": opts.train_projector,
         "language": opts.tune == "full",
         "adapter": opts.tune == "lora",
     }
     for name, parameter in model.named_parameters():
         parameter.requires_grad_(is_training and trains[part_of(name)])
+    any_model.freeze_unused(model.vision_model)
 
     for part in model.children():
         if opts.grad_checkpointing and getattr(part, "supports_gradient_checkpointing", False):
-            pretrained.checkpoint_layers(part)
+            any_model.checkpoint_layers(part)
     for name, module in model.named_modules():
         is_layer = isinstance(module, transformers.GradientCheckpointingLayer)
-        if opts.compile and is_layer and part_of(name) != "vision":
+        if opts.compile and is_training and is_layer and part_of(name) != "vision":
             module.compile(dynamic=True)
-    tuned = weights.restore(model, learnt, opts.init)
-    return model.eval(), tuned, adapter
+    tuned = tuning.restore(model, learnt)
+    return model.eval(), Tuned(tuned, adapter, part_of, partial(peft_name, opts, config))
 
 
 # ------------------------------------------------------------------------------- images and batches
@@ -497,19 +532,18 @@ AUGMENTATIONS: list[Callable[[Image.Image], Image.Image]] = []
 # Typed by a user, these stay text, as do the tokenizer's start, end and padding tokens.
 # Other added tokens stay whole.
 CONTROL = r"<image>|<extra_id_\d+>|<\|(im_\w+|endoftext)\|>"
-CAPTION_LENGTH = 32  # tokens, unless --max-length says otherwise
 
 
 def clean(caption: str, whole: re.Pattern[str] | None = None) -> str:
     """What LAVIS does to every caption. Added tokens, which `whole` finds, stay as they are."""
     pieces = whole.split(caption) if whole else [caption]
     pieces[::2] = [re.sub(r'[.!"()*#:;~]', " ", piece.lower()) for piece in pieces[::2]]
-    return " ".join("".join(pieces).split()[:50])
+    return " ".join("".join(pieces).split())
 
 
 def require_words(prompter: "Prompter", caption: str) -> None:
     if caption.strip() and not clean(caption, prompter.whole):
-        raise base.BadRow("empty answer, once punctuation is removed")
+        raise BadRow("empty answer, once punctuation is removed")
 
 
 def crop_and_flip(image: Image.Image) -> Image.Image:
@@ -552,18 +586,18 @@ def pad(rows: Sequence[list[int]], value: int = 0, side: str = "right") -> tuple
     return stack(ids, padding_value=value), stack(keep, padding_value=False)
 
 
-class Prompter:
+class Prompter(prompting.Prompter):
     """Turns samples into rows, in the loading processes, and tokens back into text."""
 
-    def __init__(self, opts: Options, config: Any) -> None:
-        self.opts = opts.settled()
+    def __init__(self, opts: Options) -> None:
+        super().__init__(opts)
+        config = load_config(opts)
         self.config = config
-        self.cache = tower_cache.FeatureCache()
         self.t5 = opts.stage == 2 and config.text_config.is_encoder_decoder
 
         # Stage 1 has BERT's vocabulary, and stage 2 the language model's.
         part = opts.bert_model if opts.stage == 1 else opts.text_model
-        folder = pretrained.model_folder(part or opts.model, None if part else opts.revision)
+        folder = release.model_folder(part or opts.model, None if part else opts.revision)
         self.tokenizer = vocabulary.load_tokenizer(folder)
         if opts.stage == 1:
             self.tokenizer.add_special_tokens({"bos_token": "[DEC]"})
@@ -585,17 +619,17 @@ class Prompter:
         else:
             self.stops = [self.tokenizer.eos_token_id]
         if None in self.stops:
-            base.fail(f"the tokenizer in {folder} has no token to end a text; set its eos_token")
+            fail(f"the tokenizer in {folder} has no token to end a text; set its eos_token")
 
     def encode(self, text: str) -> list[int]:
         as_text = {"add_special_tokens": False, "split_special_tokens": True, "verbose": False}
         return self.added.encode(text, partial(self.tokenizer.encode, **as_text))
 
-    def decode(self, ids: list[int], **how: bool) -> str:
-        return self.tokenizer.decode(ids, **how)
+    def decode(self, ids: list[int]) -> str:
+        return self.tokenizer.decode(ids)
 
     @packing.once_per_batch
-    def picture(self, path: str, augment: bool = False, training: bool = False) -> Picture:
+    def picture(self, path: str, training: bool = False) -> Picture:
         """An image's cached features, or else its pixels."""
         key, queries = self.cache.key(path), self.config.num_query_tokens
         features = self.cache.get(key)
@@ -603,7 +637,7 @@ class Prompter:
             return Picture(key, queries, None, features)
 
         image = common.open_image(path)
-        if augment:
+        if training and self.opts.augment:
             image = crop_and_flip(image)
         for change in AUGMENTATIONS if training else []:
             image = change(image)
@@ -612,13 +646,16 @@ class Prompter:
 
     def caption(self, text: str, extra: int = 0) -> list[int]:
         """For the Q-Former: [CLS], the caption cut to length, and [SEP]."""
-        longest = min((self.opts.max_length or CAPTION_LENGTH) + extra, self.positions)
-        words = self.encode(clean(text, self.whole))[: max(0, int(longest) - 2)]
+        words = self.encode(clean(text, self.whole))
+        longest = (self.opts.longest_caption or math.inf) + extra
+        if self.positions < min(longest, len(words) + 2):
+            ranks.warn_once(f"a caption is cut at {self.positions} tokens, all that a Q-Former has")
+        words = words[: max(0, int(min(longest, self.positions)) - 2)]
         return [self.tokenizer.cls_token_id, *words, *self.stops]
 
-    def row(self, sample: Sample, augment: bool = False, training: bool = False) -> Row:
+    def row(self, sample: Sample, training: bool = False) -> Row:
         make_row = stage_1_row if self.opts.stage == 1 else stage_2_row
-        return make_row(self, sample, partial(self.picture, augment=augment, training=training))
+        return make_row(self, sample, partial(self.picture, training=training))
 
     def pairs(self, rows: Sequence[Row], side: str = "right") -> Pairs:
         if self.t5:  # its encoder reads the prompt, and its decoder writes the answer
@@ -645,18 +682,24 @@ class Prompter:
             samples=[row.sample for row in rows],
         )
 
-    def batch(self, samples: list[Sample], training: bool) -> packing.Batch:
-        """Rows in micro-batches, and outside training their questions too."""
-        opts = self.opts
-        encode = partial(self.row, augment=training and opts.augment, training=training)
-        rows, skipped = packing.encode_rows(samples, encode)
+    def packed(self, rows: list[Row], size: int, to_generate: bool = False) -> list[Any]:
+        """Micro-batches. Prompts are padded on the left, so that their answers start together."""
+        side = "left" if to_generate else "right"
+        size = min(size, max(self.opts.batch_size, self.opts.eval_batch_size))
+        return [self.pairs(rows[start : start + size], side) for start in range(0, len(rows), size)]
 
-        size = opts.batch_size if training else opts.eval_batch_size
-        packs = [self.pairs(rows[start : start + size]) for start in range(0, len(rows), size)]
-        prompts = []
-        if rows and opts.max_new_tokens and not training:
-            prompts = [self.pairs(packing.distinct_prompts(rows), side="left")]
-        return packing.Batch(packs, prompts, rows, skipped)
+    def new_answers(self, pairs: Pairs, lengths: list[int]) -> list[Answer]:
+        """`lengths` are the positions that each row has used. None may outgrow the model's."""
+        limits = [min(self.opts.max_new_tokens, self.positions - length) for length in lengths]
+        rows = zip(pairs.samples, limits, strict=True)
+        return [Answer(sample, self.stops, limit, self.opts.seed) for sample, limit in rows]
+
+    def save(self, folder: Path) -> None:
+        """Write the release's processor with this run's size of image, if transformers has it."""
+        opts = self.opts
+        if not (opts.vision_model or opts.bert_model or opts.text_model):
+            processors.copy_processor(release.model_folder(opts.model, opts.revision), folder)
+            write_pixel_settings(self, folder)
 
 
 # ----------------------------------------------------------------------------- what both stages use
@@ -667,14 +710,14 @@ def encode_images(model: Any, prompter: Prompter, images: list[Any]) -> Tensor:
     opts = prompter.opts
     pixels = torch.stack([image.to(opts.device, non_blocking=True) for image in images])
     pixels = common.standardise(pixels, **prompter.config.pixels)
-    return pretrained.run_tower(model.vision_model, pixels).to(DTYPES[opts.dtype])
+    return any_model.run_tower(model.vision_model, pixels).to(DTYPES[opts.dtype])
 
 
 def image_features(model: Any, prompter: Prompter, pictures: list[Picture]) -> Tensor:
     """The pictures' patches. A frozen tower's are cached."""
     opts = prompter.opts
     encode = partial(encode_images, model, prompter)
-    if opts.train_vision:
+    if not opts.frozen_tower:
         return encode([picture.pixels for picture in pictures])
     return torch.stack(prompter.cache.features(pictures, encode, opts.device))
 
@@ -682,11 +725,13 @@ def image_features(model: Any, prompter: Prompter, pictures: list[Picture]) -> T
 def open_cache(model: Any, prompter: Prompter) -> None:
     """If the tower is frozen, keep its features, under a name for all that they depend on."""
     opts, config = prompter.opts, prompter.config
-    if opts.train_vision or opts.augment or AUGMENTATIONS:
+    if not opts.frozen_tower or opts.augment or AUGMENTATIONS:
         return
     frozen = model.vision_model.parameters()
     pixels = config.pixels, opts.image_size
-    prompter.cache.open(opts, frozen, config.vision_config.to_dict(), pixels)
+    prompter.cache.open(
+        opts, frozen, [__file__, common.__file__], config.vision_config.to_dict(), pixels
+    )
 
 
 def qformer(
@@ -715,31 +760,6 @@ def qformer(
     return hidden[:, :count], hidden[:, count:]
 
 
-class Writing:
-    """The answers to a batch as they grow. A row leaves the batch once it has finished."""
-
-    def __init__(self, prompter: Prompter, lengths: list[int]) -> None:
-        """`lengths` are the positions that each row has used. None may outgrow the model's."""
-        self.stops = prompter.stops
-        self.limits = [min(prompter.opts.max_new_tokens, prompter.positions - n) for n in lengths]
-        self.answers = [generation.Answer() for _ in lengths]
-        self.rows = list(range(len(lengths)))  # those that are not finished
-
-    def add(self, tokens: Tensor) -> list[int]:
-        """Take one token for each unfinished row. Returns the places of those that go on."""
-        going = []
-        for place, (row, token) in enumerate(zip(self.rows, tokens.tolist(), strict=True)):
-            answer = self.answers[row]
-            if token in self.stops:
-                answer.stop = token
-            elif len(answer) < self.limits[row]:
-                answer.append(token)
-                if len(answer) < self.limits[row]:
-                    going.append(place)
-        self.rows = [self.rows[place] for place in going]
-        return going
-
-
 # ------------------------------------------------------------------------------ stage 1: the losses
 # The Q-Former alone learns from captions, in three ways: to bring an image near its caption (itc),
 # to tell whether a pair matches (itm), and to write the caption (lm).
@@ -750,7 +770,7 @@ SMOOTHING = 0.1  # of the labels of the contrastive and the captioning loss
 def stage_1_row(prompter: Prompter, sample: Sample, picture: Callable[[str], Picture]) -> Row:
     """An image and its caption, which is the row's last answer."""
     if len(sample.images) != 1:
-        raise base.BadRow(f"stage 1 takes one image in a row, not {len(sample.images)}")
+        raise BadRow(f"stage 1 takes one image in a row, not {len(sample.images)}")
     require_words(prompter, sample.turns[-1].content)
     row = Row(sample, pictures=[picture(sample.images[0])], prompt_length=1)
     row.add(prompter.caption(sample.turns[-1].content), supervised=True)
@@ -759,7 +779,7 @@ def stage_1_row(prompter: Prompter, sample: Sample, picture: Callable[[str], Pic
 
 def image_keys(pairs: Pairs) -> list[str]:
     """A name for each row's image, equal for equal images whether or not they are cached."""
-    return [pairs.pictures[i].key.removeprefix(tower_cache.ONCE) for i in pairs.which.tolist()]
+    return [pairs.pictures[i].key.removeprefix(feature_cache.ONCE) for i in pairs.which.tolist()]
 
 
 def text_vectors(model: Any, ids: Tensor, keep: Tensor) -> Tensor:
@@ -800,7 +820,7 @@ class SumOverRanks(torch.autograd.Function):
 
     @staticmethod
     def forward(_context: Any, tensor: Tensor) -> Tensor:
-        return base.all_reduce(tensor.clone(memory_format=torch.contiguous_format))
+        return ranks.all_reduce(tensor.clone(memory_format=torch.contiguous_format))
 
     @staticmethod
     def backward(_context: Any, *gradients: Tensor) -> Tensor:
@@ -813,7 +833,7 @@ def from_all_ranks(rows: Tensor, keys: list[list[str]]) -> Tensor:
         return rows
 
     # Each rank leaves zeros where the others' rows go, so that their numbers may differ.
-    counts, rank = [len(own) for own in keys], base.rank()
+    counts, rank = [len(own) for own in keys], ranks.rank()
     before = rows.new_zeros(sum(counts[:rank]), *rows.shape[1:])
     after = rows.new_zeros(sum(counts[rank + 1 :]), *rows.shape[1:])
     return SumOverRanks.apply(torch.cat([before, rows[: counts[rank]], after]))
@@ -837,7 +857,7 @@ def stage_1_losses(
 
     # Rows with the same image are all right answers for each other, and never negatives.
     everyone = [key for own in keys for key in own]
-    mine = keys[base.rank()] if len(keys) > 1 else everyone
+    mine = keys[ranks.rank()] if len(keys) > 1 else everyone
     if not mine:  # this rank has no rows, and runs `stand_in`
         mine = everyone[:1]
     same = torch.tensor([[a == b for b in everyone] for a in mine])  # (rows, all rows)
@@ -855,8 +875,7 @@ def stage_1_losses(
 
     # To exchange texts, the ranks must agree on their length.
     if len(keys) > 1:
-        longest = min(prompter.opts.max_length or CAPTION_LENGTH, prompter.positions)
-        padding = (0, max(0, int(longest) - ids.shape[1]))
+        padding = (0, max(ranks.gather(ids.shape[1])) - ids.shape[1])
         ids, keep = F.pad(ids, padding), F.pad(keep, padding)
 
     # Matching: the true pairs, each text with a hard wrong image, each image with such a text.
@@ -882,7 +901,7 @@ def stage_1_losses(
 RECALLS = ("i2t_r1", "i2t_r5", "i2t_r10", "t2i_r1", "t2i_r5", "t2i_r10")
 
 
-def stage_1_generate(model: Any, prompter: Prompter, pairs: Pairs) -> list[generation.Answer]:
+def stage_1_generate(model: Any, prompter: Prompter, pairs: Pairs) -> list[Answer]:
     """Write captions. Queries see no text, so they and the image go through the layers once."""
     layers = model.qformer.encoder.layer
     patches = image_features(model, prompter, pairs.pictures).index_select(0, pairs.which)
@@ -893,19 +912,21 @@ def stage_1_generate(model: Any, prompter: Prompter, pairs: Pairs) -> list[gener
         seen.append(x)
         x = layer(x, None, image, query_length=x.shape[1])
 
-    writing = Writing(prompter, [0] * len(x))
+    everyone = unfinished = prompter.new_answers(pairs, [0] * len(x))
     ids = torch.full_like(pairs.ids[:, :1], prompter.tokenizer.bos_token_id)
     while True:
         x = model.qformer.layernorm(model.embeddings(ids)[:, -1:])  # (rows, 1, width)
         for i, layer in enumerate(layers):  # self-attention only, with `seen` as keys and values
             seen[i] = torch.cat([seen[i], x], dim=1)
             x = layer.feed_forward_chunk(layer.attention(x, encoder_hidden_states=seen[i]))
-        tokens = common.pick_tokens(caption_logits(model, x[:, 0]), prompter.opts)
+        logits = caption_logits(model, x[:, 0])
+        tokens = common.pick_tokens(logits, unfinished, prompter.opts)
         ids = torch.cat([ids, tokens[:, None]], dim=1)
 
-        going = writing.add(tokens)
+        going = answers.extend(unfinished, logits, tokens)
         if not going:
-            return writing.answers
+            return everyone
+        unfinished = [unfinished[place] for place in going]
         if len(going) < len(ids):
             ids = ids[going]
             seen = [inputs[going] for inputs in seen]
@@ -949,7 +970,7 @@ def rerank(
     i2t_logits, t2i_logits = torch.zeros_like(i2t[:, :k]), torch.zeros_like(t2i[:, :k])
 
     # Each image is read once, on one rank: for its own candidates, and the texts that it is one of.
-    for i in range(base.rank(), len(paths), base.world_size()):
+    for i in range(ranks.rank(), len(paths), ranks.world_size()):
         own = near_texts[i, :k].tolist()
         is_candidate = near_images[:, :k] == i
         texts = [captions[j] for j in own + is_candidate.nonzero()[:, 0].tolist()]
@@ -958,7 +979,7 @@ def rerank(
         t2i_logits[is_candidate] = logits[len(own) :]
 
     for (cosines, near), logits in zip(matches, (i2t_logits, t2i_logits), strict=True):
-        order = (cosines[:, :k] + base.all_reduce(logits)).argsort(descending=True)
+        order = (cosines[:, :k] + ranks.all_reduce(logits)).argsort(descending=True)
         near[:, :k] = near.gather(1, order)
 
 
@@ -993,51 +1014,51 @@ def recalls(
 
 def describe_images(
     model: Any, prompter: Prompter, samples: list[Sample]
-) -> tuple[dict[str, str], dict[str, Tensor]]:
+) -> tuple[dict[str, Reply], dict[str, Tensor]]:
     """A generated caption and the query vectors of each sample's image, from all ranks."""
     opts = prompter.opts
-    captions: dict[str, str] = {}
+    captions: dict[str, Reply] = {}
     arrays: dict[str, Any] = {}  # a tensor would take its whole batch along to the other ranks
-    for batch in common.eval_batches(samples, prompter.batch, opts):
+    for batch in loader.eval_batches(samples, prompter.batch, opts):
         for pairs in batch.packs:
             paths = [sample.images[0] for sample in pairs.samples]
             if opts.max_new_tokens:
-                captions.update(zip(paths, answer(model, prompter, pairs), strict=True))
-            with common.inference(opts):
+                for sample, reply in answer(model, prompter, [pairs], len(paths)):
+                    captions[sample.images[0]] = reply
+            with devices.inference(opts):
                 queries, _ = qformer(model, image_features(model, prompter, pairs.pictures))
                 vectors = image_vectors(model, queries).cpu()
             arrays.update(zip(paths, vectors[pairs.which].numpy(), strict=True))
 
-    for their_captions, their_arrays in base.gather((captions, arrays)):
+    for their_captions, their_arrays in ranks.gather((captions, arrays)):
         captions |= their_captions
         arrays |= their_arrays
     return captions, {path: torch.tensor(array) for path, array in arrays.items()}
 
 
-def stage_1_evaluate(
-    model: Any, prompter: Prompter, samples: list[Sample], log: RunLog, step: int | None
-) -> list[scoring.Result]:
+def stage_1_evaluate(model: Any, prompter: Prompter, samples: list[Sample]) -> scoring.Evaluation:
     """The three losses, a caption for each image, and recall."""
     opts = prompter.opts
-    model.eval()
+    if opts.mode == "eval":  # it reads each image several times
+        open_cache(model, prompter)
 
     # The losses, on shuffled rows, so that a batch has several images to contrast.
     results, skipped, sums = [], [], torch.zeros(3)
-    for batch in common.eval_batches(samples, prompter.batch, opts, shuffle=True):
+    for batch in loader.eval_batches(samples, prompter.batch, opts, shuffle=True):
         for pairs in batch.packs:
             common.seed(opts.seed, pairs.samples[0].index)  # the same negatives every time
             keys = [image_keys(pairs)]
-            with common.inference(opts):
+            with devices.inference(opts):
                 losses, tokens = stage_1_losses(model, prompter, pairs.to(opts.device), keys)
             sums += losses.cpu() * len(pairs.ids)
-            results += scoring.results(pairs, tokens, {})
+            results += scoring.results(pairs, tokens)
         skipped += batch.skipped
 
-    everyone = [result for share in base.gather(results) for result in share]
+    everyone = [result for share in ranks.gather(results) for result in share]
     everyone.sort(key=lambda result: result.sample.index)
     if not everyone:
-        return log.evaluation(step, results, skipped)  # which says why
-    itc, itm, _ = (base.all_reduce(sums) / len(everyone)).tolist()
+        return scoring.Evaluation(results, skipped, {})  # the log says why
+    itc, itm, _ = (ranks.all_reduce(sums) / len(everyone)).tolist()
     lm = sum(result.loss for result in everyone) / sum(result.tokens for result in everyone)
     scores = {"loss": itc + itm + lm, "loss_itc": itc, "loss_itm": itm, "loss_lm": lm}
 
@@ -1045,19 +1066,19 @@ def stage_1_evaluate(
     usable = [result.sample for result in everyone]
     one_for_each_image = list({sample.images: sample for sample in usable}.values())
     captions, vectors = describe_images(model, prompter, one_for_each_image)
-    with common.inference(opts):
+    with devices.inference(opts):
         scores |= recalls(model, prompter, usable, vectors)
     for i, result in enumerate(results):
-        results[i] = result._replace(prediction=captions.get(result.sample.images[0], ""))
-    return log.evaluation(step, results, skipped, **scores)
+        results[i] = result._replace(prediction=captions.get(result.sample.images[0], Reply("")))
+    return scoring.Evaluation(results, skipped, scores)
 
 
-def rank_texts(opts: Options, prompter: Prompter) -> None:
+def rank_texts(model: Any, prompter: Prompter) -> None:
     """--mode ask with texts: each one's share of the contrastive softmax, the nearest first."""
+    opts = prompter.opts
     pictures = prompter.row(question(opts.image, "")).pictures
     captions = [prompter.caption(text) for text in opts.prompt]
-    model, _, _ = load_model(opts)
-    with common.inference(opts):
+    with devices.inference(opts):
         queries, _ = qformer(model, image_features(model, prompter, pictures))
         texts = torch.cat([text_vectors(model, *batch) for batch in text_batches(opts, captions)])
         (cosines,) = similarity(image_vectors(model, queries), texts)
@@ -1074,19 +1095,13 @@ def stand_in(prompter: Prompter) -> Pairs:
     """A rank without rows still takes part in the exchanges, with one that counts for nothing."""
     side: Any = prompter.opts.image_size
     pixels = torch.zeros(3, side, side, dtype=torch.uint8)
-    black = Picture(key=tower_cache.ONCE, tokens=0, pixels=pixels, features=None)
+    black = Picture(key=feature_cache.ONCE, tokens=0, pixels=pixels, features=None)
     return prompter.pairs([Row(Sample((), ()), ids=[0, 0], labels=[0, 0], pictures=[black])])
 
 
-def micro_steps(
-    prompter: Prompter, batch: packing.Batch, supervised: int
-) -> Iterator[tuple[Pairs, Any, float]]:
+def micro_steps(prompter: Prompter, batch: packing.Batch) -> Iterator[tuple[Pairs, Any, float]]:
     """Each micro-batch, the keys of all ranks' images beside it, and its weight in the loss."""
-    if prompter.opts.stage == 2:  # for programs from version 0.1; stage 2's own loop needs no help
-        yield from ((pairs, None, 1 / supervised) for pairs in batch.packs)
-        return
-
-    images = base.gather([image_keys(pairs) for pairs in batch.packs])
+    images = ranks.gather([image_keys(pairs) for pairs in batch.packs])
     for micro in range(max(map(len, images))):
         keys: list[list[str]] = [own[micro] if micro < len(own) else [] for own in images]
         if micro < len(batch.packs):
@@ -1095,61 +1110,45 @@ def micro_steps(
             yield stand_in(prompter), keys, 0
 
 
-def stage_1_train(
-    opts: Options, prompter: Prompter, data: list[Sample], val: list[Sample], log: RunLog
-) -> None:
-    rows = opts.batch_size * opts.grad_accum * base.world_size()  # in one step, on all ranks
-    steps = opts.max_steps or opts.epochs * math.ceil(len(data) / rows)
-    config = runs.begin(opts, data, rows, val)
-    model, tuned, adapter = load_model(opts)
+def stage_1_train(opts: Options, prompter: Prompter, run: Run) -> None:
+    model, tuned = load_model(opts)
     device, dtype = torch.device(opts.device), DTYPES[opts.dtype]
 
     # The optimiser, and the scaler that keeps small gradients from vanishing in fp16.
     rates = {"vision": opts.vision_lr, "projector": opts.projector_lr}
     groups = common.parameter_groups(model, part_of, opts.lr, **rates)
     parameters = [parameter for group in groups for parameter in group["params"]]
-    adamw = sharding.split_state(torch.optim.AdamW, opts)  # over the ranks, in full tuning
+    adamw = partial(torch.optim.AdamW, betas=(0.9, 0.999))
     optimizer = adamw(groups, weight_decay=opts.weight_decay, fused=device.type != "mps")
     scaler = torch.amp.GradScaler(device.type, enabled=opts.dtype == "fp16")
+    gradients = common.flat_gradients(parameters)
 
     # Start at step 0, or with --resume where the last save left off.
-    name_in_peft = partial(peft_name, opts, prompter.config)
-    saver = checkpoints.Saver(log, tuned, adapter, optimizer, scaler, name_in_peft)
-    step = saver.resume()
-    gradients = common.flat_gradients(parameters)
-    prompter.cache.plan(data, val, steps * rows, saver.reserve)  # what is read twice, if it fits
+    run.plan_cache(tuned)
     open_cache(model, prompter)
-    log.start(config, step, steps, len(data))
-    stop = common.StopSignal()
-
-    def validate() -> None:
-        saver.save(step)  # unless it is saved, so that Ctrl-C need not wait for the evaluation
-        with stop.at_once(step):
-            stage_1_evaluate(model, prompter, val, log, step)
-        saver.keep_if_best(step)
+    run.start(tuned, optimizer, scaler)
+    for samples in run.to_evaluate():
+        run.record(evaluate(model, prompter, samples))
 
     bad_steps = 0
-    for batch in common.train_batches(data, prompter.batch, opts, rows, range(step, steps)):
-        if val and (step == 0 or common.every(step, opts.eval_every)):
-            validate()
-            if saver.out_of_patience():
-                break
-        model.train()
-        model.vision_model.train(opts.train_vision)
-        common.seed(opts.seed, step, base.rank())
+    for step, batch in run.batches(prompter.batch):
+        if not model.training:
+            model.train()
+            model.vision_model.train(not opts.frozen_tower)
+        common.seed(opts.seed, step, ranks.rank())
 
         # This step's rate.
-        share = common.cosine_schedule(step, steps, opts.warmup)
+        share = common.cosine_schedule(step, run.steps, opts.warmup)
         for group in optimizer.param_groups:
             group["lr"] = group["peak"] * share
 
         # As in LAVIS, each micro-batch of each rank takes its own means, and all count alike.
-        (micro_batches,) = base.totals(len(batch.packs))
+        (micro_batches,) = ranks.totals(len(batch.packs))
 
         # Forward and backward, with all ranks in step. Nothing here waits for the device.
         total = torch.zeros(3, device=device)
         scaler.scale(total)  # this only starts the scaler, for a step that has no rows
-        for pairs, keys, weight in micro_steps(prompter, batch, micro_batches):
+        for pairs, keys, weight in micro_steps(prompter, batch):
             # Autocast's cache would keep a weight that was cast without gradient, so it is off.
             with torch.autocast(device.type, dtype, dtype != torch.float32, cache_enabled=False):
                 losses, _ = stage_1_losses(model, prompter, pairs.to(device), keys)
@@ -1157,10 +1156,10 @@ def stage_1_train(
             total += weight * losses.detach()
 
         # Sum over the ranks, in place of DDP, and clip. Reading the result is the step's one wait.
-        base.all_reduce(gradients)
-        base.all_reduce(total)
+        ranks.all_reduce(gradients)
+        ranks.all_reduce(total)
         scaler.unscale_(optimizer)
-        norm = nn.utils.clip_grad_norm_(parameters, opts.grad_clip or math.inf)
+        norm = common.clip(gradients, parameters, opts.grad_clip)
         itc, itm, lm, grad_norm = torch.cat([total, norm[None]]).tolist()
         step_loss = itc + itm + lm
 
@@ -1171,31 +1170,19 @@ def stage_1_train(
                 optimizer.step()
         else:
             bad_steps += 1
-            base.say(f"step {step + 1} skipped: its loss or gradient is not finite")
+            say(f"step {step + 1} skipped: its loss or gradient is not finite")
         scaler.update()
         optimizer.zero_grad(set_to_none=False)  # the gradients stay in their one buffer
         model.temp.data.clamp_(0.001, 0.5)  # BLIP-1's guard, which a healthy run never meets
-        step += 1
 
-        log.note(batch)
         logged_loss = step_loss if micro_batches else None
         each = {"loss_itc": itc, "loss_itm": itm, "loss_lm": lm}
-        log.step(step, loss=logged_loss, **each, lr=opts.lr * share, grad_norm=grad_norm)
-
-        # Too many bad steps in a row end the run. fp16 takes some to find its scale.
-        if bad_steps == (20 if opts.dtype == "fp16" else 5):
-            cure = "lower --lr, or try bf16 or fp32"
-            base.fail(f"{bad_steps} steps in a row were not finite; {cure}")
-        if step == steps or stop.requested():
-            break
-        if common.every(step, opts.save_every):
-            saver.save(step)
-
-    saver.save(step)
-    if val and not saver.out_of_patience():
-        validate()
-    stop.release(step)
-    saver.finish(step)
+        run.end_step(batch, loss=logged_loss, **each, lr=opts.lr * share, grad_norm=grad_norm)
+        if bad_steps == (20 if opts.dtype == "fp16" else 5):  # fp16 takes some to find its scale
+            fail(f"{bad_steps} steps in a row were not finite; lower --lr, or try bf16 or fp32")
+        for samples in run.to_evaluate():
+            run.record(evaluate(model, prompter, samples))
+    run.finish()
 
 
 # -------------------------------------------------------------------- stage 2: prompt, labels, loss
@@ -1203,7 +1190,6 @@ def stage_1_train(
 # decoder such as OPT, or an encoder and a decoder such as Flan-T5, called a T5 here.
 
 QUESTION = "Question: {} Answer:"
-LOSS_CHUNK = 1024  # supervised tokens whose logits exist at one time
 
 
 def stage_2_row(prompter: Prompter, sample: Sample, picture: Callable[[str], Picture]) -> Row:
@@ -1235,8 +1221,10 @@ def stage_2_row(prompter: Prompter, sample: Sample, picture: Callable[[str], Pic
         row.add(prompt_end)
         row.prompt_length = len(row.ids)
         caption = prompter.encode(clean(texts[-1], prompter.whole)) + prompter.stops
-        longest = min(prompter.opts.max_length or CAPTION_LENGTH, prompter.positions - slots)
-        row.add(caption[: max(0, int(longest) - len(start))], supervised=True)
+        if prompter.opts.longest_caption:
+            longest = min(prompter.opts.longest_caption, prompter.positions - slots)
+            caption = caption[: max(0, int(longest) - len(start))]
+        row.add(caption, supervised=True)
     else:
         row.add(start)
         for number, (turn, text) in enumerate(zip(sample.turns, texts, strict=True), 1):
@@ -1254,7 +1242,7 @@ def stage_2_row(prompter: Prompter, sample: Sample, picture: Callable[[str], Pic
 
     if len(row.ids) > prompter.positions:
         limit = f"the language model has {prompter.positions} positions"
-        raise base.BadRow(f"too long: {len(row.ids)} tokens; shorten the row, as {limit}")
+        raise BadRow(f"too long: {len(row.ids)} tokens; shorten the row, as {limit}")
     return row.checked(math.inf)
 
 
@@ -1309,29 +1297,23 @@ def token_losses(model: Any, prompter: Prompter, pairs: Pairs) -> Tensor:
         logits = head(hidden).float()  # (supervised, vocabulary)
         return F.cross_entropy(logits, targets, reduction="none")
 
-    if prompter.opts.compile:
-        loss = torch.compile(loss, dynamic=True)
-    if len(hidden) <= LOSS_CHUNK:
-        return loss(hidden, pairs.targets)
-
-    # Many logits are too large to keep, so the backward pass computes each chunk's again.
-    chunks = zip(hidden.split(LOSS_CHUNK), pairs.targets.split(LOSS_CHUNK), strict=True)
-    return torch.cat([checkpoint(loss, *chunk, use_reentrant=False) for chunk in chunks])
+    return common.in_chunks(loss, hidden, pairs.targets)
 
 
 # ------------------------------------------------------------------------------ stage 2: evaluation
 
 
-def stage_2_generate(model: Any, prompter: Prompter, pairs: Pairs) -> list[generation.Answer]:
+def stage_2_generate(model: Any, prompter: Prompter, pairs: Pairs) -> list[Answer]:
     """Answer prompts that are padded on the left. Finished rows leave the batch and the cache."""
     language = model.language_model
-    keyword = cache_keyword(language)
+    keyword = any_model.cache_keyword(language)
     accepted = inspect.signature(language.forward).parameters
     x, keep = prompt_embeddings(model, prompter, pairs), pairs.keep.long()
     if prompter.t5:
         encoded = language.get_encoder()(inputs_embeds=x, attention_mask=keep).last_hidden_state
         tokens = torch.full_like(keep[:, 0], language.config.decoder_start_token_id)
-    writing = Writing(prompter, [1] * len(x) if prompter.t5 else keep.sum(1).tolist())
+    lengths = [1] * len(x) if prompter.t5 else keep.sum(1).tolist()
+    everyone = unfinished = prompter.new_answers(pairs, lengths)
 
     past = None
     while True:
@@ -1343,11 +1325,13 @@ def stage_2_generate(model: Any, prompter: Prompter, pairs: Pairs) -> list[gener
         inputs = {name: value for name, value in inputs.items() if name in accepted}
         output = language(**inputs, **{keyword: past}, attention_mask=keep, use_cache=True)
         past = output[keyword]
-        tokens = common.pick_tokens(output.logits[:, -1], prompter.opts)
+        logits = output.logits[:, -1]
+        tokens = common.pick_tokens(logits, unfinished, prompter.opts)
 
-        going = writing.add(tokens)
+        going = answers.extend(unfinished, logits, tokens)
         if not going:
-            return writing.answers
+            return everyone
+        unfinished = [unfinished[place] for place in going]
         if len(going) < len(tokens):
             past.reorder_cache(torch.tensor(going, device=tokens.device))
             tokens, keep = tokens[going], keep[going]
@@ -1358,81 +1342,44 @@ def stage_2_generate(model: Any, prompter: Prompter, pairs: Pairs) -> list[gener
             keep = F.pad(keep, (0, 1), value=1)
 
 
-def stage_2_evaluate(
-    model: Any, prompter: Prompter, samples: list[Sample], log: RunLog, step: int | None
-) -> list[scoring.Result]:
-    """Each row's loss and generated answer. The log scores them."""
-    opts = prompter.opts
-    model.eval()
-    results, skipped = [], []
-    for batch in common.eval_batches(samples, prompter.batch, opts):
-        answers: dict[Any, str] = {}
-        for pairs in batch.prompts:
-            questions = [sample.question for sample in pairs.samples]
-            answers.update(zip(questions, answer(model, prompter, pairs), strict=True))
-        for pairs in batch.packs:
-            with common.inference(opts):
-                losses = token_losses(model, prompter, pairs.to(opts.device))
-            results += scoring.results(pairs, losses, answers)
-        skipped += batch.skipped
-    return log.evaluation(step, results, skipped)
-
-
 # -------------------------------------------------------------------------------- stage 2: training
 
 
-def stage_2_train(
-    opts: Options, prompter: Prompter, data: list[Sample], val: list[Sample], log: RunLog
-) -> None:
-    rows = opts.batch_size * opts.grad_accum * base.world_size()  # in one step, on all ranks
-    steps = opts.max_steps or opts.epochs * math.ceil(len(data) / rows)
-    config = runs.begin(opts, data, rows, val)
-    model, tuned, adapter = load_model(opts)
+def stage_2_train(opts: Options, prompter: Prompter, run: Run) -> None:
+    model, tuned = load_model(opts)
     device, dtype = torch.device(opts.device), DTYPES[opts.dtype]
 
     # The optimiser, and the scaler that keeps small gradients from vanishing in fp16.
     rates = {"vision": opts.vision_lr, "projector": opts.projector_lr}
     groups = common.parameter_groups(model, part_of, opts.lr, **rates)
     parameters = [parameter for group in groups for parameter in group["params"]]
-    adamw = sharding.split_state(torch.optim.AdamW, opts)  # over the ranks, in full tuning
+    adamw = partial(torch.optim.AdamW, betas=(0.9, 0.999))
     optimizer = adamw(groups, weight_decay=opts.weight_decay, fused=device.type != "mps")
     scaler = torch.amp.GradScaler(device.type, enabled=opts.dtype == "fp16")
+    gradients = common.flat_gradients(parameters)
 
     # Start at step 0, or with --resume where the last save left off.
-    name_in_peft = partial(peft_name, opts, prompter.config)
-    saver = checkpoints.Saver(log, tuned, adapter, optimizer, scaler, name_in_peft)
-    step = saver.resume()
-    gradients = common.flat_gradients(parameters)
-    prompter.cache.plan(data, val, steps * rows, saver.reserve)  # what is read twice, if it fits
+    run.plan_cache(tuned)
     open_cache(model, prompter)
-    log.start(config, step, steps, len(data))
-    stop = common.StopSignal()
-
-    def validate() -> None:
-        saver.save(step)  # unless it is saved, so that Ctrl-C need not wait for the evaluation
-        with stop.at_once(step):
-            stage_2_evaluate(model, prompter, val, log, step)
-        saver.keep_if_best(step)
+    run.start(tuned, optimizer, scaler)
+    for samples in run.to_evaluate():
+        run.record(evaluate(model, prompter, samples))
 
     bad_steps = 0
-    for batch in common.train_batches(data, prompter.batch, opts, rows, range(step, steps)):
-        if val and (step == 0 or common.every(step, opts.eval_every)):
-            validate()
-            if saver.out_of_patience():
-                break
-        model.train()
-        model.vision_model.train(opts.train_vision)
-        common.seed(opts.seed, step, base.rank())
+    for step, batch in run.batches(prompter.batch):
+        if not model.training:
+            model.train()
+            model.vision_model.train(not opts.frozen_tower)
+        common.seed(opts.seed, step, ranks.rank())
 
         # This step's rate.
-        share = common.cosine_schedule(step, steps, opts.warmup)
+        share = common.cosine_schedule(step, run.steps, opts.warmup)
         for group in optimizer.param_groups:
             group["lr"] = group["peak"] * share
 
         # The loss is a mean over the supervised tokens of the whole step, on all ranks,
         # so the gradient is the same however the rows are split into ranks and micro-batches.
-        own = sum(len(pairs.targets) for pairs in batch.packs)
-        (supervised,) = base.totals(own)
+        (supervised,) = ranks.totals(sum(len(pairs.targets) for pairs in batch.packs))
 
         # Forward and backward, a micro-batch at a time. Nothing here waits for the device.
         total = torch.zeros((), device=device)
@@ -1444,13 +1391,13 @@ def stage_2_train(
             if loss.requires_grad:  # rows without images have none when only the Q-Former trains
                 scaler.scale(loss).backward()
             total += loss.detach()
-            del loss  # or 8-bit layers keep their inputs through the next forward pass
+            del loss  # or its graph lives on through the next forward pass
 
         # Sum over the ranks, in place of DDP, and clip. Reading the result is the step's one wait.
-        base.all_reduce(gradients)
-        base.all_reduce(total)
+        ranks.all_reduce(gradients)
+        ranks.all_reduce(total)
         scaler.unscale_(optimizer)
-        norm = nn.utils.clip_grad_norm_(parameters, opts.grad_clip or math.inf)
+        norm = common.clip(gradients, parameters, opts.grad_clip)
         step_loss, grad_norm = torch.stack([total, norm]).tolist()
 
         # Update, unless the step is not finite.
@@ -1460,62 +1407,54 @@ def stage_2_train(
                 optimizer.step()
         else:
             bad_steps += 1
-            base.say(f"step {step + 1} skipped: its loss or gradient is not finite")
+            say(f"step {step + 1} skipped: its loss or gradient is not finite")
         scaler.update()
         optimizer.zero_grad(set_to_none=False)  # the gradients stay in their one buffer
-        step += 1
 
-        log.note(batch)
         logged_loss = step_loss if supervised else None
-        log.step(step, loss=logged_loss, loss_lm=step_loss, lr=opts.lr * share, grad_norm=grad_norm)
-
-        # Too many bad steps in a row end the run. fp16 takes some to find its scale.
-        if bad_steps == (20 if opts.dtype == "fp16" else 5):
-            cure = "lower --lr, or try bf16 or fp32"
-            base.fail(f"{bad_steps} steps in a row were not finite; {cure}")
-        if step == steps or stop.requested():
-            break
-        if common.every(step, opts.save_every):
-            saver.save(step)
-
-    saver.save(step)
-    if val and not saver.out_of_patience():
-        validate()
-    stop.release(step)
-    saver.finish(step)
+        run.end_step(
+            batch, loss=logged_loss, loss_lm=step_loss, lr=opts.lr * share, grad_norm=grad_norm
+        )
+        if bad_steps == (20 if opts.dtype == "fp16" else 5):  # fp16 takes some to find its scale
+            fail(f"{bad_steps} steps in a row were not finite; lower --lr, or try bf16 or fp32")
+        for samples in run.to_evaluate():
+            run.record(evaluate(model, prompter, samples))
+    run.finish()
 
 
 # ------------------------------------------------------------------------------------- either stage
 
 
-def train(
-    opts: Options, prompter: Prompter, data: list[Sample], val: list[Sample], log: RunLog
-) -> None:
+def train(opts: Options, prompter: Prompter, run: Run) -> None:
     own = stage_1_train if opts.stage == 1 else stage_2_train
-    own(opts, prompter, data, val, log)
+    own(opts, prompter, run)
 
 
-def generate(model: Any, prompter: Prompter, pairs: Pairs) -> list[generation.Answer]:
+def generate(model: Any, prompter: Prompter, pairs: Pairs) -> list[Answer]:
     own = stage_1_generate if prompter.opts.stage == 1 else stage_2_generate
     return own(model, prompter, pairs)
 
 
-def evaluate(
-    model: Any, prompter: Prompter, samples: list[Sample], log: RunLog, step: int | None
-) -> list[scoring.Result]:
-    own = stage_1_evaluate if prompter.opts.stage == 1 else stage_2_evaluate
-    return own(model, prompter, samples, log, step)
-
-
-def answer(model: Any, prompter: Prompter, pairs: Pairs) -> list[generation.Reply]:
+def answer(
+    model: Any, prompter: Prompter, batches: Iterable[Pairs], _rows: int
+) -> Iterator[tuple[Sample, Reply]]:
     """What `generate` gives, as text."""
-    with common.inference(prompter.opts):
-        answers = generate(model, prompter, pairs.to(prompter.opts.device))
-    replies = []
-    for ids in answers:
-        text = prompter.decode(prompter.added.shown(ids)).strip()
-        replies.append(generation.reply(text, ids))
-    return replies
+    for pairs in batches:
+        with devices.inference(prompter.opts):
+            written = generate(model, prompter, pairs.to(prompter.opts.device))
+        for sample, ids in zip(pairs.samples, written, strict=True):
+            text = prompter.decode(prompter.added.shown(ids)).strip()
+            yield sample, prompter.reply(sample, text, ids)
+
+
+def evaluate(model: Any, prompter: Prompter, samples: list[Sample]) -> scoring.Evaluation:
+    """Each row's loss and answer. It runs uncompiled, or each length of answer would compile."""
+    model.eval()
+    with torch.compiler.set_stance("force_eager"):
+        if prompter.opts.stage == 1:
+            return stage_1_evaluate(model, prompter, samples)
+        losses = partial(token_losses, model, prompter)
+        return evaluating.evaluate(samples, prompter, losses, partial(answer, model, prompter))
 
 
 # ------------------------------------------------------------------------------------------- export
@@ -1525,13 +1464,13 @@ POSITION_TABLE = "vision_model.embeddings.position_embedding"
 
 def write_as_released(opts: Options, folder: Path, tensors: dict[str, Tensor]) -> None:
     """Copy --model with these tensors for its own. Each must be there, under one of its names."""
-    stored = exporting.stored_tensors(opts)
+    stored = release.stored_tensors(opts)
     added = only(f"^{POSITION_TABLE}$|^language_model.lm_head.weight$", tensors)  # may be new
     placed = {id(tensors[name]) for name in stored.keys() & tensors.keys()}
     added = {name: own for name, own in added.items() if name in stored or id(own) not in placed}
     for name, tensor in tensors.items():
         if id(tensor) not in placed and name not in added:
-            base.fail(f"{name} has no place in {opts.model}; go on using the run with --init")
+            fail(f"{name} has no place in {opts.model}; go on using the run with --init")
     exporting.copy_release(opts, folder, tensors.get, added)
 
 
@@ -1552,7 +1491,7 @@ def write_joined(prompter: Prompter, folder: Path, tensors: dict[str, Tensor]) -
     if not has_own_tower(config):  # then it must not claim to be what transformers can load
         more = {"architectures": None, "dtype": None, "model_type": "vltune-blip-2"}
         more["tower"] = settings.pop("vision_config")
-    base.write_json(folder / "config.json", settings | more)
+    files.write_json(folder / "config.json", settings | more)
     prompter.tokenizer.save_pretrained(folder)
 
 
@@ -1594,11 +1533,11 @@ def write_prompt_settings(prompter: Prompter, folder: Path) -> list[str]:
     if tokenizer.get_vocab() != prompter.tokenizer.get_vocab() or prompter.opts.text_model:
         tokenizer.save_pretrained(folder)
 
-    (stop, *_), text = prompter.stops, base.read_mapping(folder / "config.json")["text_config"]
+    (stop, *_), text = prompter.stops, files.read_mapping(folder / "config.json")["text_config"]
     text |= {"bos_token_id": stop if is_t5 else bos, "eos_token_id": stop}
-    exporting.update_json(folder / "config.json", image_token_index=image_token, text_config=text)
+    files.update_json(folder / "config.json", image_token_index=image_token, text_config=text)
     queries = prompter.config.num_query_tokens
-    exporting.update_json(folder / "processor_config.json", num_query_tokens=queries)
+    files.update_json(folder / "processor_config.json", num_query_tokens=queries)
     exporting.write_generation_config(folder, prompter.stops)
 
     language = prompter.config.text_config
@@ -1611,18 +1550,51 @@ def write_prompt_settings(prompter: Prompter, folder: Path) -> list[str]:
     return []
 
 
+def write_pixel_settings(prompter: Prompter, folder: Path) -> None:
+    side, pixels = prompter.opts.image_size, prompter.config.pixels
+    processors.update_processor(
+        folder,
+        image_processor_type="BlipImageProcessor",
+        processor_class="Blip2Processor",
+        size={"height": side, "width": side},
+        image_mean=pixels["mean"],
+        image_std=pixels["std"],
+    )
+
+
+def merged_model(opts: Options, config: Any) -> tuple[Any, dict[str, Tensor]]:
+    """The model before training, and its tensors after it. Tied ones stay one tensor."""
+    learnt, _ = read_trained(opts, config)
+    model = build(config, opts, *release.storage(opts), learnt.tensors)
+    if opts.stage == 2:
+        any_model.untie_head(model, learnt)
+    layers = quantizing.linear_layers(model, DECODER)
+    trained = merging.Trained(learnt, opts, without(r"\.wo$", layers))
+
+    # What is between tower and language model is built in fp32, whatever the release stores.
+    stored = {}
+    if not (opts.vision_model or opts.bert_model or opts.text_model):
+        stored = release.stored_tensors(opts)
+    merged = {}
+    for name, weight in model.named_parameters():
+        dtype = stored.get(stock_name(config, name), weight).dtype
+        merged[weight] = trained.merged(name, weight.detach().to(dtype))
+    trained.require_all_used()
+    return model, {
+        name: merged[own] for name, own in tuning.named_weights(model, tied=True).items()
+    }
+
+
 def export(opts: Options, prompter: Prompter) -> None:
     """Write the model with the training merged in, and the run's settings as its own."""
     config, side = prompter.config, opts.image_size
-    model, _, _ = load_model(opts)
-    adapters.merge_adapters(model)
-    named = without(r"\.lora_", weights.named_weights(model, tied=True))
+    model, named = merged_model(opts, config)
     tensors = {stock_name(config, name): tensor for name, tensor in named.items()}
 
     # transformers interpolates the tower's positions only when asked to, so we do it for good.
     if has_own_tower(config):
         grid = side // config.vision_config.patch_size
-        table = pretrained.resize_position_table(tensors[POSITION_TABLE][0], grid)
+        table = release.resize_position_table(tensors[POSITION_TABLE][0], grid)
         tensors[POSITION_TABLE] = table[None]
 
     with exporting.staged(opts.out) as folder:
@@ -1632,23 +1604,16 @@ def export(opts: Options, prompter: Prompter) -> None:
             write_as_released(opts, folder, without(NOT_IN_TRANSFORMERS, tensors))
 
         # The size and the statistics of the pixels.
-        exporting.update_json(folder / "config.json", image_size=side)
+        files.update_json(folder / "config.json", image_size=side)
         if has_own_tower(config):
-            tower = base.read_mapping(folder / "config.json").get("vision_config") or {}
+            tower = files.read_mapping(folder / "config.json").get("vision_config") or {}
             tower["image_size"] = side
-            exporting.update_json(folder / "config.json", vision_config=tower)
-        exporting.update_processor(
-            folder,
-            image_processor_type="BlipImageProcessor",
-            processor_class="Blip2Processor",
-            size={"height": side, "width": side},
-            image_mean=config.pixels["mean"],
-            image_std=config.pixels["std"],
-        )
+            files.update_json(folder / "config.json", vision_config=tower)
+        write_pixel_settings(prompter, folder)
 
         if opts.stage == 1:
-            with base.atomic(folder / HEAD_FILE) as file:
-                torch.save(only(NOT_IN_TRANSFORMERS, model.state_dict()), file)
+            with files.atomic(folder / HEAD_FILE) as file:
+                torch.save(only(NOT_IN_TRANSFORMERS, named), file)
             warnings = [f"Stock transformers does not read {HEAD_FILE}, so it writes no captions."]
         else:
             table = model.language_model.get_input_embeddings().weight
@@ -1659,140 +1624,40 @@ def export(opts: Options, prompter: Prompter) -> None:
         if not has_own_tower(config):
             kind = config.vision_config.model_type
             warnings = [f"Only vltune loads it: transformers' BLIP-2 cannot hold a {kind} tower."]
-        exporting.write_card(folder, opts, opts.exported, *warnings)
+        cards.write_card(folder, opts, *warnings)
 
 
 # --------------------------------------------------------------------------------------------- main
 
-LESS_MEMORY = "--grad-checkpointing, or a lower --batch-size, --eval-batch-size or --image-size"
 
-
-def answerer(prompter: Prompter) -> Callable[[Pairs], list[generation.Reply]]:
-    """Load the model, and return the function that answers a batch with it."""
-    model, _, _ = load_model(prompter.opts)
-    return partial(answer, model, prompter)
-
-
-def ask(opts: Options, prompter: Prompter) -> None:
-    """Caption or answer, or in stage 1 rank the texts that are given."""
+def print_answer(asker: Asker) -> None:
+    """--mode ask: caption or answer, or in stage 1 rank the texts that are given."""
+    opts: Any = asker.opts
     if opts.stage == 1 and opts.prompt:
-        rank_texts(opts, prompter)
-        return
-    if len(opts.prompt) > 1:
-        base.fail("stage 2 answers one --prompt; put it in quotes")
-    row = prompter.row(question(opts.image, "".join(opts.prompt)))
-    print(answerer(prompter)(prompter.pairs([row.prompt()]))[0])
+        rank_texts(asker.model, asker.prompter)  # type: ignore[arg-type]
+    elif len(opts.prompt) > 1:
+        fail("stage 2 answers one --prompt; put it in quotes")
+    else:
+        cli.print_answer(asker)
 
 
-def load(run_or_model: str | Path, **options: Any) -> asking.Asker:
-    """For a notebook or a server: `ask = load("runs/two")`, then `ask("a.jpg", "What?")`."""
-    with asking.ordinary_errors():
-        opts = asking.options_for(Options, run_or_model, options)
-        common.set_up(opts)
-        prompter = Prompter(opts.settled(), load_config(opts))
-        with_one_prompt = opts.but(prompt=" ".join(opts.prompt))
-        return asking.Asker(with_one_prompt, prompter.batch, answerer(prompter))
-
-
-def main(argv: Sequence[str] | None = None) -> None:
-    opts = runs.read_options(Options, argv, __doc__)
-    with base.clear_errors(LESS_MEMORY), RunLog(opts) as log:
-        common.set_up(opts)
-        prompter = Prompter(opts.settled(), load_config(opts))  # from here on, no option changes
-        prompt = " ".join(opts.prompt)
-        if opts.mode in ("train", "eval", "check"):
-            data, val = dataset.load_data(opts, prompt, log, prompter.row)
-
-        if opts.mode == "train":
-            train(opts, prompter, data, val, log)
-        elif opts.mode == "eval":
-            model, _, _ = load_model(opts)
-            if opts.stage == 1:  # which reads each image several times
-                open_cache(model, prompter)
-            evaluate(model, prompter, data, log, None)
-        elif opts.mode == "check":
-            checking.check(data, prompter.row, prompter.decode, log, val, sizes(opts))
-        elif opts.mode == "predict":
-            with_one_prompt = opts.but(prompt=prompt)
-            predicting.predict(with_one_prompt, log, prompter.batch, partial(answerer, prompter))
-        elif opts.mode == "ask":
-            ask(opts, prompter)
-        else:
-            export(opts, prompter)
-
-
-# ----------------------------------------------------------- loading any language model for stage 2
-
-DECODER = r"language_model\.\w+\."  # all of it but the head
-
-
-def language_class(config: Any) -> Any:
-    if config.is_encoder_decoder:
-        return transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING.get(type(config), None)
-    return transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
-
-
-def cache_keyword(language: Any) -> str:
-    """transformers 5.17 ignores `cache`, and 5.27 warns of `past_key_values`."""
-    parameters = inspect.signature(language.forward).parameters
-    return "cache" if "cache" in parameters else "past_key_values"
-
-
-def require_language_model(config: Any, name: str) -> None:
-    loader = language_class(config)
-    cure = "choose a plain language model, such as an OPT, a Llama or a Flan-T5"
-
-    # transformers lends BERT a head for generation, but it would see the answer it is to predict.
-    is_masked = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING
-    if loader is None or (is_masked and not config.is_encoder_decoder):
-        base.fail(f"--text-model {name} cannot generate text; {cure}")
-
-    needed = {"inputs_embeds", "attention_mask", cache_keyword(loader)}
-    fits = needed <= inspect.signature(loader.forward).parameters.keys()
-    if not (fits and loader._supports_sdpa and hasattr(config, "hidden_size")):
-        base.fail(
-            f"--text-model {name} is a {config.model_type} model, which is not supported; {cure}"
-        )
-    if config.is_encoder_decoder and getattr(config, "decoder_start_token_id", None) is None:
-        base.fail(f"--text-model {name} names no decoder_start_token_id; add it to its config.json")
-
-
-@torch.no_grad()
-def has_plain_head(language: Any) -> bool:
-    """Whether a model's logits are just its head's output. Some scale or cap them."""
-    if language.config.is_encoder_decoder:
-        return False
-    inputs = {"input_ids": torch.arange(8, device=language.device)[None], "use_cache": False}
-    hidden = language.base_model(**inputs).last_hidden_state
-    head = language.get_output_embeddings()
-    return torch.equal(head(hidden).float(), language(**inputs).logits.float())
-
-
-def untie_head(model: Any, learnt: dict[str, Tensor], init: str | None) -> None:
-    """peft trains tied embeddings and head as two, so its adapters need them apart."""
-    table = model.language_model.get_input_embeddings().weight
-    tied = [name for name, own in model.named_modules() if getattr(own, "weight", None) is table]
-    if len(tied) == 2 and not model.language_model.config.is_encoder_decoder:
-        adapters.untie(model, learnt, tied[0], tied[1], init)
-        return
-    for name in tied if len(tied) > 1 else []:
-        if adapters.parts_ways(learnt, name, "", init):
-            cure = "train it again without that module"
-            base.fail(f"{init} changes {name} apart from the embeddings tied to it; {cure}")
-
-
-def keep_t5_finite(language: Any) -> None:
-    """Flan-T5's last feed-forward layers give numbers that fp16 cannot hold. They run in fp32."""
-
-    def in_fp32(forward: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
-        with torch.autocast(x.device.type, enabled=False):
-            return forward(x.float())
-
-    for name, layer in language.named_modules():
-        if name.endswith("DenseReluDense.wo"):
-            layer.float()
-            layer.forward = partial(in_fp32, layer.forward)
-
+SCRIPT = cli.Script(
+    Options=Options,
+    Prompter=Prompter,
+    sizes=sizes,
+    load_model=load_model,
+    open_cache=open_cache,
+    token_losses=token_losses,
+    answer=answer,
+    evaluate=evaluate,
+    train=train,
+    export=export,
+    description=__doc__,
+    less_memory="--grad-checkpointing, or a lower --batch-size, --eval-batch-size or --image-size",
+    ask=print_answer,
+)
+main = SCRIPT.main  # a command, also from Python: `folder = main(["--data", "train.jsonl"])`
+load = SCRIPT.load  # `ask = load(folder)`, and then `ask("photo.jpg", "What is this?")`
 
 if __name__ == "__main__":
     main()

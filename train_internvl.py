@@ -1,6 +1,6 @@
 """Fine-tune InternVL 2, 2.5, 3 or 3.5, or join any vision encoder and language model in its manner.
 
-python train_internvl.py --data train.jsonl --val-fraction 0.05 --image-size 224 --image a.jpg b.jpg
+python train_internvl.py --data train.jsonl --image-size 224 --image a.jpg b.jpg
 torchrun --nproc-per-node 8 train_internvl.py --data train.jsonl --model OpenGVLab/InternVL2_5-8B
 python train_internvl.py --data train.jsonl --vision-model facebook/dinov2-small \\
     --text-model HuggingFaceTB/SmolLM2-135M-Instruct
@@ -18,13 +18,17 @@ python train_internvl.py --mode export --init runs/internvl --out merged
 # as an image, is there only once, so a pack is a *tree*, and each token sees only its own row.
 # A *batch* is one rank's packs in a step.
 
-import common  # first, as it says what to install if something is missing
+# common comes first, as it says what to install if something is missing.
+if not __package__:
+    import common
+else:  # as vltune.train_internvl, in a program that may have a `common` of its own
+    import vltune.common as common  # type: ignore[no-redef]
 
 import json
 import math
 import re
 import shutil
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -36,16 +40,27 @@ import torch.nn.functional as F
 import transformers
 from PIL import Image
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
-from transformers.models.internvl.modeling_internvl import InternVLMultiModalProjector
 
-from vltune import adapters, asking, attention, base, boxes, checking, checkpoints, dataset
-from vltune import exporting, generation, memory, merging, options, packing, predicting, pretrained
-from vltune import runs, scoring, sharding, text_models, tower_cache, vocabulary, weights
+from vltune import cli, files, options, ranks
+from vltune.data import boxes
+from vltune.data.samples import Sample, question, with_system
+from vltune.errors import BadRow, fail
+from vltune.model import adapters, any_model, devices, memory, processors, prompting, quantizing
+from vltune.model import release, sharding, tensor_files, tuning, vocabulary
+from vltune.model.tuning import Learnt, Tuned
+from vltune.modes import cards, evaluating, exporting, merging
+from vltune.modes.asking import Asker
 from vltune.options import DTYPES, Amount, Count, Fraction
-from vltune.packing import Pack, Picture, Row
-from vltune.runlog import RunLog
-from vltune.samples import Sample, question, with_system
+from vltune.ranks import say
+from vltune.run import migrate, recalling, weights
+from vltune.run.protocol import Run
+from vltune.scores import scoring
+from vltune.tree import packing
+from vltune.tree.answers import Answer, Reply
+from vltune.tree.generation import Tips
+from vltune.tree.packing import Pack, Picture, Row
+from vltune.tree.passes import Passes
+from vltune.tree.trees import Tree
 
 # ------------------------------------------------------------------------------------------ options
 
@@ -54,78 +69,81 @@ Weight = Annotated[float, -1e9, 1e9]
 
 @dataclass
 class Options(options.Options):
-    """The defaults are the authors' recipe. --help also lists those that all scripts share."""
+    """configs/internvl.yaml has the authors' recipe. --help also lists what all scripts share."""
 
     model: str = "OpenGVLab/InternVL2-4B"  # hub id or folder, as released or in the -hf layout
     vision_model: str | None = None  # use this DINOv2, ViT, CLIP or SigLIP, with a fresh projector
     text_model: str | None = None  # use this causal language model, with a fresh projector
     out: str = "runs/internvl"  # the run folder
-    prompt: str = "Describe this image."  # the question for caption rows, probes and --mode ask
+    prompt: str = "Describe this image."  # for an image without a question; by default the data's
     template: str | None = None  # one of the script's TEMPLATES; by default the checkpoint's
     image_size: Count | None = None  # side of a tile; by default the checkpoint's
     max_tiles: Count | None = None  # in a row, plus thumbnails; by default as released, up to 6
-    pool: bool = False  # reduce each image to one token, the mean
+    pool: bool | None = None  # reduce each image to one token, the mean
     weights: list[Weight] = field(default_factory=list)  # ask about this sum of the --image
     max_length: Count = 4096  # longer rows are skipped
 
     tune: Literal["lora", "full", "frozen"] = "lora"  # how the language model trains
     train_vision: bool = False  # unfreeze the tower
     train_projector: bool = False  # unfreeze the MLP after the tower; a fresh one always trains
+    lora_vision: bool = False  # put adapters on the tower too
     lora_rank: Count = 16  # width of the adapters
     lora_alpha: Amount | None = None  # adapters are scaled by alpha / rank; by default 2 x rank
-    lora_dropout: Fraction = 0.05  # on the adapters' input
+    lora_dropout: Fraction = 0.0  # on the adapters' input
     lora_targets: list[str] = field(default_factory=list)  # layer names; by default all projections
 
     quantize: Literal["4bit", "8bit"] | None = None  # QLoRA: the frozen language model's bits
-    epochs: Count = 1  # passes over the data
+    epochs: Count | None = None  # passes over the data; by default several for a small set
     max_steps: Count | None = None  # or this many steps, cycling the data
     batch_size: Count = 16  # rows per device; it is --pack-tokens that bounds the memory
     grad_accum: Count = 1  # multiplies the rows in a step; its packs are what accumulates
-    lr: Amount | None = None  # peak rate; by default 4e-5, or 5e-4 with a fresh projector
+    # peak rate; by default 1e-4, or 4e-5 for --tune full, and 5e-4 for a fresh projector
+    lr: Amount | None = None
     vision_lr: Amount | None = None  # by default --lr
     projector_lr: Amount | None = None  # by default --lr
-    schedule: Literal["cosine"] = "cosine"  # the rate after the warm-up
     warmup: Fraction = 0.03  # share of the steps
     weight_decay: Amount = 0.01  # on matrices only
     grad_clip: Amount = 1.0  # largest gradient norm; 0 for no limit
 
     family = "internvl"
     reads = ("objects",)  # what a row may hold besides images and text
+    only_in = {"train ask": "image weights"}
 
-    # An export stores the `exported` options as its defaults. --init brings the `recalled` ones.
+    # An export keeps the `exported` options as its defaults. --init also brings the `recalled`.
     exported = ("prompt", "system", "template", "image_size", "max_tiles", "pool", "max_length")
     trained = ("quantize", "tune", "train_vision", "train_projector")
-    recalled = (*exported, *trained, "model", "revision", "vision_model", "text_model")
+    recalled = (*trained, "model", "revision", "vision_model", "text_model")
 
     def settle(self) -> None:
-        """Fill in the defaults that depend on the checkpoint or GPU. `settled` calls this once."""
+        """Fill in the defaults that depend on the checkpoint."""
         config = load_config(self)
         if self.vision_model or self.text_model:
             settle_joined(self, config)
         else:
-            runs.recall_export(self)
+            recalling.recall_export(self)
         if self.lr is None:
-            self.lr = 4e-5
+            self.lr = 4e-5 if self.tune == "full" else 1e-4
 
         for name in ("template", "image_size", "max_tiles", "pool"):
-            if not getattr(self, name):
+            if getattr(self, name) is None:
                 setattr(self, name, config.settings[name])
         if self.template not in TEMPLATES:
-            base.fail(f"{self.template} is no template; give a --template of {' '.join(TEMPLATES)}")
+            fail(f"{self.template} is no template; give a --template of {' '.join(TEMPLATES)}")
         if self.system is None:
             self.system = config.settings["system"] or TEMPLATES[self.template][0]
 
         side = token_side(config)
         if (self.image_size or 0) % side:
-            base.fail(f"--image-size must be a multiple of twice the patch size, so of {side}")
+            fail(f"--image-size must be a multiple of twice the patch size, so of {side}")
         if self.weights and len(self.weights) != len(self.image):
-            base.fail(f"--weights needs one number for each --image, so {len(self.image)}")
-        memory.fit(self, sizes)  # chooses --pack-tokens and --grad-checkpointing for the GPU
+            fail(f"--weights needs one number for each --image, so {len(self.image)}")
 
 
 # -------------------------------------------------------------------------------------------- model
-# The model is a tower, a projector and a language model, each of a class that transformers has.
+# The model is a tower, a projector and a language model. The first and the last are transformers'.
 # Releases come in the authors' original layout, or in the -hf layout with transformers' names.
+
+Model = Any  # a ModuleDict of the three PARTS
 
 RENAMES = {  # from the original names to ours
     r"^vision_model\.encoder\.layers": "vision_tower.encoder.layer",
@@ -152,9 +170,23 @@ RENAMES = {  # from the original names to ours
 }
 PARTS = ("vision_tower", "multi_modal_projector", "language_model")
 DECODER = r"language_model\.\w+\."
-DECODERS = ("phi3", "llama", "qwen2", "qwen3")  # the releases' own; others are tried as they load
 JOINED = "vltune_joined"  # the model type of an export that has another tower or language model
 PIXELS = {"mean": [0.485, 0.456, 0.406], "std": [0.229, 0.224, 0.225], "thumbnail": True}
+
+
+class Projector(nn.Module):
+    """From the 2 x 2 patches of a token, side by side, to the language model's width."""
+
+    def __init__(self, config: Any) -> None:
+        super().__init__()
+        joined, width = 4 * config.vision_config.hidden_size, config.text_config.hidden_size
+        self.layer_norm = nn.LayerNorm(joined)
+        self.linear_1 = nn.Linear(joined, width)
+        self.linear_2 = nn.Linear(width, width)
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = self.layer_norm(x.to(self.layer_norm.weight.dtype))
+        return self.linear_2(F.gelu(self.linear_1(x)))
 
 
 def native_rows(name: str, rows: int, text: Any) -> dict[str, Tensor | slice]:
@@ -186,13 +218,13 @@ def is_stock(opts: Options) -> bool:
     """Whether transformers' own class is this model. It loads only the -hf layout."""
     if opts.vision_model or opts.text_model or opts.pool:
         return False
-    raw = base.read_mapping(pretrained.model_folder(opts.model, opts.revision) / "config.json")
+    raw = files.read_mapping(release.model_folder(opts.model, opts.revision) / "config.json")
     return raw["model_type"] == "internvl" and "architectures" in raw
 
 
-def peft_name(name: str, opts: Options | None = None) -> str | None:
+def peft_name(opts: Options, name: str) -> str | None:
     """The other way: what stock peft calls a trained tensor, if it can load this run's model."""
-    if opts and not is_stock(opts):
+    if not is_stock(opts):
         return None
     if name.startswith("language_model.lm_head."):
         return name.removeprefix("language_model.")
@@ -228,15 +260,15 @@ def native_configs(vision: dict[str, Any], text: dict[str, Any]) -> tuple[Any, A
 
 def release_config(opts: Options) -> Any:
     """transformers' config of --model, with `settings` for what that has no place for."""
-    raw = base.read_mapping(pretrained.model_folder(opts.model, opts.revision) / "config.json")
+    raw = files.read_mapping(release.model_folder(opts.model, opts.revision) / "config.json")
     kind = raw.get("model_type")
     if kind not in ("internvl_chat", "internvl", JOINED):
-        base.fail(f"{opts.model} is a {kind} model, not InternVL; use the script of its family")
+        fail(f"{opts.model} is a {kind} model, not InternVL; use the script of its family")
     usual = {"downsample_ratio": 0.5, "select_layer": -1, "ps_version": "v2"}
     usual |= {"vision_feature_layer": -1, "projector_hidden_act": "gelu"}
     for name, value in usual.items():
         if raw.get(name, value) != value:
-            base.fail(f"{opts.model} has an unusual {name}; use InternVL 2, 2.5, 3 or 3.5")
+            fail(f"{opts.model} has an unusual {name}; use InternVL 2, 2.5, 3 or 3.5")
 
     is_original = "llm_config" in raw
     try:
@@ -244,11 +276,11 @@ def release_config(opts: Options) -> Any:
         if is_original:
             vision, text = native_configs(vision, text)
     except KeyError as missing:
-        base.fail(f"the config.json of {opts.model} lacks {missing}; copy it from the release")
+        fail(f"the config.json of {opts.model} lacks {missing}; copy it from the release")
     if raw.get("tie_word_embeddings") and not is_original:
         text["tie_word_embeddings"] = True
     if text["model_type"] not in transformers.CONFIG_MAPPING:
-        base.fail(f"{opts.model} has a {text['model_type']} decoder, which transformers lacks")
+        fail(f"{opts.model} has a {text['model_type']} decoder, which transformers lacks")
     if "dynamic" in str(text.get("rope_scaling")):  # idle at our lengths, but it waits for the GPU
         text["rope_scaling"] = None
 
@@ -256,9 +288,7 @@ def release_config(opts: Options) -> Any:
     vision.setdefault("model_type", "internvl_vision")
     config.vision_config = transformers.AutoConfig.for_model(**vision)
     config.original = is_original
-
-    # Version 0.1 called its joined exports "internvl", and named no class for them.
-    config.joined = not is_original and "vltune" in raw and "architectures" not in raw
+    config.joined = kind == JOINED or migrate.is_joined_export(raw)
 
     most_tiles = raw.get("max_dynamic_patch", 6) if raw.get("dynamic_image_size", True) else 1
     usual_template = "phi3-chat" if text["model_type"] == "phi3" else "internvl2_5"
@@ -278,7 +308,7 @@ def release_config(opts: Options) -> Any:
 
 def load_config(opts: Options) -> Any:
     config = joined_config(opts) if opts.vision_model or opts.text_model else release_config(opts)
-    text_models.class_of(config.text_config, opts.text_model or opts.model)  # or it is refused
+    any_model.class_of(config.text_config, opts.text_model or opts.model)  # or it is refused
     return config
 
 
@@ -295,43 +325,45 @@ def token_side(config: Any) -> int:
 def part_of(name: str) -> str:
     """The part of the model that a weight belongs to. Each part trains or not, at its own rate."""
     if name.startswith("vision_tower."):
-        return "vision"
+        return "vision adapter" if ".lora_" in name else "vision"
     if name.startswith("multi_modal_projector."):
         return "projector"
     return "adapter" if ".lora_" in name else "language"
 
 
-def sizes(opts: Options) -> memory.Sizes:
-    """For the estimate of memory, from a model without weights."""
-    config = load_config(opts)
+def skeleton(config: Any) -> nn.Module:
+    """The model without weights."""
     model = nn.ModuleDict()
     with torch.device("meta"):
-        model["vision_tower"] = pretrained.tower_class(config.vision_config)(config.vision_config)
-        model["multi_modal_projector"] = InternVLMultiModalProjector(config)
+        model["vision_tower"] = any_model.tower_class(config.vision_config)(config.vision_config)
+        model["multi_modal_projector"] = Projector(config)
         model["language_model"] = transformers.AutoModelForCausalLM.from_config(config.text_config)
+    return model
 
+
+def sizes(opts: Options) -> memory.Sizes:
+    """For the estimate of memory."""
+    config = load_config(opts)
     tiles = opts.max_tiles or 1
     if tiles > 1:
         tiles += 1  # the thumbnail
     tokens = tiles * ((opts.image_size or 0) // token_side(config)) ** 2
     width = 4 * config.vision_config.hidden_size if opts.train_projector else None
-    found = memory.Sizes.of(model, part_of, tokens, feature_width=width)
-    found.is_dense = config.text_config.model_type not in DECODERS
-    return found
+    return memory.Sizes.of(skeleton(config), part_of, tokens, feature_width=width)
 
 
 def read_parts(opts: Options) -> dict[str, dict[str, Tensor]]:
     """The tensors of --model, for each of the three parts under its own names."""
     config = release_config(opts)
-    stored = exporting.stored_tensors(opts)
-    pretrained.require_match(opts.model, [], [name for name in stored if ".lora_" in name], [])
+    stored = release.stored_tensors(opts)
+    release.require_match(opts.model, [], [name for name in stored if ".lora_" in name], [])
 
     parts: dict[str, dict[str, Tensor]] = {part: {} for part in PARTS}
     for name, tensor in stored.items():
         for place, rows in places(name, len(tensor), config).items():
             part, _, own_name = place.partition(".")
             if part not in parts:
-                pretrained.require_match(opts.model, [], [name], [])
+                release.require_match(opts.model, [], [name], [])
             parts[part][own_name] = tensor[rows]
     return parts
 
@@ -343,74 +375,85 @@ def build(config: Any, opts: Options, dtype: Any, quantize: str | None) -> Any:
     def source(other: str | None, part: str) -> dict[str, Any]:
         how = {"opts": opts, "dtype": dtype}
         if other:
-            return how | {"folder": pretrained.model_folder(other, weights=True)}
+            return how | {"folder": release.model_folder(other, weights=True)}
         return how | {"folder": None, "state_dict": parts[part]}
 
     model = nn.ModuleDict()
     how = source(opts.vision_model, "vision_tower")
-    model["vision_tower"] = pretrained.load_tower(config.vision_config, **how)
+    model["vision_tower"] = any_model.load_tower(config.vision_config, **how)
 
     how = source(opts.text_model, "language_model")
-    how["is_known"] = config.text_config.model_type in DECODERS and not config.joined
-    model["language_model"] = text_models.load(config.text_config, quantize=quantize, **how)
+    how["is_known"] = config.text_config.model_type in any_model.ALIKE and not config.joined
+    model["language_model"] = any_model.load_decoder(config.text_config, quantize=quantize, **how)
 
-    projector = InternVLMultiModalProjector(config)
+    projector = Projector(config)
     if not (opts.vision_model or opts.text_model):
-        pretrained.load_strictly(projector, parts["multi_modal_projector"], opts.model)
+        release.load_strictly(projector, parts["multi_modal_projector"], opts.model)
     if dtype != "auto" and not opts.train_projector:
         projector.to(dtype)
     model["multi_modal_projector"] = projector.to(opts.device)
     return model
 
 
-def load_model(opts: Options) -> tuple[Any, dict[str, nn.Parameter], Any]:
-    """The model, the weights that a run has to save, and its adapter's config."""
-    learnt, adapter = weights.read_run(opts.init, current_name, lora_dropout=opts.lora_dropout)
+def load_model(opts: Options) -> tuple[Model, Tuned]:
+    """The model, and what a run has to save of it."""
+    learnt = weights.read_run(opts, current_name)
     is_training = opts.mode == "train"
 
     # The release, in half precision or fewer bits.
-    dtype, quantize = pretrained.storage(opts)
-    model = build(load_config(opts), opts, dtype, quantize)
+    model = build(load_config(opts), opts, *release.storage(opts))
     text = model.language_model
+    names = {module: name for name, module in model.named_modules()}
+    adapters.untie(
+        model, learnt, names[text.get_input_embeddings()], names[text.get_output_embeddings()]
+    )
+    if opts.grad_checkpointing:
+        any_model.checkpoint_layers(model.vision_tower)
+        if any_model.hindrance(text):  # the others' layers are run by a tree, which does this
+            any_model.checkpoint_layers(text)
 
     # LoRA: the adapter that --init brings, or a new one.
-    if is_training and opts.tune == "lora" and not adapter:
+    adapter = learnt.adapter
+    targets = []
+    if opts.tune == "lora":
+        targets.append(adapters.match_layers(model, DECODER, opts.lora_targets or []))
+    if opts.lora_vision:
+        targets.append(adapters.match_layers(model, any_model.tower_blocks("vision_tower"), []))
+    if is_training and targets and not adapter:
         adapter = peft.LoraConfig(
             r=opts.lora_rank,
             lora_alpha=2 * opts.lora_rank if opts.lora_alpha is None else opts.lora_alpha,
             lora_dropout=opts.lora_dropout,
-            target_modules=adapters.match_layers(model, DECODER, opts.lora_targets),
+            target_modules="|".join(targets),
         )
-    names = {module: name for name, module in model.named_modules()}
-    ends = names[text.get_input_embeddings()], names[text.get_output_embeddings()]
-    adapters.untie(model, learnt, *ends, opts.init)
     if adapter:
         adapters.inject(adapter, model, opts)
 
     # What trains.
     trains = {
         "vision": opts.train_vision,
+        "vision adapter": not opts.frozen_tower,
         "projector": opts.train_projector,
         "language": opts.tune == "full",
         "adapter": opts.tune == "lora",
     }
     for name, parameter in model.named_parameters():
         parameter.requires_grad_(is_training and trains[part_of(name)])
+    any_model.freeze_unused(model.vision_tower)
 
-    layers = text_models.layers_of(text)
-    if opts.grad_checkpointing:
-        pretrained.checkpoint_layers(model.vision_tower)
-        pretrained.checkpoint_layers(text)
-    if opts.compile:
-        for layer in layers:
-            layer.compile(dynamic=True)
-
-    # Put in what --init has `learnt`. That, and all that trains now, is `tuned` and kept in fp32.
+    # Put in what --init has learnt. That, and all that trains now, is `tuned` and kept in fp32.
     if opts.shard:
-        tuned = sharding.spread(model, layers, learnt, opts)
+        tuned = sharding.spread(model, any_model.layers_of(text), learnt, opts)
     else:
-        tuned = weights.restore(model, learnt, opts.init)
-    return model.eval(), tuned, adapter
+        tuned = tuning.restore(model, learnt)
+    model.passes = Passes(model, partial(decoder, model), opts, hindrance=any_model.hindrance(text))
+    return model.eval(), Tuned(tuned, adapter, part_of, partial(peft_name, opts))
+
+
+@sharding.one_forward
+def decoder(model: Model, tree: Tree, *inputs: Tensor) -> Tensor:
+    """From embeddings and their positions to the input of the head, (tokens, width)."""
+    return any_model.decoder(model.language_model, tree, *inputs)
 
 
 # -------------------------------------------------------------------------------- prompt and labels
@@ -453,8 +496,9 @@ def write_boxes(groups: list[boxes.Group]) -> str:
     for name, own_boxes in groups:
         if name is not None:
             text += f"<ref>{name}</ref>"
-        if own_boxes:
-            text += f"<box>{own_boxes}</box>"  # [[left, top, right, bottom], ...]
+        for tag, size in (("box", 4), ("point", 2)):
+            if listed := [box for box in own_boxes if len(box) == size]:
+                text += f"<{tag}>{listed}</{tag}>"  # [[left, top, right, bottom], ...]
     return text
 
 
@@ -474,33 +518,31 @@ def tile_grid(width: int, height: int, most: int, size: int) -> tuple[int, int]:
 
 def tokenizer_folder(opts: Options) -> Path:
     if opts.text_model:
-        return pretrained.model_folder(opts.text_model)
-    return pretrained.model_folder(opts.model, opts.revision)
+        return release.model_folder(opts.text_model)
+    return release.model_folder(opts.model, opts.revision)
 
 
-def uses_pieces(folder: Path, settings: dict[str, Any]) -> bool:
-    """Whether sentencepiece itself tokenises. transformers' conversions give other ids."""
-    if "pieces" in settings:
-        return settings["pieces"]
-    has_files = (folder / "tokenizer.model").exists() and bool(vocabulary.added_to_pieces(folder))
-    return has_files and settings["template"] not in ("chatml", "plain")
-
-
-class Prompter:
+class Prompter(prompting.Prompter):
     """Turns samples into rows, in the loading processes, and tokens back into text."""
 
-    def __init__(self, opts: Options, config: Any) -> None:
-        self.opts = opts.settled()
-        self.cache = tower_cache.FeatureCache()
+    def __init__(self, opts: Options) -> None:
+        super().__init__(opts)
+        config = load_config(opts)
+        self.config = config
         self.settings = config.settings
+        self.box_scale = boxes.thousandths
         self.size = opts.image_size or 0  # of a tile, in pixels
         self.side = self.size // token_side(config)  # the same in tokens
         self.tiles = opts.max_tiles or 1
-        self.reach = text_models.longest(config.text_config)
-        self.long_rope = text_models.long_rope_limit(config.text_config)
+        self.reach = any_model.longest(config.text_config)
+        self.long_rope = any_model.long_rope_limit(config.text_config)
 
         self.folder = tokenizer_folder(opts)
-        self.pieces = uses_pieces(self.folder, self.settings)
+
+        # For Phi-3 and InternLM2, sentencepiece itself tokenises. transformers gives other ids.
+        self.pieces = self.settings.get("pieces")
+        if self.pieces is None:
+            self.pieces = migrate.had_sentence_pieces(self.folder, self.settings["template"])
         eos = self.load_pieces() if self.pieces else self.load_tokenizer(config)
         self.reserved = {i for name, i in self.special.items() if re.fullmatch(CONTROL, name)}
         self.reserved |= self.added.hidden
@@ -515,7 +557,7 @@ class Prompter:
         end = self.template[3]
         stop = self.special.get(end) if end else eos
         if stop is None:
-            base.fail(
+            fail(
                 f"the template {opts.template} does not fit, as the tokenizer has no "
                 f"{end or 'end token'}; give another --template of {' '.join(TEMPLATES)}"
             )
@@ -525,7 +567,7 @@ class Prompter:
         """The tokenizer of Phi-3 or InternLM2. Returns its end token."""
         self.tokenizer = vocabulary.sentence_pieces(self.folder / "tokenizer.model")
         self.special = vocabulary.added_to_pieces(self.folder)
-        for token in base.read_optional(self.folder / "tokenizer.json").get("added_tokens", []):
+        for token in files.read_optional(self.folder / "tokenizer.json").get("added_tokens", []):
             self.special[token["content"]] = token["id"]  # transformers 5 saves them only there
         self.added = vocabulary.Added(self.special, CONTROL)
 
@@ -573,8 +615,9 @@ class Prompter:
             return self.tokenizer.decode(ids)
 
         def between_added_tokens(run: list[int]) -> str:
-            known = [number for number in run if number < self.tokenizer.vocab_size()]
-            return self.tokenizer.decode(self.plain("a") + known)[1:]  # keeps a first space
+            return vocabulary.text_of(self.tokenizer, self.plain("a") + run)[
+                1:
+            ]  # keeps a first space
 
         return self.added.decode(ids, between_added_tokens)
 
@@ -606,9 +649,13 @@ class Prompter:
             tiles = torch.cat([tiles, common.resize(image, size, size)[None]])
         return Picture(key, 1 if self.opts.pool else len(tiles) * self.side**2, tiles, None)
 
+    def as_written(self, sample: Sample) -> Sample:
+        """With its boxes in the model's own words."""
+        return boxes.fill(sample, write_boxes, boxes.thousandths)
+
     def row(self, sample: Sample, training: bool = False) -> Row:
         """A chat in the template, in which only the answers and their end tokens are supervised."""
-        row = Row(boxes.fill(sample, write_boxes, boxes.thousandths))
+        row = Row(self.as_written(sample))
         _, start, header, end, after = self.template
         paths = iter(sample.images)
 
@@ -639,48 +686,49 @@ class Prompter:
         if max(len(row.ids), row.prompt_length + self.opts.max_new_tokens) > self.long_rope:
             row.kind = object()
         if self.reach < len(row.ids) <= self.opts.max_length:
-            raise base.BadRow(
+            raise BadRow(
                 f"too long: {len(row.ids)} tokens, and the language model sees {self.reach} at "
                 "once; lower --max-tiles or --image-size"
             )
         return row.checked(self.opts.max_length)
 
-    def batch(self, samples: list[Sample], training: bool) -> packing.Batch:
-        """Rows merged into packs. A pack is a tree of tokens, and holds once what rows share."""
-        return packing.collate(samples, partial(self.row, training=training), self.opts, training)
+    def save(self, folder: Path) -> None:
+        """Write the release's processor with this run's settings as its own, if it has one."""
+        if not self.config.joined:
+            processors.copy_processor(self.folder, folder)
+            write_processor(self, folder)
 
 
 # --------------------------------------------------------------------------------------------- loss
 
-LOSS_CHUNK = 1024  # supervised tokens whose logits exist at one time
 
-
-def encode_images(model: Any, prompter: Prompter, images: list[Any]) -> list[Tensor]:
+def encode_images(model: Model, prompter: Prompter, images: list[Any]) -> list[Tensor]:
     """From bytes to features: through the tower, and the projector too unless it trains."""
     opts, side = prompter.opts, prompter.side
     pixels = torch.cat([tiles.to(opts.device, non_blocking=True) for tiles in images])
     pixels = common.standardise(pixels, prompter.settings["mean"], prompter.settings["std"])
-    patches = pretrained.run_tower(model.vision_tower, pixels)
+    patches = any_model.run_tower(model.vision_tower, pixels)
     patches = patches[:, -((2 * side) ** 2) :]  # (tiles, patches, width), less any class token
 
     # The pixel shuffle: each 2 x 2 patches become one token.
     blocks = patches.reshape(len(pixels), side, 2, side, 2, -1).transpose(2, 3)
     features = blocks.reshape(len(pixels) * side**2, -1)  # (tokens, 4 x tower's width)
     if not opts.train_projector:
-        projector = model.multi_modal_projector
-        features = projector(features.to(projector.layer_norm.weight.dtype))  # (tokens, width)
+        features = model.multi_modal_projector(features)  # (tokens, width)
     counts = [len(tiles) * side**2 for tiles in images]
     return list(features.to(DTYPES[opts.dtype]).split(counts))
 
 
-def image_features(model: Any, prompter: Prompter, pictures: list[Picture]) -> Tensor:
+def image_features(model: Model, prompter: Prompter, pictures: list[Picture]) -> Tensor:
     """The vectors that fill the pictures' slots, (slots, width). A frozen tower's are cached."""
     opts = prompter.opts
+    if pictures[0].key == SUM:
+        return pictures[0].features  # type: ignore[return-value]
     encode = partial(encode_images, model, prompter)
-    if opts.train_vision:
-        parts = encode([picture.pixels for picture in pictures])
-    else:
+    if opts.frozen_tower:
         parts = prompter.cache.features(pictures, encode, opts.device)
+    else:
+        parts = encode([picture.pixels for picture in pictures])
 
     features = torch.cat(parts)
     if opts.train_projector:
@@ -690,174 +738,120 @@ def image_features(model: Any, prompter: Prompter, pictures: list[Picture]) -> T
     return features
 
 
-def hidden_states(
-    model: Any, prompter: Prompter, pack: Pack, past: Any = None, features: Any = None
-) -> Tensor:
-    """The decoder's output, (tokens, width). `features` may stand in for the pictures' own."""
+def hidden_states(model: Model, prompter: Prompter, pack: Pack, tree: Tree | None = None) -> Tensor:
+    """The decoder's output at each token of a pack, (tokens, width). Generation brings a `tree`."""
     text = model.language_model
-    x = text.get_input_embeddings()(pack.ids.clamp(min=0))  # (tokens, width); slots are below 0
+    x = text.get_input_embeddings()(pack.ids.clamp(min=0))  # slots are below 0
     if pack.pictures:
-        if features is None:
-            features = image_features(model, prompter, pack.pictures)
-        x = pack.fill(x, features)
-    return decoder(model, x, pack.positions, text_models.tree_of(text, pack, prompter.opts), past)
+        x = pack.fill(x, image_features(model, prompter, pack.pictures))
+    return model.passes.run(pack, *any_model.inputs(text, x, pack.positions.T), tree=tree)
 
 
-@sharding.one_forward
-def decoder(
-    model: Any, embeddings: Tensor, positions: Tensor, mask: attention.Tree, past: Any
-) -> Tensor:
-    """`mask` lets each token see only its own row's earlier tokens. `past` is a KV cache."""
-    return text_models.hidden_states(model.language_model, embeddings, positions, mask, past)
-
-
-def head(model: Any, hidden: Tensor) -> Tensor:
-    """The logits in fp32, (tokens, vocabulary)."""
-    return text_models.logits(model.language_model, hidden)
-
-
-def token_losses(model: Any, prompter: Prompter, pack: Pack) -> Tensor:
+def token_losses(model: Model, prompter: Prompter, pack: Pack, temperature: float = 1.0) -> Tensor:
     """The loss of each supervised token. No other position gets logits.
 
     The labels are shifted already: the output at `pack.sources[i]` predicts `pack.targets[i]`.
     """
 
     def loss(hidden: Tensor, targets: Tensor) -> Tensor:
-        return F.cross_entropy(head(model, hidden), targets, reduction="none")
+        logits = any_model.logits(model.language_model, hidden)  # (supervised, vocabulary)
+        if temperature != 1:  # GRPO trains on the chances that it samples with
+            logits = logits / temperature
+        return F.cross_entropy(logits, targets, reduction="none")
 
-    if prompter.opts.compile:
-        loss = torch.compile(loss, dynamic=True)
     hidden = hidden_states(model, prompter, pack).index_select(0, pack.sources)
-    if len(hidden) <= LOSS_CHUNK:
-        return loss(hidden, pack.targets)
-
-    # Many logits are too large to keep, so the backward pass computes each chunk's again.
-    chunks = zip(hidden.split(LOSS_CHUNK), pack.targets.split(LOSS_CHUNK), strict=True)
-    return torch.cat([checkpoint(loss, *chunk, use_reentrant=False) for chunk in chunks])
+    return common.in_chunks(loss, hidden, pack.targets)
 
 
 # --------------------------------------------------------------------------------------- evaluation
 
 
 def generate(
-    model: Any, prompter: Prompter, pack: Pack, features: Any = None
-) -> list[generation.Answer]:
-    """Answer all of a pack's rows at once: each round adds a token to every unfinished branch."""
-    opts = prompter.opts
-    tips = generation.Tips(pack, prompter.stops, opts.max_new_tokens, prompter.reach)
-    hidden = hidden_states(model, prompter, pack, tips.past, features)[pack.last]  # (rows, width)
-    while tips.grow(common.pick_tokens(head(model, hidden), opts)):
-        x = model.language_model.get_input_embeddings()(tips.ids)
-        hidden = decoder(model, x, tips.positions, tips.mask, tips.past)
-    return tips.answers
+    model: Model, prompter: Prompter, packs: Iterable[Pack], rows: int
+) -> Iterator[tuple[Sample, Answer]]:
+    """Each round adds a token to every unfinished row. As rows end, those of later packs join."""
+    opts, text = prompter.opts, model.language_model
+    tips = Tips(model.passes, packs, rows, opts, prompter.stops, prompter.reach)
+    while tips.unfinished():
+        for pack, tree in tips.arrivals():
+            tips.join(tree, hidden_states(model, prompter, pack, tree))
+        logits = any_model.logits(text, tips.hidden)  # (rows, vocabulary)
+        yield from tips.grow(logits, common.pick_tokens(logits, tips.answers, opts))
+        if tips.seated:
+            x = text.get_input_embeddings()(tips.ids)
+            tips.advance(*any_model.inputs(text, x, tips.positions))
 
 
 def answer(
-    model: Any, prompter: Prompter, pack: Pack, features: Any = None
-) -> list[generation.Reply]:
-    """The same as text, with any boxes in it turned back into the image's own pixels."""
-    with common.inference(prompter.opts):
-        answers = generate(model, prompter, pack.to(prompter.opts.device), features)
-    replies = []
-    for sample, ids in zip(pack.samples, answers, strict=True):
-        shown = [number for number in ids if number not in prompter.reserved]
-        text = prompter.decode(shown).strip()
-        found = boxes.find(text, sample, boxes.thousandths)
-        replies.append(generation.reply(text, ids, boxes=found))
-    return replies
+    model: Model, prompter: Prompter, packs: Iterable[Pack], rows: int
+) -> Iterator[tuple[Sample, Reply]]:
+    """The same as text."""
+    with devices.inference(prompter.opts):
+        for sample, ids in generate(model, prompter, packs, rows):
+            shown = [number for number in ids if number not in prompter.reserved]
+            yield sample, prompter.reply(sample, prompter.decode(shown).strip(), ids)
 
 
-def evaluate(
-    model: Any, prompter: Prompter, samples: list[Sample], log: RunLog, step: int | None
-) -> list[scoring.Result]:
-    """Each row's loss and generated answer. The log scores them."""
-    opts = prompter.opts
+def evaluate(model: Model, prompter: Prompter, samples: list[Sample]) -> scoring.Evaluation:
+    """Each row's loss and answer."""
     model.eval()
-    if opts.image and step is not None and base.rank() == 0:
-        probe(model, prompter, log, step)
-
-    results, skipped = [], []
-    for batch in common.eval_batches(samples, prompter.batch, opts):
-        answers: dict[Any, str] = {}
-        for pack in batch.prompts:
-            questions = [sample.question for sample in pack.samples]
-            answers.update(zip(questions, answer(model, prompter, pack), strict=True))
-        for pack in batch.packs:
-            with common.inference(opts):
-                losses = token_losses(model, prompter, pack.to(opts.device))
-            results += scoring.results(pack, losses, answers)
-        skipped += batch.skipped
-    return log.evaluation(step, results, skipped) if samples else []
+    losses = partial(token_losses, model, prompter)
+    return evaluating.evaluate(samples, prompter, losses, partial(answer, model, prompter))
 
 
 # ----------------------------------------------------------------------------------------- training
 
 
-def open_cache(model: Any, prompter: Prompter) -> None:
+def open_cache(model: Model, prompter: Prompter) -> None:
     """If the tower is frozen, keep its features, under a name for all that they depend on."""
     opts = prompter.opts
-    if opts.train_vision or AUGMENTATIONS:
+    if not opts.frozen_tower or AUGMENTATIONS:
         return
     frozen = list(model.vision_tower.parameters())
     if not opts.train_projector:
         frozen += model.multi_modal_projector.parameters()
     pixels = prompter.size, [prompter.settings[name] for name in PIXELS]
-    prompter.cache.open(opts, frozen, model.vision_tower.config.to_dict(), pixels)
+    prompter.cache.open(
+        opts, frozen, [__file__, common.__file__], model.vision_tower.config.to_dict(), pixels
+    )
 
 
-def train(
-    opts: Options, prompter: Prompter, data: list[Sample], val: list[Sample], log: RunLog
-) -> None:
-    rows = opts.batch_size * opts.grad_accum * base.world_size()  # in one step, on all ranks
-    steps = opts.max_steps or opts.epochs * math.ceil(len(data) / rows)
-    config = runs.begin(opts, data, rows, val)
-    model, tuned, adapter = load_model(opts)
+def train(opts: Options, prompter: Prompter, run: Run) -> None:
+    model, tuned = load_model(opts)
     device, dtype = torch.device(opts.device), DTYPES[opts.dtype]
 
     # The optimiser, and the scaler that keeps small gradients from vanishing in fp16.
     rates = {"vision": opts.vision_lr, "projector": opts.projector_lr}
     groups = common.parameter_groups(model, part_of, opts.lr, **rates)
     parameters = [parameter for group in groups for parameter in group["params"]]
-    adamw = sharding.split_state(torch.optim.AdamW, opts)  # over the ranks, in full tuning
+    adamw = partial(torch.optim.AdamW, betas=(0.9, 0.999))
     optimizer = adamw(groups, weight_decay=opts.weight_decay, fused=device.type != "mps")
     scaler = sharding.grad_scaler(opts)
-    clip_grad_norm_ = sharding.clip_grad_norm_ if opts.shard else nn.utils.clip_grad_norm_
+    gradients = common.flat_gradients(parameters)
 
     # Start at step 0, or with --resume where the last save left off.
-    stock_name = partial(peft_name, opts=opts)
-    saver = checkpoints.Saver(log, tuned, adapter, optimizer, scaler, stock_name)
-    step = saver.resume()
-    gradients = common.flat_gradients(parameters)
-    prompter.cache.plan(data, val, steps * rows, saver.reserve)  # what is read twice, if it fits
+    run.plan_cache(tuned)
     open_cache(model, prompter)
-    log.start(config, step, steps, len(data))
-    stop = common.StopSignal()
-
-    def validate() -> None:
-        saver.save(step)  # unless it is saved, so that Ctrl-C need not wait for the evaluation
-        with stop.at_once(step):
-            evaluate(model, prompter, val, log, step)
-        saver.keep_if_best(step)
+    run.start(tuned, optimizer, scaler)
+    for samples in run.to_evaluate():
+        probe(model, prompter, run)
+        run.record(evaluate(model, prompter, samples))
 
     bad_steps = 0
-    for batch in common.train_batches(data, prompter.batch, opts, rows, range(step, steps)):
-        if (val or opts.image) and (step == 0 or common.every(step, opts.eval_every)):
-            validate()
-            if saver.out_of_patience():
-                break
-        model.train()
-        model.vision_tower.train(opts.train_vision)
-        common.seed(opts.seed, step, base.rank())
+    for step, batch in run.batches(prompter.batch):
+        if not model.training:
+            model.train()
+            model.vision_tower.train(not opts.frozen_tower)
+        common.seed(opts.seed, step, ranks.rank())
 
         # This step's rate.
-        share = common.cosine_schedule(step, steps, opts.warmup)
+        share = common.cosine_schedule(step, run.steps, opts.warmup)
         for group in optimizer.param_groups:
             group["lr"] = group["peak"] * share
 
         # The loss is a mean over the supervised tokens of the whole step, on all ranks,
         # so the gradient is the same however the rows are split into ranks and packs.
-        own = sum(len(pack.targets) for pack in batch.packs)
-        (supervised,) = base.totals(own)
+        (supervised,) = ranks.totals(sum(len(pack.targets) for pack in batch.packs))
 
         # Forward and backward, a pack at a time. Nothing here waits for the device.
         total = torch.zeros((), device=device)
@@ -868,13 +862,13 @@ def train(
                 loss = token_losses(model, prompter, pack.to(device)).sum() / supervised
             scaler.scale(loss).backward()
             total += loss.detach()
-            del loss  # or 8-bit layers keep their inputs through the next forward pass
+            del loss  # or its graph lives on through the next forward pass
 
         # Sum over the ranks, in place of DDP, and clip. Reading the result is the step's one wait.
-        base.all_reduce(gradients)
-        base.all_reduce(total)
+        ranks.all_reduce(gradients)
+        ranks.all_reduce(total)
         scaler.unscale_(optimizer)
-        norm = clip_grad_norm_(parameters, opts.grad_clip or math.inf)
+        norm = common.clip(gradients, parameters, opts.grad_clip)
         step_loss, grad_norm = torch.stack([total, norm]).tolist()
 
         # Update, unless the step is not finite.
@@ -884,29 +878,18 @@ def train(
                 optimizer.step()
         else:
             bad_steps += 1
-            base.say(f"step {step + 1} skipped: its loss or gradient is not finite")
+            say(f"step {step + 1} skipped: its loss or gradient is not finite")
         scaler.update()
         optimizer.zero_grad(set_to_none=False)  # the gradients stay in their one buffer
-        step += 1
 
-        log.note(batch)
         logged_loss = step_loss if supervised else None
-        log.step(step, loss=logged_loss, lr=(opts.lr or 0) * share, grad_norm=grad_norm)
-
-        # Too many bad steps in a row end the run. fp16 takes some to find its scale.
-        if bad_steps == (20 if opts.dtype == "fp16" else 5):
-            cure = "lower --lr, or try bf16 or fp32"
-            base.fail(f"{bad_steps} steps in a row were not finite; {cure}")
-        if step == steps or stop.requested():
-            break
-        if common.every(step, opts.save_every):
-            saver.save(step)
-
-    saver.save(step)
-    if (val or opts.image) and not saver.out_of_patience():
-        validate()
-    stop.release(step)
-    saver.finish(step)
+        run.end_step(batch, loss=logged_loss, lr=(opts.lr or 0) * share, grad_norm=grad_norm)
+        if bad_steps == (20 if opts.dtype == "fp16" else 5):  # fp16 takes some to find its scale
+            fail(f"{bad_steps} steps in a row were not finite; lower --lr, or try bf16 or fp32")
+        for samples in run.to_evaluate():
+            probe(model, prompter, run)
+            run.record(evaluate(model, prompter, samples))
+    run.finish()
 
 
 # ------------------------------------------------------------------------------------------- export
@@ -937,19 +920,19 @@ def chat_template(prompter: Prompter, config: Any) -> str:
     lines = [f"{{%- set {name} = {json.dumps(text)} -%}}" for name, text in words.items()]
     if prompter.start:
         lines.append("{{- bos_token -}}")
-    return exporting.with_default_system("\n".join([*lines, CHAT]), prompter.opts.system)
+    return processors.with_default_system("\n".join([*lines, CHAT]), prompter.opts.system)
 
 
-def write_tensors(prompter: Prompter, config: Any, folder: Path, learnt: Any, adapter: Any) -> None:
+def write_tensors(prompter: Prompter, config: Any, folder: Path, learnt: Learnt) -> None:
     """Copy the release a shard at a time, with all that trained merged in."""
     opts = prompter.opts
-    stored = exporting.stored_tensors(opts)
+    stored = release.stored_tensors(opts)
     names: dict[str, str] = {}  # from ours to the release's
     for name, tensor in stored.items():
         names |= dict.fromkeys(places(name, len(tensor), config), name)
     if any(".experts.0." in name for name in names):
-        learnt = text_models.experts_apart(learnt)
-    trained = merging.Trained(learnt, adapter, opts.init)
+        learnt = learnt._replace(tensors=any_model.experts_apart(learnt.tensors))
+    trained = merging.Trained(learnt, opts, quantizing.linear_layers(skeleton(config), DECODER))
 
     def merged(name: str, tensor: Tensor) -> Tensor:
         result = torch.empty(tensor.shape)
@@ -959,7 +942,7 @@ def write_tensors(prompter: Prompter, config: Any, folder: Path, learnt: Any, ad
 
     # Other software takes the tile's size from the position table, so that is stored resized.
     table = merged(names[POSITIONS], stored[names[POSITIONS]])[0]
-    added = {names[POSITIONS]: pretrained.resize_position_table(table, 2 * prompter.side)[None]}
+    added = {names[POSITIONS]: release.resize_position_table(table, 2 * prompter.side)[None]}
 
     # Another trainer's adapter may have changed tied embeddings and head apart.
     is_untied = config.text_config.tie_word_embeddings and not trained.tie(EMBEDDINGS, HEAD)
@@ -975,26 +958,32 @@ def write_tensors(prompter: Prompter, config: Any, folder: Path, learnt: Any, ad
         exporting.untie_config(folder)
 
 
-def write_image_settings(prompter: Prompter, config: Any, folder: Path) -> None:
-    """Put the tiles' size and number where each layout's own loaders read them."""
-    size = prompter.size
-    file = folder / "config.json"
-    vision = base.read_mapping(file)["vision_config"]
+def write_processor(prompter: Prompter, folder: Path) -> None:
+    """Put the template and the tiling where each layout's processor reads them."""
+    size, config = prompter.size, prompter.config
+    processors.write_template(folder, chat_template(prompter, config))
     if config.original:
-        exporting.update_json(file, vision_config=vision | {"image_size": size})
-        exporting.update_json(file, force_image_size=size, max_dynamic_patch=prompter.tiles)
-        exporting.update_json(file, dynamic_image_size=True)
-        exporting.update_processor(folder, size=size, crop_size=size)
+        processors.update_processor(folder, size=size, crop_size=size)
         return
 
-    exporting.update_json(file, vision_config=vision | {"image_size": [size, size]})
-    for own in (file, folder / "processor_config.json"):
-        exporting.update_json(own, image_seq_length=prompter.side**2)
+    files.update_json(folder / "processor_config.json", image_seq_length=prompter.side**2)
     pixels = {"image_mean": prompter.settings["mean"], "image_std": prompter.settings["std"]}
     pixels["size"] = {"height": size, "width": size}
-    exporting.update_processor(folder, **pixels, crop_to_patches=True, max_patches=prompter.tiles)
-    if pretrained.processor_settings(folder, "video"):
-        exporting.update_processor(folder, "video", **pixels)
+    processors.update_processor(folder, **pixels, crop_to_patches=True, max_patches=prompter.tiles)
+    if release.processor_settings(folder, "video"):
+        processors.update_processor(folder, "video", **pixels)
+
+
+def write_image_size(prompter: Prompter, file: Path) -> None:
+    """The same in the model's config.json."""
+    size = prompter.size
+    vision = files.read_mapping(file)["vision_config"]
+    if prompter.config.original:
+        files.update_json(file, vision_config=vision | {"image_size": size}, force_image_size=size)
+        files.update_json(file, max_dynamic_patch=prompter.tiles, dynamic_image_size=True)
+    else:
+        files.update_json(file, vision_config=vision | {"image_size": [size, size]})
+        files.update_json(file, image_seq_length=prompter.side**2)
 
 
 def limits_of(opts: Options, config: Any) -> list[str]:
@@ -1013,73 +1002,28 @@ def limits_of(opts: Options, config: Any) -> list[str]:
 def export(opts: Options, prompter: Prompter) -> None:
     """Write the release again with the training merged in, and the run's settings as its own."""
     config = load_config(opts)
-    learnt, adapter = weights.read_run(opts.init, current_name)
+    learnt = weights.read_run(opts, current_name)
 
     with exporting.staged(opts.out) as folder:
         if config.joined:
-            write_joined(prompter, config, folder, merging.Trained(learnt, adapter, opts.init))
+            write_joined(prompter, config, folder, learnt)
         else:
-            write_tensors(prompter, config, folder, learnt, adapter)
-            write_image_settings(prompter, config, folder)
-            exporting.write_template(folder, chat_template(prompter, config))
+            write_tensors(prompter, config, folder, learnt)
+            write_image_size(prompter, folder / "config.json")
+            write_processor(prompter, folder)
             exporting.write_generation_config(folder, prompter.stops)
 
         settings = {name: getattr(opts, name, value) for name, value in prompter.settings.items()}
         settings["pieces"] = prompter.pieces
         own = {"template": opts.template, "system_message": opts.system, "vltune": settings}
-        exporting.update_json(folder / "config.json", **own)
-        exporting.write_card(folder, opts, opts.exported, *limits_of(opts, config))
-
-
-# --------------------------------------------------------------------------------------------- main
-
-LESS_MEMORY = (
-    "--grad-checkpointing, --quantize 4bit, or a lower --max-tiles, --image-size or --pack-tokens"
-)
-
-
-def answerer(prompter: Prompter) -> Callable[[Pack], list[generation.Reply]]:
-    """Load the model, and return the function that answers a pack with it."""
-    model, _, _ = load_model(prompter.opts)
-    return partial(answer, model, prompter)
-
-
-def load(run_or_model: str | Path, **options: Any) -> asking.Asker:
-    """For a notebook or a server: `ask = load("runs/internvl")`, then `ask("a.jpg", "What?")`."""
-    with asking.ordinary_errors():
-        opts = asking.options_for(Options, run_or_model, options)
-        common.set_up(opts)
-        prompter = Prompter(opts.settled(), load_config(opts))
-        return asking.Asker(opts, prompter.batch, answerer(prompter))
-
-
-def main(argv: Sequence[str] | None = None) -> None:
-    opts = runs.read_options(Options, argv, __doc__)
-    with base.clear_errors(LESS_MEMORY), RunLog(opts) as log:
-        common.set_up(opts)
-        prompter = Prompter(opts.settled(), load_config(opts))  # from here on, no option changes
-        if opts.mode in ("train", "eval", "check"):
-            data, val = dataset.load_data(opts, opts.prompt, log, prompter.row)
-
-        if opts.mode == "train":
-            for path in opts.image:  # a bad probe is better found before the weights load
-                prompter.row(question([path], opts.prompt))
-            train(opts, prompter, data, val, log)
-        elif opts.mode == "eval":
-            model, _, _ = load_model(opts)
-            evaluate(model, prompter, data, log, None)
-        elif opts.mode == "check":
-            checking.check(data, prompter.row, prompter.decode, log, val, sizes(opts))
-        elif opts.mode == "predict":
-            predicting.predict(opts, log, prompter.batch, partial(answerer, prompter))
-        elif opts.mode == "ask":
-            model, _, _ = load_model(opts)
-            print(ask(model, prompter, opts.image, opts.weights))
-        else:
-            export(opts, prompter)
+        files.update_json(folder / "config.json", **own)
+        serving = cards.serving_commands() if is_stock(opts) else []
+        cards.write_card(folder, opts, *limits_of(opts, config), serving=serving)
 
 
 # ------------------------------------------------------------- optional: probes, and sums of images
+
+SUM = "sum"  # the key of a picture whose features are finished
 
 
 def pooled(features: Tensor, counts: list[int]) -> Tensor:
@@ -1087,26 +1031,37 @@ def pooled(features: Tensor, counts: list[int]) -> Tensor:
     return torch.stack([part.mean(0) for part in features.split(counts)])
 
 
-def ask(model: Any, prompter: Prompter, images: list[str], weights: Sequence[float] = ()) -> str:
+def ask(model: Model, prompter: Prompter, images: list[str], weights: Sequence[float] = ()) -> str:
     """Answer --prompt about the images, or about the weighted sum of their features."""
     opts = prompter.opts
     row = prompter.row(question(images[:1] if weights else images, opts.prompt))
-    pack = packing.merge_rows([row.prompt()])
-    if not weights:
-        return answer(model, prompter, pack)[0]
+    if weights:
+        like = None if opts.pool else images[0]  # to be added up, they need as many tokens each
+        terms = []
+        for path, weight in zip(images, weights, strict=True):
+            picture = prompter.picture(path, prompter.tiles, like)
+            with devices.inference(opts):
+                terms.append(weight * image_features(model, prompter, [picture]))
+        row.pictures = [Picture(SUM, len(terms[0]), None, torch.stack(terms).sum(0))]
+    ((_, reply),) = answer(model, prompter, [packing.merge_rows([row.prompt()])], 1)
+    return reply
 
-    like = None if opts.pool else images[0]  # to be added up, they need as many tokens each
-    terms = []
-    for path, weight in zip(images, weights, strict=True):
-        picture = prompter.picture(path, prompter.tiles, like)
-        with common.inference(opts):
-            terms.append(weight * image_features(model, prompter, [picture]))
-    return answer(model, prompter, pack, sum(terms))[0]
+
+def print_answer(asker: Asker) -> None:
+    """--mode ask."""
+    opts: Any = asker.opts
+    if opts.weights:
+        print(ask(asker.model, asker.prompter, opts.image, opts.weights))  # type: ignore[arg-type]
+    else:
+        cli.print_answer(asker)
 
 
-def probe(model: Any, prompter: Prompter, log: RunLog, step: int) -> None:
+def probe(model: Model, prompter: Prompter, run: Run) -> None:
     """During training, ask about each --image, and about their sum if there are --weights."""
     opts = prompter.opts
+    if not opts.image or ranks.rank() > 0 or run.scored is not run.data.val:
+        return
+    model.eval()
     cases: list[tuple[list[str], list[float]]] = [([path], []) for path in opts.image]
     if opts.weights:
         cases.append((opts.image, opts.weights))
@@ -1116,8 +1071,8 @@ def probe(model: Any, prompter: Prompter, log: RunLog, step: int) -> None:
         text = ask(model, prompter, images, shares)
         probes.append({"images": images, "weights": shares, "prompt": opts.prompt, "answer": text})
         names = " ".join(Path(path).name for path in images)
-        base.say(f"  probe {names} {shares or ''} -> {text!r}")
-    log.write(step, probes=probes)
+        say(f"  probe {names} {shares or ''} -> {text!r}")
+    run.log.write(run.step, probes=probes)
 
 
 # -------------------------------------------------------- optional: another tower or language model
@@ -1133,12 +1088,12 @@ def joined_config(opts: Options) -> Any:
     config.joined = True
 
     if opts.vision_model:
-        config.vision_config, statistics = pretrained.tower_config(opts.vision_model)
+        config.vision_config, statistics = any_model.tower_config(opts.vision_model)
         side = token_side(config)
         size = min(config.vision_config.image_size, 448) // side * side
         config.settings |= statistics | {"image_size": size, "max_tiles": 1, "thumbnail": True}
     if opts.text_model:
-        config.text_config = pretrained.part_config(opts.text_model)
+        config.text_config = release.part_config(opts.text_model)
         config.settings |= {"template": None, "system": None, "pieces": False}
     return config
 
@@ -1148,31 +1103,52 @@ def settle_joined(opts: Options, config: Any) -> None:
         tokenizer = vocabulary.load_tokenizer(tokenizer_folder(opts), config=config.text_config)
         opts.template = "chatml" if "<|im_end|>" in tokenizer.get_added_vocab() else "plain"
 
-    learnt, _ = weights.read_run(opts.init, current_name)
+    learnt = weights.read_run(opts, current_name).tensors
     if "projector" not in map(part_of, learnt):  # it is fresh, and of no use until it has trained
         opts.train_projector = True
         if opts.lr is None:
             opts.lr = 5e-4
 
 
-def write_joined(prompter: Prompter, config: Any, folder: Path, trained: merging.Trained) -> None:
+def write_joined(prompter: Prompter, config: Any, folder: Path, learnt: Learnt) -> None:
     """There is no release to follow, so the tensors keep our names, under a type of their own."""
     opts = prompter.opts.but(device="cpu")
-    model = build(config, opts, DTYPES.get(opts.dtype, "auto"), None)
+    model = build(config, opts, *release.storage(opts))
+    trained = merging.Trained(learnt, opts, quantizing.linear_layers(model, DECODER))
     tensors = model.state_dict()
-    for name in weights.named_weights(model, tied=True).keys() - weights.named_weights(model):
+    for name in tuning.named_weights(model, tied=True).keys() - tuning.named_weights(model):
         del tensors[name]  # a tied head
 
     file = folder / "model.safetensors"
-    weights.write_tensors(file, tensors, lambda name: trained.merged(name, tensors[name]))
+    tensor_files.write_tensors(file, tensors, lambda name: trained.merged(name, tensors[name]))
     trained.require_all_used()
 
     halves = {name: getattr(config, name).to_dict() for name in ("vision_config", "text_config")}
-    base.write_json(folder / "config.json", {"model_type": JOINED} | halves)
+    files.write_json(folder / "config.json", {"model_type": JOINED} | halves)
     for file in prompter.folder.iterdir():
         if re.match("tokenizer|vocab|merges|spiece|added_tokens|special_tokens", file.name):
             shutil.copyfile(file, folder / file.name)
 
+
+# --------------------------------------------------------------------------------------------- main
+
+SCRIPT = cli.Script(
+    Options=Options,
+    Prompter=Prompter,
+    sizes=sizes,
+    load_model=load_model,
+    open_cache=open_cache,
+    token_losses=token_losses,
+    answer=answer,
+    evaluate=evaluate,
+    train=train,
+    export=export,
+    description=__doc__,
+    less_memory="--grad-checkpointing, --quantize 4bit, or a lower --max-tiles or --pack-tokens",
+    ask=print_answer,
+)
+main = SCRIPT.main  # a command, also from Python: `folder = main(["--data", "train.jsonl"])`
+load = SCRIPT.load  # `ask = load(folder)`, and then `ask("photo.jpg", "What is this?")`
 
 if __name__ == "__main__":
     main()

@@ -1,8 +1,8 @@
 """Fine-tune VisualGLM-6B, which is written out here under its checkpoint's own tensor names.
 
-python train_visualglm.py --data train.json --val-fraction 0.05
+python train_visualglm.py --data train.json
 torchrun --nproc-per-node 8 train_visualglm.py --data train.json --quantize 4bit
-python train_visualglm.py --data train.json --config docs/mindformers.yaml
+python train_visualglm.py --data train.json --config configs/mindformers.yaml
 python train_visualglm.py --mode check --data train.json
 python train_visualglm.py --mode eval --init runs/visualglm --data test.json --out runs/test
 python train_visualglm.py --mode predict --init runs/visualglm --data photos/ --out answers
@@ -16,16 +16,20 @@ python train_visualglm.py --mode export --init runs/visualglm --out merged
 # pass: several rows in one sequence, without padding or a batch axis, where each token sees only
 # its own row. A *batch* is one rank's packs in a step.
 
-import common  # first, as it says what to install if something is missing
+# common comes first, as it says what to install if something is missing.
+if not __package__:
+    import common
+else:  # as vltune.train_visualglm, in a program that may have a `common` of its own
+    import vltune.common as common  # type: ignore[no-redef]
 
 import math
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 import numpy as np
 import peft
@@ -35,13 +39,24 @@ from PIL import Image
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from vltune import adapters, asking, attention, base, checking, checkpoints, dataset, exporting
-from vltune import generation, memory, merging, options, packing, predicting, pretrained
-from vltune import quantizing, runs, scoring, sharding, tower_cache, vocabulary, weights
+from vltune import cli, files, options, ranks
+from vltune.data.samples import Sample, with_system
+from vltune.errors import BadRow, fail
+from vltune.model import adapters, devices, memory, prompting, quantizing, release, sharding
+from vltune.model import tuning, vocabulary
+from vltune.model.tuning import Learnt, Tuned
+from vltune.modes import cards, evaluating, exporting, merging
 from vltune.options import DTYPES, Amount, Count, Fraction, Whole
-from vltune.packing import Pack, Picture, Row
-from vltune.runlog import RunLog
-from vltune.samples import Sample, question, with_system
+from vltune.ranks import say
+from vltune.run import recalling, weights
+from vltune.run.protocol import Run
+from vltune.scores import scoring
+from vltune.tree import packing
+from vltune.tree.answers import Answer, Reply
+from vltune.tree.generation import Tips
+from vltune.tree.packing import Pack, Picture, Row
+from vltune.tree.passes import Passes
+from vltune.tree.trees import Tree
 
 # ------------------------------------------------------------------------------------------ options
 
@@ -54,12 +69,13 @@ class Options(options.Options):
 
     model: str = "THUDM/visualglm-6b"  # hub id or folder, as released
     out: str = "runs/visualglm"  # the run folder
-    prompt: str = "描述这张图片。"  # the question for caption rows and for --mode ask
+    prompt: str = "描述这张图片。"  # for an image without a question; by default the data's
     max_length: Count = 2048  # longer rows are skipped
 
     tune: Literal["lora", "full", "frozen"] = "lora"  # how the language model trains
     train_vision: bool = False  # unfreeze the tower
     train_projector: bool = False  # unfreeze the Q-Former and its projection
+    lora_vision: bool = False  # put adapters on the tower too
     lora_rank: Count = 16  # width of the adapters
     lora_alpha: Amount | None = None  # adapters are scaled by alpha / rank; by default 2 x rank
     lora_dropout: Fraction = 0.0  # on the adapters' input
@@ -69,7 +85,7 @@ class Options(options.Options):
     lora_layers: list[Whole] = field(default_factory=list)
 
     quantize: Literal["4bit", "8bit"] | None = None  # QLoRA: the frozen language model's bits
-    epochs: Count = 1  # passes over the data
+    epochs: Count | None = None  # passes over the data; by default several for a small set
     max_steps: Count | None = None  # or this many steps, cycling the data
     batch_size: Count = 4  # rows per device; it is --pack-tokens that bounds the memory
     grad_accum: Count = 1  # multiplies the rows in a step; its packs are what accumulates
@@ -82,49 +98,33 @@ class Options(options.Options):
     grad_clip: Amount = 0.1  # largest gradient norm; 0 for no limit
 
     family = "visualglm"
+    only_in = {"train": "schedule lora_layers"}
 
-    # An export stores the `exported` options as its defaults. --init brings the `recalled` ones.
+    # An export keeps the `exported` options as its defaults. --init also brings the `recalled`.
     exported = ("prompt", "system", "max_length")
     trained = ("quantize", "tune", "train_vision", "train_projector")
-    recalled = (*exported, *trained, "model", "revision")
+    recalled = (*trained, "model", "revision")
 
     def settle(self) -> None:
-        """Fill in the defaults that depend on the checkpoint or GPU. `settled` calls this once."""
+        """Fill in the defaults that depend on the checkpoint."""
         depth = load_config(self).num_layers
-        runs.recall_export(self)
+        recalling.recall_export(self)
         if self.system is None:
             self.system = SYSTEM
         if self.lr is None:
             self.lr = 1e-5 if self.tune == "full" else 1e-4
         if any(layer >= depth for layer in self.lora_layers):
-            base.fail(f"--lora-layers go from 0 to {depth - 1}")
-
-        # A prompt is read in both directions. Its image's tokens depend on its question,
-        # so rows have no start in common, and attention is not causal.
-        self.share_prefix = False
-        self.attention = "dense"
-        memory.fit(self, sizes)  # chooses --pack-tokens and --grad-checkpointing for the GPU
+            fail(f"--lora-layers go from 0 to {depth - 1}")
 
 
 # -------------------------------------------------------------------------------------------- model
 # A ViT turns an image into patches. A Q-Former sums those up in 32 vectors, which take the place
 # of 32 tokens in ChatGLM-6B.
 
+TOWER = "image_encoder.vit.transformer.layers."
+DECODER = "transformer.layers."
 EMBEDDINGS = "transformer.word_embeddings"
 HEAD = "lm_head"
-
-
-class Group(nn.Module):
-    """Modules under one name, as the checkpoint nests them."""
-
-    def __init__(self, **modules: nn.Module) -> None:
-        super().__init__()
-        for name, module in modules.items():
-            self.add_module(name, module)
-
-    if TYPE_CHECKING:
-
-        def __getattr__(self, name: str) -> Any: ...
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, heads: int) -> Tensor:
@@ -134,18 +134,22 @@ def attend(q: Tensor, k: Tensor, v: Tensor, heads: int) -> Tensor:
     return seen.transpose(1, 2).flatten(2)
 
 
-class Layer(Group):
+class Layer(common.Group):
     """The weights that the layers of all three transformers have in common."""
 
-    def __init__(self, config: Any, linear: Callable[..., nn.Module] = nn.Linear) -> None:
+    def __init__(self, config: Any) -> None:
         super().__init__()
         width = config.hidden_size
         inner = getattr(config, "inner_hidden_size", None) or 4 * width
         self.heads = config.num_attention_heads
         self.input_layernorm = nn.LayerNorm(width, config.layernorm_epsilon)
-        self.attention = Group(query_key_value=linear(width, 3 * width), dense=linear(width, width))
+        self.attention = common.Group(
+            query_key_value=nn.Linear(width, 3 * width), dense=nn.Linear(width, width)
+        )
         self.post_attention_layernorm = nn.LayerNorm(width, config.layernorm_epsilon)
-        self.mlp = Group(dense_h_to_4h=linear(width, inner), dense_4h_to_h=linear(inner, width))
+        self.mlp = common.Group(
+            dense_h_to_4h=nn.Linear(width, inner), dense_4h_to_h=nn.Linear(inner, width)
+        )
 
     def self_attention(self, x: Tensor) -> Tensor:
         q, k, v = self.attention.query_key_value(x).chunk(3, -1)
@@ -172,7 +176,7 @@ class QFormerLayer(Layer):
         width = config.hidden_size
         self.crosses = crosses  # whether this layer looks at the image
         if crosses:
-            self.cross_attention = Group(
+            self.cross_attention = common.Group(
                 query=nn.Linear(width, width),
                 key_value=nn.Linear(config.cross_attn_hidden_size, 2 * width),
                 dense=nn.Linear(width, width),
@@ -203,60 +207,62 @@ def rotate(x: Tensor, angles: Tensor) -> Tensor:
 class GLMLayer(Layer):
     """A post-norm layer as in DeepNet: the skip path carries the normalised value, times a gain."""
 
-    def masked_attention(self, x: Tensor, angles: Tensor, mask: Tensor, past: Any) -> Tensor:
+    def masked_attention(self, x: Tensor, angles: Tensor, tree: Tree) -> Tensor:
         # Unlike the image side, the checkpoint keeps each head's query, key and value together.
         fused = self.attention.query_key_value(x).view(len(x), self.heads, 3, -1)
         q, k, v = fused.unbind(2)  # each (tokens, heads, size)
-        seen = attention.attend(self, rotate(q, angles), rotate(k, angles), v, mask, past)
+        seen = tree.attend(self, rotate(q, angles), rotate(k, angles), v)
         return self.attention.dense(seen.flatten(1))
 
-    def forward(self, x: Tensor, angles: Tensor, mask: Tensor, gain: float, past: Any) -> Tensor:
+    def forward(self, x: Tensor, angles: Tensor, gain: float, tree: Tree) -> Tensor:
         x = self.input_layernorm(x)  # (tokens, width)
-        x = gain * x + self.masked_attention(x, angles, mask, past)
+        x = gain * x + self.masked_attention(x, angles, tree)
         x = self.post_attention_layernorm(x)
         return gain * x + self.feed_forward(x, "tanh")
 
 
-def image_encoder(config: Any) -> Group:
+def image_encoder(config: Any) -> common.Group:
     """The weights of the ViT, the Q-Former and the projection."""
     eva, qformer = config.eva_config, config.qformer_config
     patches = nn.Conv2d(3, eva.hidden_size, eva.patch_size, stride=eva.patch_size)
-    vit = Group(
+    vit = common.Group(
         word_embeddings=nn.Embedding(1, eva.hidden_size),  # the class token
         position_embeddings=nn.Embedding(eva.max_sequence_length, eva.hidden_size),
         layers=nn.ModuleList(ViTLayer(eva) for _ in range(eva.num_layers)),
     )
-    queries = Group(
+    queries = common.Group(
         word_embeddings=nn.Embedding(config.image_length, qformer.hidden_size),
         layers=nn.ModuleList(QFormerLayer(qformer, crosses) for crosses in qformer.is_decoder),
         final_layernorm=nn.LayerNorm(qformer.hidden_size, qformer.layernorm_epsilon),
     )
-    mixins = Group(
-        patch_embedding=Group(proj=patches),
-        cls=Group(ln_vision=nn.LayerNorm(eva.hidden_size, eps=1e-5)),
+    mixins = common.Group(
+        patch_embedding=common.Group(proj=patches),
+        cls=common.Group(ln_vision=nn.LayerNorm(eva.hidden_size, eps=1e-5)),
     )
-    return Group(
-        vit=Group(mixins=mixins, transformer=vit),
-        qformer=Group(transformer=queries),
+    return common.Group(
+        vit=common.Group(mixins=mixins, transformer=vit),
+        qformer=common.Group(transformer=queries),
         glm_proj=nn.Linear(qformer.hidden_size, config.hidden_size),
     )
 
 
-class VisualGLM(Group):
-    def __init__(self, config: Any, linear: Callable[..., nn.Module] = nn.Linear) -> None:
-        """`linear` makes the decoder's linear layers, which may be quantised."""
+class Model(common.Group):
+    passes: Passes  # runs `decoder`, on a GPU as CUDA graphs
+
+    def __init__(self, config: Any) -> None:
         super().__init__()
         width = config.hidden_size
         self.half_head = width // config.num_attention_heads // 2
         self.checkpointing = False
-        self.transformer = Group(
+        self.transformer = common.Group(
             word_embeddings=nn.Embedding(config.vocab_size, width),
-            layers=nn.ModuleList(GLMLayer(config, linear) for _ in range(config.num_layers)),
+            layers=nn.ModuleList(GLMLayer(config) for _ in range(config.num_layers)),
             final_layernorm=nn.LayerNorm(width, config.layernorm_epsilon),
         )
         self.image_encoder = image_encoder(config)
 
     def run(self, layers: nn.ModuleList, x: Tensor, *inputs: Any) -> Tensor:
+        """The layers of the image side."""
         for layer in layers:
             if self.checkpointing and torch.is_grad_enabled():
                 x = checkpoint(layer, x, *inputs, use_reentrant=False)
@@ -279,19 +285,17 @@ class VisualGLM(Group):
         return self.image_encoder.glm_proj(x)  # (images, queries, decoder's width)
 
     @sharding.one_forward
-    def decoder(self, x: Tensor, positions: Tensor, mask: Tensor, past: Any) -> Tensor:
-        """`positions` is (2, tokens), `mask` says who sees whom, and `past` is a KV cache."""
+    def decoder(self, tree: Tree, x: Tensor, positions: Tensor) -> Tensor:
+        """From embeddings to the input of the head. `positions` is (tokens, 2)."""
         layers = self.transformer.layers
         gain = math.sqrt(2 * len(layers))
 
         exponents = torch.arange(0, self.half_head, 2, device=x.device) / self.half_head
         frequencies = (1 / 10000**exponents).half().float()  # the release rounds them to fp16
-        angles = positions.T[:, None, :, None] * frequencies  # (tokens, 1, 2, size / 4)
+        angles = positions[:, None, :, None] * frequencies  # (tokens, 1, 2, size / 4)
 
-        # With a gradient on x, the first layer compiles as the others do, and a pack that uses no
-        # trained weight still has a backward pass.
-        x = x.clone().requires_grad_()
-        x = self.run(layers, x, angles, mask, gain, past)
+        for layer in layers:
+            x = tree.run(layer, x, angles, gain)
         return self.transformer.final_layernorm(x)
 
     def lm_head(self, hidden: Tensor) -> Tensor:
@@ -301,15 +305,15 @@ class VisualGLM(Group):
 
 def load_config(opts: Options) -> Any:
     if Path(opts.model, "model_config.json").exists() or opts.model.endswith("model_states.pt"):
-        base.fail(
+        fail(
             f"{opts.model} is a SAT checkpoint, which orders its weights otherwise; "
             "use THUDM/visualglm-6b"
         )
-    folder = pretrained.model_folder(opts.model, opts.revision)
-    settings = base.read_mapping(folder / "config.json")
+    folder = release.model_folder(opts.model, opts.revision)
+    settings = files.read_mapping(folder / "config.json")
     if not settings.get("eva_config"):
         kind = settings.get("model_type")
-        base.fail(f"{opts.model} is a {kind} model, not VisualGLM; use the script of its family")
+        fail(f"{opts.model} is a {kind} model, not VisualGLM; use the script of its family")
 
     config = SimpleNamespace(**settings)
     config.eva_config = SimpleNamespace(**config.eva_config)
@@ -320,7 +324,7 @@ def load_config(opts: Options) -> Any:
 def part_of(name: str) -> str:
     """The part of the model that a weight belongs to. Each part trains or not, at its own rate."""
     if ".lora_" in name:
-        return "adapter"
+        return "vision adapter" if ".vit." in name else "adapter"
     if name.startswith("image_encoder."):
         return "vision" if ".vit." in name else "projector"
     return "language"
@@ -331,53 +335,60 @@ def peft_name(name: str) -> str | None:
     return name if name.startswith("transformer.layers.") and ".lora_" in name else None
 
 
-def sizes(opts: Options) -> memory.Sizes:
-    """For the estimate of memory, from a model without weights."""
-    config = load_config(opts)
+def skeleton(config: Any) -> Model:
+    """The model without weights."""
     with torch.device("meta"):
-        model = VisualGLM(config)
+        return Model(config)
+
+
+def sizes(opts: Options) -> memory.Sizes:
+    """For the estimate of memory."""
+    config = load_config(opts)
+    model = skeleton(config)
     patches = config.eva_config.max_sequence_length / config.image_length
     cached = round(patches * config.eva_config.hidden_size) if opts.train_projector else None
-    found = memory.Sizes.of(model, part_of, config.image_length, patches, cached)
-    found.is_dense = True
-    return found
+    return memory.Sizes.of(model, part_of, config.image_length, patches, cached)
 
 
-def read_trained(opts: Options) -> tuple[dict[str, Tensor], Any]:
-    """The tensors that --init brings, and its adapter's config."""
-    learnt, adapter = weights.read_run(opts.init, lora_dropout=opts.lora_dropout)
-    adapts_a_table = any(".lora_embedding_" in name for name in learnt)
-    if adapts_a_table or adapters.parts_ways(learnt, EMBEDDINGS, HEAD, opts.init):
-        base.fail(
+def read_trained(opts: Options) -> Learnt:
+    """What --init brings."""
+    learnt = weights.read_run(opts)
+    adapts_a_table = any(".lora_embedding_" in name for name in learnt.tensors)
+    if adapts_a_table or adapters.parts_ways(learnt, EMBEDDINGS, HEAD):
+        fail(
             f"{opts.init} changes word_embeddings or {HEAD} alone, and VisualGLM ties them; "
             "use an adapter of the layers only"
         )
-    return learnt, adapter
+    return learnt
 
 
-def load_model(opts: Options) -> tuple[Any, dict[str, nn.Parameter], Any]:
-    """The model, the weights that a run has to save, and its adapter's config."""
-    learnt, adapter = read_trained(opts)
+def load_model(opts: Options) -> tuple[Model, Tuned]:
+    """The model, and what a run has to save of it."""
+    learnt = read_trained(opts)
     is_training = opts.mode == "train"
 
     # The release, in half precision or fewer bits.
-    folder = pretrained.model_folder(opts.model, opts.revision, weights=True)
-    dtype, quantize = pretrained.storage(opts)
-    with torch.device("meta"):
-        model: Any = VisualGLM(load_config(opts), quantizing.linear_class(quantize))
-    pretrained.load_shards(model, folder, opts, dtype, spare=r"^lm_head\.weight$|\.inv_freq$")
-    model.is_loaded_in_4bit = quantize == "4bit"  # peft chooses its layers by these
-    model.is_loaded_in_8bit = quantize == "8bit"
+    model = skeleton(load_config(opts))
+    model.checkpointing = opts.grad_checkpointing
+    if opts.quantize:
+        quantizing.replace_layers(model, DECODER, opts.quantize, nested=True)
+    release.fill(model, release.stored_tensors(opts), opts, spare=r"^lm_head\.weight$|\.inv_freq$")
 
     # LoRA: the adapter that --init brings, or a new one.
-    if is_training and opts.tune == "lora" and not adapter:
+    adapter = learnt.adapter
+    targets = []
+    if opts.tune == "lora":
         numbers = "|".join(map(str, opts.lora_layers)) if opts.lora_layers else r"\d+"
         within = rf"transformer\.layers\.({numbers})\."
+        targets.append(adapters.match_layers(model, within, opts.lora_targets or []))
+    if opts.lora_vision:
+        targets.append(adapters.match_layers(model, TOWER, []))
+    if is_training and targets and not adapter:
         adapter = peft.LoraConfig(
             r=opts.lora_rank,
             lora_alpha=2 * opts.lora_rank if opts.lora_alpha is None else opts.lora_alpha,
             lora_dropout=opts.lora_dropout,
-            target_modules=adapters.match_layers(model, within, opts.lora_targets),
+            target_modules="|".join(targets),
         )
     if adapter:
         adapters.inject(adapter, model, opts)
@@ -387,6 +398,7 @@ def load_model(opts: Options) -> tuple[Any, dict[str, nn.Parameter], Any]:
     # What trains.
     trains = {
         "vision": opts.train_vision,
+        "vision adapter": not opts.frozen_tower,
         "projector": opts.train_projector,
         "language": opts.tune == "full",
         "adapter": opts.tune == "lora",
@@ -394,18 +406,13 @@ def load_model(opts: Options) -> tuple[Any, dict[str, nn.Parameter], Any]:
     for name, parameter in model.named_parameters():
         parameter.requires_grad_(is_training and trains[part_of(name)])
 
-    layers = model.transformer.layers
-    model.checkpointing = opts.grad_checkpointing
-    if opts.compile:
-        for layer in layers:
-            layer.compile(dynamic=True)
-
-    # Put in what --init has `learnt`. That, and all that trains now, is `tuned` and kept in fp32.
+    # Put in what --init has learnt. That, and all that trains now, is `tuned` and kept in fp32.
     if opts.shard:
-        tuned = sharding.spread(model, layers, learnt, opts)
+        tuned = sharding.spread(model, model.transformer.layers, learnt, opts)
     else:
-        tuned = weights.restore(model, learnt, opts.init)
-    return model.eval(), tuned, adapter
+        tuned = tuning.restore(model, learnt)
+    model.passes = Passes(model, model.decoder, opts)
+    return model.eval(), Tuned(tuned, adapter, part_of, peft_name)
 
 
 # -------------------------------------------------------------------------------- prompt and labels
@@ -439,15 +446,15 @@ def two_positions(length: int, gmask: int) -> np.ndarray:
     return np.stack([first, index - first])
 
 
-class Prompter:
+class Prompter(prompting.Prompter):
     """Turns samples into rows, in the loading processes, and tokens back into text."""
 
-    def __init__(self, opts: Options, config: Any) -> None:
-        self.opts = opts.settled()
+    def __init__(self, opts: Options) -> None:
+        super().__init__(opts)
+        config = load_config(opts)
         self.config = config
-        self.cache = tower_cache.FeatureCache()
 
-        folder = pretrained.model_folder(opts.model, opts.revision)
+        folder = release.model_folder(opts.model, opts.revision)
         self.tokenizer = vocabulary.sentence_pieces(folder / "ice_text.model")
         self.added = vocabulary.Added(vocabulary.added_to_pieces(folder), CONTROL)
         highest = max([self.tokenizer.vocab_size() - 1, *self.added.ids.values()])
@@ -465,8 +472,7 @@ class Prompter:
 
     def decode(self, ids: list[int]) -> str:
         def plain(ids: list[int]) -> str:
-            pieces = self.tokenizer.vocab_size()  # the embeddings have a few rows more
-            text = self.tokenizer.decode([i for i in ids if i < pieces])
+            text = vocabulary.text_of(self.tokenizer, ids)
             text = re.sub(r"<\|blank_(\d\d?)\|>", lambda blank: " " * int(blank[1]), text)
             return text.replace("<n>", "\n").replace("<|tab|>", "\t")
 
@@ -494,7 +500,7 @@ class Prompter:
         """
         if len(sample.images) > 1:
             count = len(sample.images)
-            raise base.BadRow(f"VisualGLM takes at most one image in a row, not {count}")
+            raise BadRow(f"VisualGLM takes at most one image in a row, not {count}")
         *earlier, last = with_system(sample.turns, self.opts.system)
         chat = ""
         for role, content, _ in earlier:
@@ -511,8 +517,10 @@ class Prompter:
             chat = "</img>" + chat
         row.add(self.encode(chat))
 
+        # The prompt is read in both directions, so rows share tokens only if they share all of it.
         gmask = len(row.ids)
         row.add([self.config.gmask_token_id])
+        row.two_way = len(row.ids)
         row.add([self.config.bos_token_id], last.loss)  # <sop>
         row.prompt_length = len(row.ids)
         row.add(self.encode(last.content) + self.stops, last.loss)
@@ -520,66 +528,54 @@ class Prompter:
         row.positions = two_positions(len(row.ids), gmask)
         return row.checked(self.opts.max_length)
 
-    def batch(self, samples: list[Sample], training: bool) -> packing.Batch:
-        """Rows laid end to end in packs, with no padding."""
-        return packing.collate(samples, partial(self.row, training=training), self.opts, training)
-
-
-def one_per_turn(samples: list[Sample]) -> list[Sample]:
-    """Only a row's last answer is supervised, so a chat trains once up to each of its answers."""
-    shorter = []
-    for sample in samples:
-        for end, turn in enumerate(sample.turns[:-1], 1):
-            if turn.role == "assistant" and turn.loss:
-                shorter.append(replace(sample, turns=sample.turns[:end]))
-        shorter.append(sample)
-    return shorter
+    def training_rows(self, samples: list[Sample]) -> list[Sample]:
+        """Only a row's last answer is supervised, so a chat trains once for each answer."""
+        shorter = []
+        for sample in samples:
+            for end, turn in enumerate(sample.turns[:-1], 1):
+                if turn.role == "assistant" and turn.loss:
+                    shorter.append(replace(sample, turns=sample.turns[:end]))
+            shorter.append(sample)
+        return shorter
 
 
 # --------------------------------------------------------------------------------------------- loss
 
-LOSS_CHUNK = 1024  # supervised tokens whose logits exist at one time
 
-
-def encode_images(model: Any, prompter: Prompter, images: list[Any]) -> Tensor:
+def encode_images(model: Model, prompter: Prompter, images: list[Any]) -> Tensor:
     """From bytes to features: through the tower, and the projector too unless it trains."""
     opts = prompter.opts
     pixels = torch.stack([image.to(opts.device, non_blocking=True) for image in images])
-    pixels = common.standardise(pixels, pretrained.CLIP_MEAN, pretrained.CLIP_STD)
+    pixels = common.standardise(pixels, release.CLIP_MEAN, release.CLIP_STD)
     features = model.tower(pixels)  # (images, 1 + patches, tower's width)
     if not opts.train_projector:
         features = model.projector(features)  # (images, queries, width)
     return features.to(DTYPES[opts.dtype])
 
 
-def image_features(model: Any, prompter: Prompter, pictures: list[Picture]) -> Tensor:
+def image_features(model: Model, prompter: Prompter, pictures: list[Picture]) -> Tensor:
     """The vectors that fill the pictures' slots, (slots, width). A frozen tower's are cached."""
     opts = prompter.opts
     encode = partial(encode_images, model, prompter)
-    if opts.train_vision:
-        features = encode([picture.pixels for picture in pictures])
-    else:
+    if opts.frozen_tower:
         features = torch.stack(prompter.cache.features(pictures, encode, opts.device))
+    else:
+        features = encode([picture.pixels for picture in pictures])
 
     if opts.train_projector:
         features = model.projector(features)
     return features.flatten(0, 1)
 
 
-def hidden_states(model: Any, prompter: Prompter, pack: Pack, past: Any = None) -> Tensor:
-    """The decoder's output at each token of a pack, (tokens, width)."""
+def hidden_states(model: Model, prompter: Prompter, pack: Pack, tree: Tree | None = None) -> Tensor:
+    """The decoder's output at each token of a pack, (tokens, width). Generation brings a `tree`."""
     x = model.transformer.word_embeddings(pack.ids.clamp(min=0))  # slots are below 0
     if pack.pictures:
         x = pack.fill(x, image_features(model, prompter, pack.pictures))
-
-    # A token sees its own row's earlier tokens, and the whole of that row's prompt.
-    same_row = pack.ends[:, None] == pack.ends  # (tokens, tokens)
-    is_prompt = pack.positions[1] == 0
-    mask = pack.mask() | (same_row & is_prompt)
-    return model.decoder(x, pack.positions, mask, past)
+    return model.passes.run(pack, x, pack.positions.T, tree=tree)
 
 
-def token_losses(model: Any, prompter: Prompter, pack: Pack) -> Tensor:
+def token_losses(model: Model, prompter: Prompter, pack: Pack, temperature: float = 1.0) -> Tensor:
     """The loss of each supervised token. No other position gets logits.
 
     The labels are shifted already: the output at `pack.sources[i]` predicts `pack.targets[i]`.
@@ -587,17 +583,12 @@ def token_losses(model: Any, prompter: Prompter, pack: Pack) -> Tensor:
 
     def loss(hidden: Tensor, targets: Tensor) -> Tensor:
         logits = model.lm_head(hidden).float()  # (supervised, vocabulary)
+        if temperature != 1:  # GRPO trains on the chances that it samples with
+            logits = logits / temperature
         return F.cross_entropy(logits, targets, reduction="none")
 
-    if prompter.opts.compile:
-        loss = torch.compile(loss, dynamic=True)
     hidden = hidden_states(model, prompter, pack).index_select(0, pack.sources)
-    if len(hidden) <= LOSS_CHUNK:
-        return loss(hidden, pack.targets)
-
-    # Many logits are too large to keep, so the backward pass computes each chunk's again.
-    chunks = zip(hidden.split(LOSS_CHUNK), pack.targets.split(LOSS_CHUNK), strict=True)
-    return torch.cat([checkpoint(loss, *chunk, use_reentrant=False) for chunk in chunks])
+    return common.in_chunks(loss, hidden, pack.targets)
 
 
 # --------------------------------------------------------------------------------------- evaluation
@@ -607,48 +598,37 @@ NARROWED = re.compile("(?<=[一-鿿])[,!:;?]|[,!:;?](?=[一-鿿])")
 WIDE = str.maketrans(",!:;?", "，！：；？")
 
 
-def generate(model: Any, prompter: Prompter, pack: Pack) -> list[generation.Answer]:
-    """Answer all of a pack's rows at once: each round adds a token to every unfinished row."""
+def generate(
+    model: Model, prompter: Prompter, packs: Iterable[Pack], rows: int
+) -> Iterator[tuple[Sample, Answer]]:
+    """Each round adds a token to every unfinished row. As rows end, those of later packs join."""
     opts = prompter.opts
-    tips = generation.Tips(pack, prompter.stops, opts.max_new_tokens)
-    hidden = hidden_states(model, prompter, pack, tips.past)[pack.last]  # (rows, width)
-    while tips.grow(common.pick_tokens(model.lm_head(hidden), opts)):
-        tips.positions[0] -= 1  # only the second position moves on
-        x = model.transformer.word_embeddings(tips.ids)
-        hidden = model.decoder(x, tips.positions, tips.mask, tips.past)
-    return tips.answers
+    tips = Tips(model.passes, packs, rows, opts, prompter.stops)
+    while tips.unfinished():
+        for pack, tree in tips.arrivals():
+            tips.join(tree, hidden_states(model, prompter, pack, tree))
+        logits = model.lm_head(tips.hidden)  # (rows, vocabulary)
+        yield from tips.grow(logits, common.pick_tokens(logits, tips.answers, opts))
+        if tips.seated:
+            tips.advance(model.transformer.word_embeddings(tips.ids), tips.positions)
 
 
-def answer(model: Any, prompter: Prompter, pack: Pack) -> list[generation.Reply]:
+def answer(
+    model: Model, prompter: Prompter, packs: Iterable[Pack], rows: int
+) -> Iterator[tuple[Sample, Reply]]:
     """The same as text."""
-    with common.inference(prompter.opts):
-        answers = generate(model, prompter, pack.to(prompter.opts.device))
-    replies = []
-    for ids in answers:
-        text = prompter.decode(prompter.added.shown(ids)).strip()
-        text = NARROWED.sub(lambda mark: mark[0].translate(WIDE), text)
-        replies.append(generation.reply(text, ids))
-    return replies
+    with devices.inference(prompter.opts):
+        for sample, ids in generate(model, prompter, packs, rows):
+            text = prompter.decode(prompter.added.shown(ids)).strip()
+            text = NARROWED.sub(lambda mark: mark[0].translate(WIDE), text)
+            yield sample, prompter.reply(sample, text, ids)
 
 
-def evaluate(
-    model: Any, prompter: Prompter, samples: list[Sample], log: RunLog, step: int | None
-) -> list[scoring.Result]:
-    """Each row's loss and generated answer. The log scores them."""
-    opts = prompter.opts
+def evaluate(model: Model, prompter: Prompter, samples: list[Sample]) -> scoring.Evaluation:
+    """Each row's loss and answer."""
     model.eval()
-    results, skipped = [], []
-    for batch in common.eval_batches(samples, prompter.batch, opts):
-        answers: dict[Any, str] = {}
-        for pack in batch.prompts:
-            questions = [sample.question for sample in pack.samples]
-            answers.update(zip(questions, answer(model, prompter, pack), strict=True))
-        for pack in batch.packs:
-            with common.inference(opts):
-                losses = token_losses(model, prompter, pack.to(opts.device))
-            results += scoring.results(pack, losses, answers)
-        skipped += batch.skipped
-    return log.evaluation(step, results, skipped)
+    losses = partial(token_losses, model, prompter)
+    return evaluating.evaluate(samples, prompter, losses, partial(answer, model, prompter))
 
 
 # ----------------------------------------------------------------------------------------- training
@@ -664,68 +644,51 @@ def annealing_schedule(step: int, steps: int, warmup: float) -> float:
     return 0.1 + 0.45 * (1 + math.cos(math.pi * (step - rising) / steps))  # down towards 10%
 
 
-def open_cache(model: Any, prompter: Prompter) -> None:
+def open_cache(model: Model, prompter: Prompter) -> None:
     """If the tower is frozen, keep its features, under a name for all that they depend on."""
     opts, config = prompter.opts, prompter.config
-    if opts.train_vision or AUGMENTATIONS:
+    if not opts.frozen_tower or AUGMENTATIONS:
         return
     frozen = [weight for weight in model.image_encoder.parameters() if not weight.requires_grad]
-    prompter.cache.open(opts, frozen, config.eva_config, config.qformer_config)
+    settings = config.eva_config, config.qformer_config, opts.train_projector
+    prompter.cache.open(opts, frozen, [__file__, common.__file__], settings)
 
 
-def train(
-    opts: Options, prompter: Prompter, data: list[Sample], val: list[Sample], log: RunLog
-) -> None:
-    rows = opts.batch_size * opts.grad_accum * base.world_size()  # in one step, on all ranks
-    steps = opts.max_steps or opts.epochs * math.ceil(len(data) / rows)
-    config = runs.begin(opts, data, rows, val)
-    model, tuned, adapter = load_model(opts)
+def train(opts: Options, prompter: Prompter, run: Run) -> None:
+    model, tuned = load_model(opts)
     device, dtype = torch.device(opts.device), DTYPES[opts.dtype]
 
     # The optimiser, and the scaler that keeps small gradients from vanishing in fp16.
     rates = {"vision": opts.vision_lr, "projector": opts.projector_lr}
     groups = common.parameter_groups(model, part_of, opts.lr, **rates)
     parameters = [parameter for group in groups for parameter in group["params"]]
-    adamw = sharding.split_state(torch.optim.AdamW, opts)  # over the ranks, in full tuning
-    fused = device.type != "mps"
-    optimizer = adamw(groups, betas=(0.9, 0.95), weight_decay=opts.weight_decay, fused=fused)
+    adamw = partial(torch.optim.AdamW, betas=(0.9, 0.95))
+    optimizer = adamw(groups, weight_decay=opts.weight_decay, fused=device.type != "mps")
     scaler = sharding.grad_scaler(opts)
-    clip_grad_norm_ = sharding.clip_grad_norm_ if opts.shard else nn.utils.clip_grad_norm_
+    gradients = common.flat_gradients(parameters)
 
     # Start at step 0, or with --resume where the last save left off.
-    saver = checkpoints.Saver(log, tuned, adapter, optimizer, scaler, peft_name)
-    step = saver.resume()
-    gradients = common.flat_gradients(parameters)
-    prompter.cache.plan(data, val, steps * rows, saver.reserve)  # what is read twice, if it fits
+    run.plan_cache(tuned)
     open_cache(model, prompter)
-    log.start(config, step, steps, len(data))
-    stop = common.StopSignal()
-
-    def validate() -> None:
-        saver.save(step)  # unless it is saved, so that Ctrl-C need not wait for the evaluation
-        with stop.at_once(step):
-            evaluate(model, prompter, val, log, step)
-        saver.keep_if_best(step)
+    run.start(tuned, optimizer, scaler)
+    for samples in run.to_evaluate():
+        run.record(evaluate(model, prompter, samples))
 
     bad_steps = 0
-    for batch in common.train_batches(data, prompter.batch, opts, rows, range(step, steps)):
-        if val and (step == 0 or common.every(step, opts.eval_every)):
-            validate()
-            if saver.out_of_patience():
-                break
-        model.train()
-        common.seed(opts.seed, step, base.rank())
+    for step, batch in run.batches(prompter.batch):
+        if not model.training:
+            model.train()
+        common.seed(opts.seed, step, ranks.rank())
 
         # This step's rate.
         schedule = annealing_schedule if opts.schedule == "annealing" else common.cosine_schedule
-        share = schedule(step, steps, opts.warmup)
+        share = schedule(step, run.steps, opts.warmup)
         for group in optimizer.param_groups:
             group["lr"] = group["peak"] * share
 
         # The loss is a mean over the supervised tokens of the whole step, on all ranks,
         # so the gradient is the same however the rows are split into ranks and packs.
-        own = sum(len(pack.targets) for pack in batch.packs)
-        (supervised,) = base.totals(own)
+        (supervised,) = ranks.totals(sum(len(pack.targets) for pack in batch.packs))
 
         # Forward and backward, a pack at a time. Nothing here waits for the device.
         total = torch.zeros((), device=device)
@@ -736,13 +699,13 @@ def train(
                 loss = token_losses(model, prompter, pack.to(device)).sum() / supervised
             scaler.scale(loss).backward()
             total += loss.detach()
-            del loss  # or 8-bit layers keep their inputs through the next forward pass
+            del loss  # or its graph lives on through the next forward pass
 
         # Sum over the ranks, in place of DDP, and clip. Reading the result is the step's one wait.
-        base.all_reduce(gradients)
-        base.all_reduce(total)
+        ranks.all_reduce(gradients)
+        ranks.all_reduce(total)
         scaler.unscale_(optimizer)
-        norm = clip_grad_norm_(parameters, opts.grad_clip or math.inf)
+        norm = common.clip(gradients, parameters, opts.grad_clip)
         step_loss, grad_norm = torch.stack([total, norm]).tolist()
 
         # Update, unless the step is not finite.
@@ -752,38 +715,26 @@ def train(
                 optimizer.step()
         else:
             bad_steps += 1
-            base.say(f"step {step + 1} skipped: its loss or gradient is not finite")
+            say(f"step {step + 1} skipped: its loss or gradient is not finite")
         scaler.update()
         optimizer.zero_grad(set_to_none=False)  # the gradients stay in their one buffer
-        step += 1
 
-        log.note(batch)
         logged_loss = step_loss if supervised else None
-        log.step(step, loss=logged_loss, lr=(opts.lr or 0) * share, grad_norm=grad_norm)
-
-        # Too many bad steps in a row end the run. fp16 takes some to find its scale.
-        if bad_steps == (20 if opts.dtype == "fp16" else 5):
-            cure = "lower --lr, or try bf16 or fp32"
-            base.fail(f"{bad_steps} steps in a row were not finite; {cure}")
-        if step == steps or stop.requested():
-            break
-        if common.every(step, opts.save_every):
-            saver.save(step)
-
-    saver.save(step)
-    if val and not saver.out_of_patience():
-        validate()
-    stop.release(step)
-    saver.finish(step)
+        run.end_step(batch, loss=logged_loss, lr=(opts.lr or 0) * share, grad_norm=grad_norm)
+        if bad_steps == (20 if opts.dtype == "fp16" else 5):  # fp16 takes some to find its scale
+            fail(f"{bad_steps} steps in a row were not finite; lower --lr, or try bf16 or fp32")
+        for samples in run.to_evaluate():
+            run.record(evaluate(model, prompter, samples))
+    run.finish()
 
 
 # ------------------------------------------------------------------------------------------- export
 
 
-def export(opts: Options) -> None:
+def export(opts: Options, _prompter: Prompter) -> None:
     """Write the release again with the training merged in, and the run's settings as its own."""
-    learnt, adapter = read_trained(opts.settled())
-    trained = merging.Trained(learnt, adapter, opts.init)
+    quantised = quantizing.linear_layers(skeleton(load_config(opts)), DECODER)
+    trained = merging.Trained(read_trained(opts), opts, quantised, nested=True)
     warnings = []
     if opts.system:
         warnings.append(
@@ -793,54 +744,27 @@ def export(opts: Options) -> None:
 
     with exporting.staged(opts.out) as folder:
         merging.write_merged(opts, folder, trained, tied=(EMBEDDINGS, HEAD))
-        exporting.write_card(folder, opts, opts.exported, *warnings)
+        cards.write_card(folder, opts, *warnings)
 
 
 # --------------------------------------------------------------------------------------------- main
 
-LESS_MEMORY = "--grad-checkpointing, --quantize 4bit, or a lower --pack-tokens or --batch-size"
-
-
-def answerer(prompter: Prompter) -> Callable[[Pack], list[generation.Reply]]:
-    """Load the model, and return the function that answers a pack with it."""
-    model, _, _ = load_model(prompter.opts)
-    return partial(answer, model, prompter)
-
-
-def load(run_or_model: str | Path, **options: Any) -> asking.Asker:
-    """For a notebook or a server: `ask = load("runs/visualglm")`, then `ask("a.jpg", "What?")`."""
-    with asking.ordinary_errors():
-        opts = asking.options_for(Options, run_or_model, options)
-        common.set_up(opts)
-        prompter = Prompter(opts.settled(), load_config(opts))
-        return asking.Asker(opts, prompter.batch, answerer(prompter))
-
-
-def main(argv: Sequence[str] | None = None) -> None:
-    opts = runs.read_options(Options, argv, __doc__)
-    with base.clear_errors(LESS_MEMORY), RunLog(opts) as log:
-        common.set_up(opts)
-        prompter = Prompter(opts.settled(), load_config(opts))  # from here on, no option changes
-        if opts.mode in ("train", "eval", "check"):
-            data, val = dataset.load_data(opts, opts.prompt, log, prompter.row)
-
-        if opts.mode == "train":
-            train(opts, prompter, one_per_turn(data), val, log)
-        elif opts.mode == "eval":
-            model, _, _ = load_model(opts)
-            evaluate(model, prompter, data, log, None)
-        elif opts.mode == "check":
-            checking.check(data, prompter.row, prompter.decode, log, val, sizes(opts))
-            if (count := len(one_per_turn(data))) > len(data):
-                base.say(f"these chats train as {count} rows, one for each answer, in more steps")
-        elif opts.mode == "predict":
-            predicting.predict(opts, log, prompter.batch, partial(answerer, prompter))
-        elif opts.mode == "ask":
-            row = prompter.row(question(opts.image, opts.prompt))
-            print(answerer(prompter)(packing.merge_rows([row.prompt()]))[0])
-        else:
-            export(opts)
-
+SCRIPT = cli.Script(
+    Options=Options,
+    Prompter=Prompter,
+    sizes=sizes,
+    load_model=load_model,
+    open_cache=open_cache,
+    token_losses=token_losses,
+    answer=answer,
+    evaluate=evaluate,
+    train=train,
+    export=export,
+    description=__doc__,
+    less_memory="--grad-checkpointing, --quantize 4bit, or a lower --pack-tokens or --batch-size",
+)
+main = SCRIPT.main  # a command, also from Python: `folder = main(["--data", "train.jsonl"])`
+load = SCRIPT.load  # `ask = load(folder)`, and then `ask("photo.jpg", "What is this?")`
 
 if __name__ == "__main__":
     main()

@@ -1,6 +1,6 @@
 """Group relative policy optimisation: sample several answers, and learn from their rewards.
 
-python recipes/grpo.py qwen2vl --data train.jsonl --reward exact_match --val-fraction 0.05
+python recipes/grpo.py qwen2vl --data train.jsonl --reward exact_match
 python recipes/grpo.py qwen2vl --data boxes.jsonl --reward iou --init runs/qwen2vl
 torchrun --nproc-per-node 8 recipes/grpo.py internvl --data questions.jsonl --reward mine.py:score
 python train_qwen2vl.py --mode export --init runs/qwen2vl-grpo --out merged
@@ -9,31 +9,40 @@ python train_qwen2vl.py --mode export --init runs/qwen2vl-grpo --out merged
 import sys
 from pathlib import Path
 
-sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
-import common  # first, as it says what to install if something is missing
+# common comes first, as it says what to install if something is missing.
+if not __package__:
+    sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+    import common
+else:
+    import vltune.common as common  # type: ignore[no-redef]
 
 import copy
 import math
+import random
 import runpy
 import statistics
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Annotated, Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-import recipes
-from vltune import base, checking, checkpoints, dataset, packing, runs, scoring, sharding
-from vltune import tower_cache
-from vltune.base import BadRow
-from vltune.generation import Reply
-from vltune.options import DTYPES, Amount, full_path
-from vltune.packing import Batch, Pack, Row
-from vltune.runlog import RunLog
-from vltune.samples import Sample
+from vltune import borrowing, ranks
+from vltune.data import loader
+from vltune.data.samples import Sample
+from vltune.errors import BadRow, fail
+from vltune.model import sharding
+from vltune.modes import evaluating
+from vltune.options import DTYPES, Amount, Count, full_path
+from vltune.ranks import say
+from vltune.run.protocol import Run
+from vltune.scores import scoring
+from vltune.tree import packing
+from vltune.tree.answers import Reply
+from vltune.tree.packing import Batch, Pack, Row
 
 # ------------------------------------------------------------------------------------------ options
 
@@ -45,6 +54,7 @@ class Options:
     reward: str | None = None  # a metric's name, or FILE.py:FUNCTION of (answer, row)
     samples: Annotated[int, 2, math.inf] = 8  # answers to each question
     temperature: Amount = 1.0  # of those answers; evaluation is greedy
+    epochs: Count = 1  # passes over the data
     lr: Amount = 1e-6  # peak rate
 
     objective = "grpo"
@@ -55,12 +65,12 @@ class Options:
 
 def settle(opts: Any) -> None:
     if not opts.reward:
-        base.fail("give --reward: a metric's name such as exact_match, or FILE.py:FUNCTION")
+        fail("give --reward: a metric's name such as exact_match, or FILE.py:FUNCTION")
     file, _, function = opts.reward.rpartition(":")
     if file:
         opts.reward = f"{full_path(file)}:{function}"  # so that --resume finds it from anywhere
     if opts.temperature < 1e-6 or opts.top_k == 1 or opts.top_p == 0 or not opts.max_new_tokens:
-        base.fail(
+        fail(
             "all answers to a question would be the same; "
             "raise --temperature, --top-k, --top-p or --max-new-tokens"
         )
@@ -68,22 +78,12 @@ def settle(opts: Any) -> None:
         opts.best = "reward"  # the loss on the rows' own answers is not what trains
 
 
-def require_exact_temperature(opts: Any, config: Any) -> None:
-    """Training divides the head's output by the temperature, and sampling the finished logits."""
-    is_capped = getattr(config.text_config, "final_logit_softcapping", None)
-    if is_capped and opts.temperature != 1:
-        base.fail(
-            "this language model caps its logits, so it would not train on the chances that it "
-            "samples with; leave out --temperature"
-        )
-
-
 # ------------------------------------------------------------------------------------------ rewards
 
-Reward = Callable[[Sample, str], Any]
+Reward = Callable[[Sample, Reply], Any]
 
 
-def metric_of(name: str, sample: Sample, answer: str) -> float | None:
+def metric_of(name: str, sample: Sample, answer: Reply) -> float | None:
     """None if the row has nothing to compare the answer with."""
     return scoring.score_one(scoring.as_record(sample, answer), [name]).get(name)
 
@@ -96,17 +96,17 @@ def load_reward(name: str) -> Reward:
 
     file, _, function_name = name.rpartition(":")
     if not file:
-        base.fail(f"--reward {name} is neither FILE.py:FUNCTION nor one of {', '.join(metrics)}")
+        fail(f"--reward {name} is neither FILE.py:FUNCTION nor one of {', '.join(metrics)}")
     if not Path(file).is_file():
-        base.fail(f"--reward names {file}, which is not a file")
+        fail(f"--reward names {file}, which is not a file")
     sys.path.append(str(Path(file).parent))  # so that it can import the files beside it
     function = runpy.run_path(file).get(function_name)
     if not callable(function):
-        base.fail(f"{file} has no function {function_name}(answer, row); check --reward")
+        fail(f"{file} has no function {function_name}(answer, row); check --reward")
     return lambda sample, answer: function(answer, copy.deepcopy(sample.columns))
 
 
-def rewards_of(reward: Reward, samples: Sequence[Sample], answers: Sequence[str]) -> list[float]:
+def rewards_of(reward: Reward, samples: Sequence[Sample], answers: Sequence[Reply]) -> list[float]:
     """All ranks call this together, and if the reward fails on one, all raise BadRow."""
     rewards, failure = [], None
     for sample, answer in zip(samples, answers, strict=True):
@@ -122,7 +122,7 @@ def rewards_of(reward: Reward, samples: Sequence[Sample], answers: Sequence[str]
         failure = f"{sample.file}, row {sample.row}: for the answer {answer!r:.80} --reward {fault}"
         break
 
-    for failure_of_a_rank in base.gather(failure):
+    for failure_of_a_rank in ranks.gather(failure):
         if failure_of_a_rank:
             cure = "Any steps so far are saved. Mend the reward, and go on with --resume"
             raise BadRow(f"{failure_of_a_rank}.\n{cure}")
@@ -142,7 +142,7 @@ def advantages_of(group: list[float]) -> list[float]:
 def encode(prompter: Any, sample: Sample, training: bool = False) -> Row:
     row = prompter.row(sample, training)
     name = prompter.opts.reward
-    if ":" not in name and metric_of(name, row.sample, "") is None:
+    if ":" not in name and metric_of(name, row.sample, Reply("")) is None:
         wanted = "boxes under `objects`" if name == "iou" else "answer"
         raise BadRow(
             f"the row has no {wanted} for --reward {name} to compare with; "
@@ -152,30 +152,49 @@ def encode(prompter: Any, sample: Sample, training: bool = False) -> Row:
 
 
 def prepare(prompter: Any, samples: list[Sample], training: bool) -> Batch:
-    """In training, each question --samples times. Equal prompts share all their tokens."""
+    """Each question --samples times. Equal prompts share all their tokens."""
     opts = prompter.opts
+    rows, skipped = packing.encode_rows(samples, partial(encode, prompter, training=training))
     if not training:
-        return packing.collate(samples, partial(encode, prompter), opts, training)
-    rows, skipped = packing.encode_rows(samples, partial(encode, prompter, training=True))
+        asking, asked_as = prompter.distinct(rows)
+        prompts = prompter.packed([row.prompt() for row in asking], opts.eval_batch_size, True)
+        return Batch(prompter.packed(rows, opts.eval_batch_size), prompts, rows, skipped, asked_as)
+
+    # A sample's index seeds its answer, so each copy draws a new one in this step.
     questions = [row.prompt() for row in rows]
-    copies = [question for question in questions for _ in range(opts.samples)]
+    copies = []
+    for question in questions:
+        for _ in range(opts.samples):
+            sample = replace(question.sample, index=random.getrandbits(62))
+            copies.append(replace(question, sample=sample))
     size = opts.batch_size * opts.samples
     prompts = packing.pack_rows(copies, opts, size, stretch=2, together=opts.samples)
-    return Batch([], prompts, questions, skipped)
+    return Batch([], prompts, questions, skipped, {})
 
 
-def keeping_features(batches: Iterable[Batch]) -> Iterator[Batch]:
+def sample_answers(script: Any, model: Any, prompter: Any, batch: Batch) -> list[Reply]:
+    """In the order of the batch's prompts, though the short ones end first."""
+    model.eval()
+    indices = [sample.index for pack in batch.prompts for sample in pack.samples]
+    answered = script.answer(model, prompter, batch.prompts, len(indices))
+    replies = {sample.index: reply for sample, reply in answered}
+    return [replies[index] for index in indices]
+
+
+def keeping_features(
+    prompter: Any, steps: Iterable[tuple[int, Batch]]
+) -> Iterator[tuple[int, Batch]]:
     """Sampling and training need the same images, which a frozen tower then encodes only once."""
-    for batch in batches:
-        with tower_cache.one_batch():
-            yield batch
+    for step in steps:
+        with prompter.cache.one_batch():
+            yield step
 
 
 def sampled_ids(reply: Reply) -> list[int]:
     """The very ids, with the token that stopped them. Encoding their text might give others."""
-    if reply.ids.stop is None:
+    if reply.stop is None:
         return reply.ids
-    return [*reply.ids, reply.ids.stop]
+    return [*reply.ids, reply.stop]
 
 
 def weighted_packs(
@@ -198,101 +217,62 @@ def weighted_packs(
 
 
 def evaluate(
-    script: Any,
-    model: Any,
-    prompter: Any,
-    samples: list[Sample],
-    reward: Reward,
-    log: RunLog,
-    step: int,
-) -> None:
+    script: Any, model: Any, prompter: Any, samples: list[Sample], reward: Reward
+) -> scoring.Evaluation:
     """What the script's own evaluation gives, and the mean reward of its greedy answers."""
     greedy = copy.copy(prompter)
-    greedy.opts = opts = prompter.opts.but(temperature=0.0)
+    greedy.opts = prompter.opts.but(temperature=0.0)
     model.eval()
-    results, skipped = [], []
-    for batch in common.eval_batches(samples, partial(prepare, greedy), opts):
-        answers: dict[Any, str] = {}
-        for pack in batch.prompts:
-            questions = [sample.question for sample in pack.samples]
-            answers.update(zip(questions, script.answer(model, greedy, pack), strict=True))
-        for pack in batch.packs:
-            with common.inference(opts):
-                losses = script.token_losses(model, greedy, pack.to(opts.device))
-            results += scoring.results(pack, losses, answers)
-        skipped += batch.skipped
+    batches = loader.eval_batches(samples, partial(prepare, greedy), greedy.opts)
+    losses, answer = (partial(own, model, greedy) for own in (script.token_losses, script.answer))
+    evaluation = evaluating.evaluate(samples, greedy, losses, answer, batches)
 
-    predictions = [result.prediction for result in results]
-    own = rewards_of(reward, [result.sample for result in results], predictions)
-    rewards = torch.tensor([value for share in base.gather(own) for value in share])
-    log.evaluation(step, results, skipped, reward=rewards.mean().item())
+    asked = [result.sample for result in evaluation.results]
+    own = rewards_of(reward, asked, [result.prediction for result in evaluation.results])
+    rewards = torch.tensor([value for share in ranks.gather(own) for value in share])
+    evaluation.scores["reward"] = rewards.mean().item()
+    return evaluation
 
 
 # ----------------------------------------------------------------------------------------- training
 
 
-def train(
-    script: Any, prompter: Any, data: list[Sample], val: list[Sample], reward: Reward, log: RunLog
-) -> None:
-    opts = prompter.opts
-    rows = opts.batch_size * opts.grad_accum * base.world_size()  # questions in a step, all ranks'
-    steps = opts.max_steps or opts.epochs * math.ceil(len(data) / rows)
-    config = runs.begin(opts, data, rows, val)
-    model, tuned, adapter = script.load_model(opts)
-    head = recipes.head_of(model, opts)
+def train(script: Any, reward: Reward, opts: Any, prompter: Any, run: Run) -> None:
+    model, tuned = script.load_model(opts)
     device, dtype = torch.device(opts.device), DTYPES[opts.dtype]
 
     # The optimiser, and the scaler that keeps small gradients from vanishing in fp16.
     rates = {"vision": opts.vision_lr, "projector": opts.projector_lr}
     groups = common.parameter_groups(model, script.part_of, opts.lr, **rates)
     parameters = [parameter for group in groups for parameter in group["params"]]
-    adamw = sharding.split_state(torch.optim.AdamW, opts)  # over the ranks, in full tuning
+    adamw = partial(torch.optim.AdamW, betas=(0.9, 0.999))
     optimizer = adamw(groups, weight_decay=opts.weight_decay, fused=device.type != "mps")
     scaler = sharding.grad_scaler(opts)
+    gradients = common.flat_gradients(parameters)
 
     # Start at step 0, or with --resume where the last save left off.
-    peft_name = recipes.peft_name(script, opts)
-    saver = checkpoints.Saver(log, tuned, adapter, optimizer, scaler, peft_name)
-    step = saver.resume()
-    gradients = common.flat_gradients(parameters)
-    prompter.cache.plan(data, val, steps * rows, saver.reserve)
+    run.plan_cache(tuned)
     script.open_cache(model, prompter)
-    log.start(config, step, steps, len(data))
-    stop = common.StopSignal()
-
-    def validate() -> None:
-        saver.save(step)  # first, so that Ctrl-C need not wait for the evaluation
-        with stop.at_once(step):
-            evaluate(script, model, prompter, val, reward, log, step)
-        saver.keep_if_best(step)
-
-    def at_temperature(_head: nn.Module, _hidden: Any, logits: Tensor) -> Tensor:
-        return logits.float() / opts.temperature
+    run.start(tuned, optimizer, scaler)
+    for samples in run.to_evaluate():
+        run.record(evaluate(script, model, prompter, samples, reward))
 
     bad_steps = 0
-    batches = common.train_batches(data, partial(prepare, prompter), opts, rows, range(step, steps))
-    for batch in keeping_features(batches):
-        if val and (step == 0 or common.every(step, opts.eval_every)):
-            validate()
-            if saver.out_of_patience():
-                break
-        common.seed(opts.seed, step, base.rank())
+    for step, batch in keeping_features(prompter, run.batches(partial(prepare, prompter))):
+        common.seed(opts.seed, step, ranks.rank())
 
         # This step's rate.
-        share = common.cosine_schedule(step, steps, opts.warmup)
+        share = common.cosine_schedule(step, run.steps, opts.warmup)
         for group in optimizer.param_groups:
             group["lr"] = group["peak"] * share
 
         # Sample each question's answers, and have them judged.
-        model.eval()
-        replies = []
-        for pack in batch.prompts:
-            replies += script.answer(model, prompter, pack)
+        replies = sample_answers(script, model, prompter, batch)
         asked = [question for question in batch.rows for _ in range(opts.samples)]
         try:
             rewards = rewards_of(reward, [question.sample for question in asked], replies)
         except BadRow:
-            saver.save(step)
+            run.save()
             raise
 
         # An answer is better or worse only than the other answers to its question.
@@ -303,28 +283,26 @@ def train(
         packs = weighted_packs(asked, sampled, advantages, opts)
 
         # The loss is a mean over the sampled tokens of the whole step, on all ranks.
-        answers, tokens, useful = base.totals(len(sampled), sum(map(len, sampled)), len(packs))
+        answers, tokens, useful = ranks.totals(len(sampled), sum(map(len, sampled)), len(packs))
 
         # Forward and backward, a pack at a time, under the distribution that was sampled from.
         # An answer serves one update only, so PPO's ratio is 1 and its clipping would never act.
-        recipes.train_without_dropout(model)
+        borrowing.without_dropout(model)
         total = scaler.scale(torch.zeros((), device=device))  # starts the scaler, even with no rows
-        tempering = head.register_forward_hook(at_temperature)
         for pack, token_advantages in packs:
             # Autocast's cache would keep a weight that was cast without gradient, so it is off.
             with torch.autocast(device.type, dtype, dtype != torch.float32, cache_enabled=False):
-                losses = script.token_losses(model, prompter, pack.to(device))
+                losses = script.token_losses(model, prompter, pack.to(device), opts.temperature)
             loss = (token_advantages.to(device, non_blocking=True) * losses).sum() / tokens
             scaler.scale(loss).backward()
             total += loss.detach()
-            del losses, loss  # or 8-bit layers keep their inputs through the next forward pass
-        tempering.remove()
+            del losses, loss  # or their graph lives on through the next forward pass
 
         # Sum over the ranks, and clip.
-        base.all_reduce(gradients)
-        base.all_reduce(total)
+        ranks.all_reduce(gradients)
+        ranks.all_reduce(total)
         scaler.unscale_(optimizer)
-        norm = nn.utils.clip_grad_norm_(parameters, opts.grad_clip or math.inf)
+        norm = common.clip(gradients, parameters, opts.grad_clip)
         step_loss, grad_norm = torch.stack([total, norm]).tolist()
 
         # Update, unless the step is not finite.
@@ -334,59 +312,42 @@ def train(
                 optimizer.step()
         else:
             bad_steps += 1
-            base.say(f"step {step + 1} skipped: its loss or gradient is not finite")
+            say(f"step {step + 1} skipped: its loss or gradient is not finite")
         scaler.update()
         optimizer.zero_grad(set_to_none=False)  # the gradients stay in their one buffer
-        step += 1
 
-        log.note(batch)
         scores: dict[str, Any] = dict.fromkeys(["loss", "reward", "answer_tokens"])
-        total_reward = sum(base.gather(sum(rewards)))
+        total_reward = sum(ranks.gather(sum(rewards)))
         if answers:
             scores = {"loss": step_loss, "reward": total_reward / answers}
             scores["answer_tokens"] = tokens / answers
-        log.step(step, **scores, lr=opts.lr * share, grad_norm=grad_norm)
-        if answers and not useful and base.rank() == 0:
-            base.warn_once(
+        run.end_step(batch, **scores, lr=opts.lr * share, grad_norm=grad_norm)
+        if answers and not useful and ranks.rank() == 0:
+            ranks.warn_once(
                 "in a step, all answers to each question got the same reward, which teaches "
-                "nothing; if that is common, start from a tuned model or give partial credit"
+                "nothing; if that is common, start from a tuned model or give partial credit. "
+                "A reward finds any thoughts in answer.thinking"
             )
-
-        # Too many bad steps in a row end the run. fp16 takes some to find its scale.
-        if bad_steps == (20 if opts.dtype == "fp16" else 5):
-            cure = "lower --lr, or try bf16 or fp32"
-            base.fail(f"{bad_steps} steps in a row were not finite; {cure}")
-        if step == steps or stop.requested():
-            break
-        if common.every(step, opts.save_every):
-            saver.save(step)
-
-    saver.save(step)
-    if val and not saver.out_of_patience():
-        validate()
-    stop.release(step)
-    saver.finish(step)
+        if bad_steps == (20 if opts.dtype == "fp16" else 5):  # fp16 takes some to find its scale
+            fail(f"{bad_steps} steps in a row were not finite; lower --lr, or try bf16 or fp32")
+        for samples in run.to_evaluate():
+            run.record(evaluate(script, model, prompter, samples, reward))
+    run.finish()
 
 
 # --------------------------------------------------------------------------------------------- main
 
 
-def main(argv: Sequence[str] | None = None) -> None:
-    script, opts = recipes.read_command(Options, argv, __doc__)
+def main(argv: Sequence[object] | None = None) -> Path:
+    script, opts = borrowing.read_command(Options, argv, __doc__)
     settle(opts)
-    reward = load_reward(opts.reward)
+    loop = partial(train, script, load_reward(opts.reward))
+    return replace(script.SCRIPT, train=loop, row=encode).run(opts)
 
-    with base.clear_errors(script.LESS_MEMORY), RunLog(opts) as log:
-        common.set_up(opts)
-        config = script.load_config(opts.settled())
-        require_exact_temperature(opts, config)
-        prompter = script.Prompter(opts, config)
-        row_of = partial(encode, prompter)
-        data, val = dataset.load_data(opts, opts.prompt, log, row_of)
-        if opts.mode == "check":
-            checking.check(data, row_of, prompter.decode, log, val, script.sizes(opts))
-        else:
-            train(script, prompter, data, val, reward, log)
+
+def command() -> None:
+    """The same for an installed command, whose result would be its exit status."""
+    main()
 
 
 if __name__ == "__main__":

@@ -5,7 +5,8 @@ from pathlib import Path
 
 os.environ["HF_HUB_OFFLINE"] = "1"
 os.environ["OMP_NUM_THREADS"] = "1"
-folders = Path(__file__).resolve().parents[:2]
+here = Path(__file__).resolve().parent
+folders = here.parent, here, here / "loop", here / "models", here / "stored_runs"
 os.environ["PYTHONPATH"] = os.pathsep.join(map(str, folders))  # for the fork server
 
 import PIL  # noqa: E402
@@ -14,7 +15,8 @@ import torch  # noqa: E402
 from harness import SCRIPTS, write_lines  # noqa: E402
 from PIL import Image  # noqa: E402
 
-from vltune.runlog import RunLog  # noqa: E402
+import common  # noqa: E402
+from vltune.run.runlog import RunLog  # noqa: E402
 
 
 def pytest_generate_tests(metafunc):
@@ -57,13 +59,13 @@ def captions(tmp_path):
 @pytest.fixture
 def gradients(monkeypatch):
     """Collects each step's whole gradient, as clipping finds it."""
-    seen, clip = [], torch.nn.utils.clip_grad_norm_
+    seen, clip = [], common.clip
 
-    def spy(parameters, *args):
+    def spy(flat, parameters, limit):
         seen.append(torch.cat([parameter.grad.flatten().cpu() for parameter in parameters]))
-        return clip(parameters, *args)
+        return clip(flat, parameters, limit)
 
-    monkeypatch.setattr(torch.nn.utils, "clip_grad_norm_", spy)
+    monkeypatch.setattr(common, "clip", spy)
     return seen
 
 

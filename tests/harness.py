@@ -4,11 +4,13 @@ import importlib
 import json
 import multiprocessing
 import os
+import random
 import re
 import socket
 import sys
 import time
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import preload
@@ -16,7 +18,13 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-import common
+from vltune import options
+from vltune.data import dataset
+from vltune.data.samples import Sample
+from vltune.run import recalling
+from vltune.run.weights import read_run
+from vltune.tree import attention, packing
+from vltune.tree.passes import Passes
 
 ROOT = Path(__file__).resolve().parents[1]
 FIXTURES = ROOT / "tests/fixtures"
@@ -53,51 +61,55 @@ class Script:
         return self.folder / "samples.jsonl"
 
     def argv(self, *flags):
-        model = () if "--init" in flags or "--text-model" in flags else ("--model", self.model)
-        return [
-            str(flag)
-            for flag in (*model, *self.flags, "--device", "cpu", "--max-new-tokens", 12, *flags)
-        ]
+        usual = (*self.flags, "--device", "cpu", "--max-new-tokens", 12)
+        if not {"--init", "--text-model"} & set(flags):
+            usual += ("--model", self.model)
+        return [str(flag) for flag in (*usual, *flags)]
 
     def run(self, *flags):
-        self.module.main(self.argv(*flags))
+        return self.module.main(self.argv(*flags))
 
     def training(self, out, *flags, data=None):
-        adapter = (
-            () if self.contrastive or "--init" in flags else ("--tune", "lora", "--lora-rank", 4)
-        )
-        recipe = (
-            "--lr",
-            1e-3,
-            "--batch-size",
-            4,
-            "--grad-accum",
-            1,
-            "--max-steps",
-            3,
-            "--log-every",
-            1,
-        )
-        return ("--data", data or self.samples, "--out", out, *recipe, *adapter, *flags)
+        recipe = ("--lr", 1e-3, "--batch-size", 4, "--grad-accum", 1, "--max-steps", 3)
+        if not (self.contrastive or "--init" in flags):
+            recipe += ("--tune", "lora", "--lora-rank", 4)
+        return ("--data", data or self.samples, "--out", out, "--log-every", 1, *recipe, *flags)
 
     def train(self, out, *flags, data=None):
         self.run(*self.training(out, *flags, data=data))
         return out
 
     def evaluate(self, out, *flags, data=None):
-        self.run("--mode", "eval", "--data", data or self.samples, "--out", out, *flags)
+        out = self.run("--mode", "eval", "--data", data or self.samples, "--out", out, *flags)
         return lines(out / "predictions.jsonl")
 
     def losses(self, out, *flags, data=None):
         return [row["loss"] for row in self.evaluate(out, "--max-new-tokens", 0, *flags, data=data)]
 
+    def options(self, *flags):
+        """Those of --mode ask, though with any flag of training."""
+        given = options.read_flags(self.module.Options, self.argv(*flags), "")
+        return recalling.resolve(self.module.Options, {"mode": "ask"} | given)
+
     def prompter(self, *flags):
-        opts = common.parse_options(self.module.Options, self.argv("--mode", "ask", *flags), "")
-        common.set_up(opts)
-        return self.module.Prompter(opts, self.module.load_config(opts))
+        return self.module.SCRIPT.prompter_for(self.options(*flags))
+
+    def loaded(self, *flags):
+        prompter = self.prompter(*flags)
+        return self.module.load_model(prompter.opts)[0], prompter
+
+    def generated(self, model, prompter, prompts):
+        """Each prompt's answer, in their order."""
+        prompts = [
+            replace(row, sample=replace(row.sample, index=i)) for i, row in enumerate(prompts)
+        ]
+        packs = prompter.packed(prompts, len(prompts), to_generate=True)
+        found = self.module.answer(model, prompter, packs, len(prompts))
+        return [reply for _, reply in sorted(found, key=lambda pair: pair[0].index)]
 
     def rows(self, prompter, data=None):
-        samples = common.read_samples(str(data or self.samples), prompter.opts, "", ["train"])[0]
+        opts = prompter.opts.but(prompt="")
+        samples, _ = dataset.read_samples(str(data or self.samples), opts, ["train"])
         return [prompter.row(sample) for sample in samples]
 
 
@@ -130,6 +142,10 @@ def lines(path):
     return [json.loads(line) for line in path.read_bytes().splitlines()]
 
 
+def read_json(path):
+    return json.loads(path.read_text())
+
+
 def write_lines(path, rows):
     path.write_text("".join(json.dumps(row) + "\n" for row in rows))
     return path
@@ -137,6 +153,11 @@ def write_lines(path, rows):
 
 def weights(run):
     return load_file(next((run / "weights").glob("*.safetensors")))
+
+
+def learnt(run):
+    """A run's tensors, under the model's own names."""
+    return read_run(options.Options(init=str(run))).tensors
 
 
 def steps(run, key="loss"):
@@ -166,6 +187,50 @@ def tensor_table(path):
     return {row[0]: [int(size) for size in re.findall(r"\d+", row[1])] for row in rows}
 
 
+def assert_steps_on_the_meta_device(script, model, prompter, rows):
+    """Reading any value would raise, so nothing waits for the device."""
+    prompter.opts.device = "meta"
+    model.passes = Passes(model, getattr(model, "decoder", None), prompter.opts)
+    if not hasattr(model, "decoder"):
+        model.passes.decoder = partial(script.module.decoder, model)
+    pack = packing.merge_rows(rows).to("meta")
+    script.module.token_losses(model, prompter, pack).sum().backward()
+    assert all(parameter.grad is not None for parameter in model.parameters())
+
+
+def random_pack(seed):
+    """Rows that branch off each other anywhere, or repeat another, or are its start."""
+    rng = random.Random(seed)
+    rows = [[]]
+    for _ in range(rng.randint(1, 12)):
+        earlier = rng.choice(rows)
+        start = earlier[: rng.randint(0, len(earlier))]
+        rows.append(start + rng.choices(range(4), k=rng.choice([0, 1, 5, 150])) or [0, 1])
+    return packing.merge_rows([packing.Row(Sample((), ()), ids, ids) for ids in rows[1:]])
+
+
+def assert_equals_the_mask(tree, pack, size, dtype, tolerance, device="cpu", length=0):
+    """A tree's attention, forward and backward. A fixed one is padded to `length`."""
+    tokens = len(pack.ids)
+    generator = torch.Generator().manual_seed(0)
+    q, k, v, slopes = (
+        torch.randn(length or tokens, heads, size, generator=generator).to(device, dtype)
+        for heads in (4, 2, 2, 4)
+    )
+    mask = attention.whole_mask(torch.tensor(pack.starts), torch.tensor(pack.ends)).to(device)
+
+    def by_the_mask(*inputs):
+        return attention.by_mask(*(part[:tokens].float() for part in inputs), mask)
+
+    results = []
+    for attend in (partial(tree.attend, None), by_the_mask):
+        inputs = [part.clone().requires_grad_() for part in (q, k, v)]
+        output = attend(*inputs)[:tokens]
+        gradients = torch.autograd.grad(output, inputs, slopes[:tokens].to(output.dtype))
+        results.append(torch.cat([part.flatten().float() for part in (output, *gradients)]))
+    assert relative_error(*results) < tolerance
+
+
 def assert_matches_reference(script, case, out, *flags, data=None, slot=None, tolerance=1e-4):
     """Ids, labels and greedy tokens by the script's parts; losses and answers by --mode eval."""
     prompter = script.prompter(*flags)
@@ -179,11 +244,8 @@ def assert_matches_reference(script, case, out, *flags, data=None, slot=None, to
         assert line["tokens"] == expected["n_supervised"]
         assert line["loss"] == pytest.approx(expected["loss"], abs=tolerance)
         assert line["prediction"].strip() == expected["greedy_text"].strip()
-        with torch.no_grad():
-            ids = script.module.generate(
-                model, prompter, getattr(prompter, "pairs", common.merge_rows)([row.prompt()])
-            )[0]
-        assert ids == [i for i in expected["greedy_ids"] if i not in prompter.stops]
+        (reply,) = script.generated(model, prompter, [row.prompt()])
+        assert reply.ids == [i for i in expected["greedy_ids"] if i not in prompter.stops]
 
 
 # Processes are forked from a server that has the libraries loaded, which saves seconds on each.

@@ -2,11 +2,16 @@
 
 import gc
 import importlib
+import sys
 from contextlib import suppress
 from pathlib import Path
 
 for script in sorted(Path(__file__).resolve().parents[1].glob("train_*.py")):
     importlib.import_module(script.stem)
+
+# The recipes import these under a second name. What a test patches has to reach them too.
+for name in [name for name in sys.modules if name == "common" or name.startswith("train_")]:
+    sys.modules[f"vltune.{name}"] = sys.modules[name]
 with suppress(ImportError):
     importlib.import_module("bitsandbytes")  # or peft does, for the first adapter, in a second
 # Or each full collection walks the libraries' objects, and a forked process copies their pages.

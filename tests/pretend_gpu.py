@@ -11,7 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 DEVICE = torch.device("cpu:0")
-OURS = re.compile(r"/(train_\w+|common|vltune/\w+)\.py$")
+OURS = re.compile(r"/(train_\w+|common|vltune/[\w/]+)\.py$")
 aten = torch.ops.aten
 INDEXING = aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_
 CROSSING = aten.copy_, aten.set_  # these may take tensors of two devices

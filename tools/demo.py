@@ -12,9 +12,12 @@ import sys
 import tempfile
 from pathlib import Path
 
-sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
-from tools import random_model, report, shapes
-from vltune import base
+if not __package__:  # in a checkout, which need not be installed
+    sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+from vltune.tools import random_model, report, shapes
+
+from vltune import files
+from vltune.errors import fail
 
 FROM_SCRATCH = (
     "--tune full --train-vision --train-projector "
@@ -59,22 +62,20 @@ def main() -> None:
     test = shapes.write_task(out / "data/test.jsonl", 60, shapes.QUESTIONS[kind], names)
     model = random_model.write(args.family, out / "model", [train])
 
-    # Train it, and ask again with the wrong pictures, where the text alone would not help.
+    # Train it. A run ends by asking again with the wrong pictures, where the text is no help.
     places = ["--model", model, "--data", train, "--val-data", test, "--out", out / "run"]
     run(args.family, *places, *RECIPES[args.family].split(), "--eval-every", 200)
-    control = ["--mode", "eval", "--shuffle-images", "--max-new-tokens", 8]
-    run(args.family, *control, "--init", out / "run", "--data", test, "--out", out / "shuffled")
     report.main([str(out / "run"), "--out", str(out / "report.html")])
 
-    log = base.read_log(out / "run/log.jsonl")
+    log = files.read_log(out / "run/log.jsonl")
     before, *_, after = (line["val_exact_match"] for line in log if "val_exact_match" in line)
-    shuffled = base.read_mapping(out / "shuffled/metrics.json")["exact_match"]
+    shuffled = files.read_mapping(out / "run/shuffled/metrics.json")["exact_match"]
     print(
         f"\nHeld-out answers right: {before:.0%} before, {after:.0%} after, "
         f"{shuffled:.0%} with shuffled images."
     )
     if after < 0.9:
-        base.fail("the demo should reach 90%")
+        fail("the demo should reach 90%")
 
 
 if __name__ == "__main__":

@@ -1,34 +1,37 @@
-"""Try this machine's GPU: the CUDA tests, and then a few steps of each family at its real size.
+"""Try this machine's GPU: the CUDA tests, and then both paths on a model of real size.
 
 python tools/gpu_check.py
 
-It needs no network and no released weights. The table that it prints is also in runs/gpu-check.md.
+It needs no network and no released weights. What it prints is also in runs/gpu-check.md.
 """
 
 import argparse
 import importlib.util
+import statistics
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import torch
 
-sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
-from tools import benchmark_families
-from vltune import base
+if not __package__:  # in a checkout, which need not be installed
+    sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+import vltune.train_qwen3vl as script
+from vltune.tools import real_sizes
+
+from vltune import files
+from vltune.errors import fail
 
 ROOT = Path(__file__).resolve().parents[1]
-VARIANTS = ("LoRA", "stage 1", benchmark_families.PADDED)
-
-# The makers' figures for dense bf16, or fp16 before Ampere. Any other card's peak is measured.
-PEAK_TFLOPS = {"H100 80GB HBM3": 989, "H200": 989, "A100": 312, "V100": 125, "T4": 65}
+MODEL = "Qwen3-VL-2B"
 
 
 def run_tests() -> tuple[bool, str]:
     """Whether none failed, and pytest's last line."""
-    tests = ROOT / "tests/test_cuda.py"
+    tests = ROOT / "tests/loop/test_cuda.py"
     if not (tests.exists() and importlib.util.find_spec("pytest")):
         return True, "not run, as they need pytest and a checkout"
     command = [sys.executable, "-m", "pytest", "-q", "--tb=short", str(tests)]
@@ -40,45 +43,49 @@ def run_tests() -> tuple[bool, str]:
     return done.returncode == 0, done.stdout.strip().rpartition("\n")[2]
 
 
-def report(is_real: bool, families: Sequence[str]) -> Iterator[str]:
-    card = torch.cuda.get_device_name() if torch.cuda.is_available() else "CPU"
-    stated = [tflops for name, tflops in PEAK_TFLOPS.items() if name in card]
-    rate = stated[0] * 1e12 if stated else benchmark_families.matrix_rate()
-    libraries = ", ".join(f"{name} {version}" for name, version in base.versions().items())
-    yield f"{card}, with a {'stated' if stated else 'measured'} peak of {rate / 1e12:.4g} TFLOP/s."
-    yield f"{libraries}.\n"
-    with tempfile.TemporaryDirectory() as folder:
-        yield from benchmark_families.table(Path(folder), is_real, families, VARIANTS, rate)
+def compare_paths(model: Path, data: Path, folder: Path) -> Iterator[str]:
+    """A Markdown table. The speed is that of the last epoch, in which the cache is full."""
+    yield "| Flag | Whole run, s | Rows a second | Last loss | Peak GB |"
+    yield "|---" * 5 + "|"
+    for flag in ("--no-compile", "--compile"):
+        recipe = ["--data", data, "--epochs", 3, "--val-fraction", 0, "--log-every", 1]
+        began = time.monotonic()
+        run = script.main(["--model", model, *recipe, flag, "--out", folder / flag[2:]])
+        seconds = time.monotonic() - began
+
+        log = files.read_log(run / "log.jsonl")
+        speed = statistics.median(line["samples_per_s"] for line in log if line["epoch"] > 2)
+        loss, memory = log[-1]["loss"], log[-1]["peak_memory_gb"]
+        yield f"| `{flag}` | {seconds:.0f} | {speed:.0f} | {loss:.3f} | {memory:.1f} |"
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    families = list(benchmark_families.MODELS)
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
     parser.add_argument("--out", type=Path, default=Path("runs/gpu-check.md"), help="the report")
-    parser.add_argument(
-        "--size", choices=["real", "small"], default="real", help="small, for a CPU"
-    )
-    parser.add_argument("--families", nargs="+", choices=families, default=families)
-    args = parser.parse_args(argv)
-    if args.size == "real" and not torch.cuda.is_available():
+    out = parser.parse_args(argv).out
+    if not torch.cuda.is_available():
         print("There is no CUDA GPU here, so there is nothing to check.")
         return
 
-    passed, summary = run_tests() if torch.cuda.is_available() else (True, "not run, on a CPU")
-    args.out.parent.mkdir(parents=True, exist_ok=True)
-    with args.out.open("w", encoding="utf-8") as file:
+    libraries = ", ".join(f"{name} {version}" for name, version in files.versions().items())
+    passed, summary = run_tests()
+    lines = [f"{torch.cuda.get_device_name()}, with {libraries}.", f"CUDA tests: {summary}."]
+    print("\n".join(lines), flush=True)
 
-        def show(line: str) -> None:
-            print(line, flush=True)
-            print(line, file=file, flush=True)
+    lines.append(f"\n{MODEL} with random weights, on five short questions to an image:\n")
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        data = real_sizes.write_questions(folder / "data", 48)
+        model = real_sizes.write(*real_sizes.RELEASES[MODEL], folder / "model", [data], "cuda")
+        lines += compare_paths(model, data, folder)
 
-        show(f"CUDA tests: {summary}.")
-        for line in report(args.size == "real", args.families):
-            show(line)
+    out.parent.mkdir(parents=True, exist_ok=True)
+    out.write_text("\n".join(lines) + "\n", "utf-8")
+    print("", *lines, sep="\n")
     if not passed:
-        base.fail("some CUDA tests failed; their output is above the table")
+        fail("some CUDA tests failed; their output is above")
 
 
 if __name__ == "__main__":

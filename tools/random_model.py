@@ -16,13 +16,19 @@ import torch
 import transformers
 from torch import Tensor, nn
 
-sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
-import train_internvl
-import train_visualglm
-import train_xcomposer
-from vltune import base, dataset, exporting, weights
+if not __package__:  # in a checkout, which need not be installed
+    sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+import vltune.train_internvl as train_internvl
+import vltune.train_visualglm as train_visualglm
+import vltune.train_xcomposer as train_xcomposer
+
+from vltune import files
+from vltune.data import dataset
+from vltune.errors import fail
+from vltune.model import tensor_files
+from vltune.model.vocabulary import sentence_pieces
+from vltune.modes import exporting
 from vltune.options import Options
-from vltune.vocabulary import sentence_pieces
 
 QWEN_TOKENS = (
     "endoftext im_start im_end object_ref_start object_ref_end box_start box_end quad_start "
@@ -57,7 +63,7 @@ def write_bpe(
         "pad_token": special[0],
         "unk_token": None,
     }
-    base.write_json(folder / "tokenizer_config.json", config)
+    files.write_json(folder / "tokenizer_config.json", config)
     return ids
 
 
@@ -117,7 +123,7 @@ def save(tensors: dict[str, Tensor], file: Path) -> None:
         return
     tensors = {name: tensor.bfloat16() for name, tensor in tensors.items()}
     with file.with_name("model.safetensors").open("wb") as hollow:
-        hollow.write(weights.safetensors_header(tensors))
+        hollow.write(tensor_files.safetensors_header(tensors))
         hollow.truncate(hollow.tell() + sum(tensor.nbytes for tensor in tensors.values()))
 
 
@@ -159,14 +165,14 @@ def qwen2vl(
         "video_token_id": ids["<|video_pad|>"],
         "torch_dtype": "float32",
     }
-    base.write_json(folder / "config.json", config)
+    files.write_json(folder / "config.json", config)
     stock_config = transformers.AutoConfig.from_pretrained(folder)
     save_stock(transformers.Qwen2VLForConditionalGeneration(stock_config), folder)
-    base.write_json(folder / "config.json", config)  # again, flat as the release's is
+    files.write_json(folder / "config.json", config)  # again, flat as the release's is
 
     pixels: Any = {"min_pixels": 56 * 56, "max_pixels": 12845056}
     pixels["image_processor_type"] = "Qwen2VLImageProcessor"
-    base.write_json(folder / "preprocessor_config.json", pixels)
+    files.write_json(folder / "preprocessor_config.json", pixels)
 
 
 def qwen3vl(
@@ -214,8 +220,8 @@ def qwen3vl(
     image |= {"image_processor_type": "Qwen2VLImageProcessorFast"}
     video: Any = {"size": {"shortest_edge": 64 * 64, "longest_edge": 25165824}}
     video |= {"video_processor_type": "Qwen3VLVideoProcessor"}
-    base.write_json(folder / "preprocessor_config.json", pixels | image)
-    base.write_json(folder / "video_preprocessor_config.json", pixels | video)
+    files.write_json(folder / "preprocessor_config.json", pixels | image)
+    files.write_json(folder / "video_preprocessor_config.json", pixels | video)
 
 
 def qwen3_5(
@@ -241,7 +247,7 @@ def internvl(
     text = decoder_sizes(width, layers) | {"vocab_size": max(ids.values()) + 1}
     text |= {"model_type": "qwen2"} | sizes
     config: Any = {"model_type": "internvl_chat", "template": "Hermes-2"}
-    base.write_json(folder / "config.json", config | {"llm_config": text, "vision_config": tower})
+    files.write_json(folder / "config.json", config | {"llm_config": text, "vision_config": tower})
 
     wide, inner = tower["hidden_size"], tower["intermediate_size"]
     projector = nn.Sequential(
@@ -280,7 +286,7 @@ def blip2(
     pieces = tokenizers.BertWordPieceTokenizer()
     pieces.train_from_iterator(texts, vocabulary, min_frequency=1, show_progress=False)
     pieces.save_model(str(folder))
-    base.write_json(folder / "tokenizer_config.json", {"tokenizer_class": "BertTokenizer"})
+    files.write_json(folder / "tokenizer_config.json", {"tokenizer_class": "BertTokenizer"})
 
     tower = encoder_sizes(width, layers) | {"image_size": 56, "initializer_range": 0.02}
     tower |= sizes.pop("vision_config", {})
@@ -323,10 +329,10 @@ def visualglm(
         "eva_config": tower,
         "qformer_config": qformer,
     }
-    base.write_json(folder / "config.json", config | sizes)
+    files.write_json(folder / "config.json", config | sizes)
 
     opts = train_visualglm.Options(model=str(folder))
-    tensors = initialised(train_visualglm.VisualGLM(train_visualglm.load_config(opts)))
+    tensors = initialised(train_visualglm.Model(train_visualglm.load_config(opts)))
     tensors["lm_head.weight"] = tensors["transformer.word_embeddings.weight"]
     save(tensors, folder / "pytorch_model.bin")
 
@@ -353,10 +359,10 @@ def xcomposer(
         "rope_theta": 1e6,
         "bias": False,
     }
-    base.write_json(folder / "config.json", config | sizes)
+    files.write_json(folder / "config.json", config | sizes)
 
     implied = {"tower": clip, "plora_rank": width // 16, "plora_dropout": 0, "stored_cross": False}
-    model = train_xcomposer.XComposer(SimpleNamespace(**config | sizes, **implied))
+    model = train_xcomposer.Model(SimpleNamespace(**config | sizes, **implied))
     save(initialised(model), folder / "pytorch_model.bin")
 
 
@@ -378,10 +384,10 @@ def write(
     **sizes: Any,
 ) -> Path:
     """Under `with torch.device("meta")`, all its weights are zeros that take no space."""
-    opts = Options().but(reads=("objects", "videos", "reasoning"))
+    opts = Options().but(reads=("objects", "videos", "reasoning", "tools"))
     texts = []
     for path in data:
-        samples, _ = dataset.read_samples(str(path), opts, "", ["train", "test"])
+        samples, _ = dataset.read_samples(str(path), opts, ["train", "test"])
         texts += [turn.content.replace("<image>\n", "") for own in samples for turn in own.turns]
 
     folder.mkdir(parents=True, exist_ok=True)
@@ -403,9 +409,9 @@ def main() -> None:
     parser.add_argument("--layers", type=int, default=2, help="in tower and decoder")
     args = parser.parse_args()
     if args.out.exists():
-        base.fail(f"{args.out} exists; give a new folder as --out")
+        fail(f"{args.out} exists; give a new folder as --out")
     if args.width < 32 or args.width % 32 or args.layers < 1:
-        base.fail("--width must be a multiple of 32, and --layers at least 1")
+        fail("--width must be a multiple of 32, and --layers at least 1")
     print(write(args.family, args.out, args.data, args.width, args.layers))
 
 

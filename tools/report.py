@@ -12,14 +12,21 @@ from html import escape
 from pathlib import Path
 from typing import Any
 
-sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
-import common
-from vltune import base, boxes, pages, scoring
-from vltune.base import BadRow, fail
+if not __package__:  # in a checkout, which need not be installed
+    sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+import vltune.common as common
+
+from vltune import files
+from vltune.errors import BadRow, fail
+from vltune.modes import pages
+from vltune.options import flag
+from vltune.run import summary
+from vltune.scores import scoring
 
 Lines = list[dict[str, Any]]
 COLOURS = ("#2563eb", "#d9480f", "#2b8a3e", "#9c36b5", "#0b7285", "#a61e4d")
 MOST_LABELS = 30  # more distinct answers than this are text, not classes
+THRESHOLDS = (0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95, 0.99)
 STYLE = """
 h2 { border-top: 1px solid #d0d7de; padding-top: .8em; overflow-wrap: anywhere }
 .row { display: flex; flex-wrap: wrap; gap: 0 2.5em; align-items: start }
@@ -49,9 +56,11 @@ def cells(tag: str, values: Sequence[object]) -> str:
     return f"<tr>{html}</tr>"
 
 
-def table(title: str, header: Sequence[object], rows: Iterable[Sequence[object]]) -> str:
+def table(
+    title: str, header: Sequence[object], rows: Iterable[Sequence[object]], note: str = ""
+) -> str:
     body = cells("th", header) + "".join(cells("td", row) for row in rows)
-    return f"<div><h3>{title}</h3><table>{body}</table></div>"
+    return f"<div><h3>{title}</h3><table>{body}</table><small>{escape(note)}</small></div>"
 
 
 def polyline(points: list[tuple[float, float]], colour: str) -> str:
@@ -105,17 +114,15 @@ def logged_scores(line: dict[str, Any]) -> dict[str, Any]:
 
 def scores(run: Path, log: Lines) -> str:
     """The first, the best and the latest evaluation, each under the step that it is from."""
-    latest = base.read_optional(run / "metrics.json")
+    latest = summary.read_metrics(run)
     if not latest:
         return ""
     evaluations = [logged_scores(line) for line in log if "val_loss" in line]
-    if evaluations and evaluations[-1]["loss"] == latest.get("loss"):
-        latest.setdefault("step", evaluations[-1]["step"])  # version 0.1 did not record it
 
     columns = {}
-    if evaluations and evaluations[0]["step"] == 0:
+    if evaluations and evaluations[0]["step"] == 0 and "not recorded" not in latest["on"]:
         columns["before"] = evaluations[0]
-    if best := base.read_optional(run / "best/metrics.json"):
+    if best := files.read_optional(run / "best/metrics.json"):
         columns[f"best, step {best['step']}"] = best
 
     # A run that was stopped has trained on since its last evaluation.
@@ -126,13 +133,42 @@ def scores(run: Path, log: Lines) -> str:
         is_final = step == max((line["step"] for line in log), default=None)
         columns[f"after step {step}" if is_final else f"at step {step}"] = latest
 
-    names = [name for name in latest if name != "step"]
-    rows = [[name, *(column.get(name) for column in columns.values())] for name in names]
-    return table("Scores", ["", *columns], rows)
+    control = files.read_optional(run / summary.CONTROL / "metrics.json")
+    if control and control["step"] == step:
+        columns["with shuffled images"] = control
+
+    rows = [[name, *(own.get(name) for own in columns.values())] for name in score_names(latest)]
+    about = [f"On {latest.get('rows', '')} {latest['on']}.", *latest.get("notes", [])]
+    return table("Scores", ["", *columns], rows, " ".join(about))
+
+
+def score_names(metrics: dict[str, Any]) -> list[str]:
+    return [name for name in metrics if name not in summary.ABOUT]
+
+
+def comparison(runs: Sequence[Path]) -> str:
+    """Several runs side by side: the options in which they differ, and their scores."""
+    if len(runs) < 2:
+        return ""
+    configs = [
+        files.read_optional(run / "config.json") or files.read_optional(run / "predict.json")
+        for run in runs
+    ]
+    known = [config for config in configs if config]
+    rows = []
+    for name in dict.fromkeys(name for config in known for name in config):
+        is_an_option = name not in ("out", "versions") and not name.endswith("_digest")
+        if is_an_option and any(config.get(name) != known[0].get(name) for config in known):
+            rows.append([flag(name), *(str(config.get(name, "")) for config in configs)])
+
+    metrics = [summary.read_metrics(run) for run in runs]
+    names = dict.fromkeys(name for own in metrics for name in score_names(own))
+    rows += [[name, *(own.get(name) for own in metrics)] for name in ("on", "rows", "step", *names)]
+    return table("Runs", ["", *runs], rows)
 
 
 def forgetting(run: Path) -> str:
-    found = base.read_optional(run / "continual.json")
+    found = files.read_optional(run / "continual.json")
     html = ""
     for metric, before in found.get("before", {}).items():
         rows = [["before", *before]]
@@ -161,7 +197,6 @@ def f1_scores(predictions: Lines) -> dict[str, float]:
 
 
 def classes(predictions: Lines) -> str:
-    predictions = [row for row in predictions if row["reference"]]
     f1 = f1_scores(predictions)
     if not f1:
         return ""
@@ -176,10 +211,50 @@ def classes(predictions: Lines) -> str:
     return html
 
 
+def confusion(predictions: Lines) -> str:
+    """How often each label was answered as each other."""
+    pairs = Counter((truth_of(row), scoring.plain(row["prediction"])) for row in predictions)
+    labels = list(f1_scores(predictions))
+    if rows_with_labels := [row for row in predictions if "probabilities" in row]:
+        labels = [scoring.plain(label) for label in rows_with_labels[0]["probabilities"]]
+
+    rows = []
+    for truth in labels:
+        counts = [pairs[truth, said] for said in labels]
+        total = sum(count for (own, _), count in pairs.items() if own == truth)
+        rows.append([truth, *counts, total - sum(counts)])
+    if not (rows and pairs):
+        return ""
+    note = "The right label is down the side, and the answer across the top."
+    return table("Confusion matrix", ["", *labels, "another"], rows, note)
+
+
+def thresholds(predictions: Lines) -> str:
+    """For each label, what comes of taking it wherever it has at least some probability."""
+    rows = [row for row in predictions if "probabilities" in row]
+    html = ""
+    for label in list(rows[0]["probabilities"])[:MOST_LABELS] if rows else []:
+        wanted = sum(truth_of(row) == scoring.plain(label) for row in rows)
+        lines = []
+        for threshold in THRESHOLDS:
+            taken = [row for row in rows if row["probabilities"][label] >= threshold]
+            right = sum(truth_of(row) == scoring.plain(label) for row in taken)
+            precision = right / len(taken) if taken else None
+            lines.append(
+                [str(threshold), len(taken), precision, right / wanted if wanted else None]
+            )
+        html += table(f"Taking {escape(label)}", ["from", "rows", "precision", "recall"], lines)
+    return html
+
+
+def truth_of(row: dict[str, Any]) -> str:
+    return scoring.plain(row["reference"])
+
+
 def metrics_of(run: Path) -> list[str]:
     """The metrics that a folder was scored by, with that of --best first."""
-    best = base.read_optional(run / "config.json").get("best")
-    names = [name for name in base.read_optional(run / "metrics.json") if name != "step"]
+    best = files.read_optional(run / "config.json").get("best")
+    names = score_names(summary.read_metrics(run))
     names = [name for name in names if name == best or name not in scoring.ALWAYS]
     return sorted(names, key=lambda name: name != best)
 
@@ -187,17 +262,16 @@ def metrics_of(run: Path) -> list[str]:
 # ---------------------------------------------------------------------------------- a run's answers
 
 
-def thumbnail(path: str, row: dict[str, Any] | None = None) -> str:
+def thumbnail(path: str, row: dict[str, Any]) -> str:
     """An image, with the right and the predicted boxes of `row` drawn on it."""
     try:
         image = common.open_image(path)
-        frame = boxes.frame_of(path)
     except BadRow:
         return f"<small>cannot read {escape(path)}</small>"
     rectangles = ""
-    if row:
-        rectangles += pages.outlines(row.get("reference_boxes", []), frame, pages.REFERENCE)
-        rectangles += pages.outlines(row.get("boxes", []), frame, pages.PREDICTED)
+    for prefix, colour in (("reference_", pages.REFERENCE), ("", pages.PREDICTED)):
+        own = [*row.get(f"{prefix}boxes", []), *row.get(f"{prefix}points", [])]
+        rectangles += pages.outlines(own, image.size, colour)
     image.thumbnail((220, 220))
     return pages.picture(image, Path(path).name, rectangles)
 
@@ -206,7 +280,7 @@ def card(row: dict[str, Any], metrics: Sequence[str]) -> str:
     html = ""
     boxes_are_on = row.get("box_image", len(row["images"]) - 1)
     for number, path in enumerate(row["images"]):
-        html += thumbnail(path, row if number == boxes_are_on else None)
+        html += thumbnail(path, row if number == boxes_are_on else {})
 
     texts = {
         "video": ", ".join(Path(path).name for path in row.get("videos", [])),
@@ -215,6 +289,8 @@ def card(row: dict[str, Any], metrics: Sequence[str]) -> str:
         "thinking": row.get("thinking"),
         "answer, cut short" if row.get("truncated") else "answer": row["prediction"],
     }
+    if "confidence" in row:
+        texts["confidence"] = f"{row['confidence']:.3g}"
     if "loss" in row:
         texts["loss"] = "not finite" if row["loss"] is None else f"{row['loss']:.3f}"
 
@@ -249,7 +325,7 @@ def gallery(predictions: Lines, most: int, metrics: Sequence[str] = ()) -> str:
 
 
 def page(runs: Sequence[Path], most: int) -> str:
-    logs = [base.read_log(run / "log.jsonl") for run in runs]
+    logs = [files.read_log(run / "log.jsonl") for run in runs]
     names = []
     for number, run in enumerate(runs):
         colour = COLOURS[number % len(COLOURS)]
@@ -263,10 +339,13 @@ def page(runs: Sequence[Path], most: int) -> str:
     titles["samples_per_s"] = "Samples per second"
     charts = "".join(chart(title, key, logs) for key, title in titles.items())
     body = f'<h1>vltune report</h1><p>{" &emsp; ".join(names)}</p><div class="row">{charts}</div>'
+    body += comparison(runs)
 
     for run, name, log in zip(runs, names, logs, strict=True):
-        predictions = base.read_log(run / "predictions.jsonl")
-        tables = scores(run, log) + forgetting(run) + classes(predictions)
+        predictions = files.read_log(run / "predictions.jsonl")
+        judged = [row for row in predictions if row["reference"]]
+        tables = scores(run, log) + forgetting(run)
+        tables += classes(judged) + confusion(judged) + thresholds(judged)
         body += f'<h2>{name}</h2><div class="row">{tables}</div>'
         body += gallery(predictions, most, metrics_of(run))
     return pages.document("vltune report", STYLE, body)
@@ -284,12 +363,12 @@ def main(argv: Sequence[str] | None = None) -> None:
     if args.out.suffix not in (".html", ".htm") or args.rows < 0:
         fail("--out must end in .html, and --rows cannot be negative")
     for run in args.runs:
-        files = ("log.jsonl", "metrics.json", "predictions.jsonl")
-        if not any((run / name).exists() for name in files):
+        signs = ("log.jsonl", "metrics.json", "predictions.jsonl")
+        if not any((run / name).exists() for name in signs):
             fail(f"{run} has no log.jsonl or predictions.jsonl; give the --out folder of a run")
 
     try:
-        with base.atomic(args.out) as file:
+        with files.atomic(args.out) as file:
             file.write(page(args.runs, args.rows).encode(errors="replace"))
     except (OSError, ValueError, KeyError, TypeError) as error:
         cure = "check that the run folders are whole and --out is writable"

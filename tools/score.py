@@ -9,9 +9,13 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
-from vltune import base, scoring
-from vltune.base import fail
+if not __package__:  # in a checkout, which need not be installed
+    sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+
+
+from vltune import errors, files
+from vltune.errors import fail
+from vltune.scores import scoring
 
 
 def read_predictions(path: Path) -> list[scoring.Record]:
@@ -19,7 +23,7 @@ def read_predictions(path: Path) -> list[scoring.Record]:
         path = path / "predictions.jsonl"
     if not path.is_file():
         fail(f"{path} does not exist; give a predictions.jsonl, or the folder that holds one")
-    records = base.read_log(path)
+    records = files.read_log(path)
     for number, record in enumerate(records, 1):
         if not isinstance(record, dict) or not isinstance(record.get("prediction"), str):
             fail(f"{path}, line {number} has no `prediction` that is text")
@@ -38,21 +42,21 @@ def main(argv: Sequence[str] | None = None) -> None:
     )
     parser.add_argument("path", type=Path, help="a predictions.jsonl, or its folder")
     parser.add_argument(
-        "--metrics", nargs="+", default=[], help="cider bleu4 vqa anls relaxed json iou"
+        "--metrics", nargs="+", default=[], help="cider bleu4 vqa anls relaxed json iou map"
     )
     parser.add_argument("--out", type=Path, help="write the scores to this JSON file too")
     args = parser.parse_args(argv)
     if args.out and args.out.suffix != ".json":
         fail("--out must end in .json")
 
-    with base.clear_errors("a smaller file"):
+    with errors.clear_errors("a smaller file"):
         scoring.require_known(args.metrics)
         records = read_predictions(args.path)
         scoring.require_references(args.metrics or ["exact_match"], records)
         scores = scoring.score_all(records, args.metrics)
         if args.out:
-            base.write_json(args.out, scores)
-    print(base.json_line(scores, indent=2).decode(), end="")
+            files.write_json(args.out, scores)
+    print(files.json_line(scores, indent=2).decode(), end="")
 
 
 if __name__ == "__main__":

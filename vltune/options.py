@@ -6,14 +6,13 @@ import inspect
 import math
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from dataclasses import KW_ONLY, asdict, dataclass, field, fields
+from dataclasses import asdict, dataclass, field, fields
 from functools import cache
 from pathlib import Path
 from types import NoneType
 from typing import (
-    TYPE_CHECKING,
     Annotated,
     Any,
     ClassVar,
@@ -22,12 +21,14 @@ from typing import (
     TypeVar,
     get_args,
     get_origin,
+    get_type_hints,
 )
 
 import torch
 import yaml
 
-from vltune.base import fail, open_text
+from vltune.errors import fail
+from vltune.files import open_text
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 
@@ -38,6 +39,7 @@ Amount = Annotated[float, 0, math.inf]
 Fraction = Annotated[float, 0, 1]
 
 Mode = Literal["train", "eval", "predict", "ask", "export", "check"]
+BoxFormat = Literal["xyxy", "xywh", "cxcywh"]
 Dashboard = Literal["tensorboard", "wandb", "none"]
 
 
@@ -48,68 +50,102 @@ class Options:
     mode: Mode = "train"  # what to do
     config: str | None = None  # YAML or JSON file of these options; flags win
     data: list[str] = field(default_factory=list)  # files, folders or hf://datasets/ORG/NAME
-    val_data: list[str] = field(default_factory=list)  # the same, to evaluate on while training
-    val_fraction: Fraction = 0.0  # or hold out this share of the images
     split: str | None = None  # the split to read from a --data file that holds several
-    val_split: str | None = None  # the split to evaluate on, from --val-data or else from --data
     image_root: str | None = None  # the folder that image paths start from
     columns: list[str] = field(default_factory=list)  # unusual names, as in: image=photo
-    shuffle_images: bool = False  # the control: evaluate each row with another row's images
+    box_format: BoxFormat | None = None  # of boxes in a file that does not say
+    check_coordinates: bool = True  # stop if typed ones seem not to be in the model's scale
+    answers_locate: bool = False  # take bare numbers in answers for boxes; by default as rows do
+    system: str | None = None  # the system prompt of rows that have none
+    prompt_needed: bool = False  # refuse an image without a question; by default if rows ask many
     image: list[str] = field(default_factory=list)  # the images to ask about
+
     revision: str | None = None  # hub branch, tag or commit of --model
     out: str = "runs"  # the run folder
     init: str | None = None  # start from the weights of this run, or of a peft adapter folder
     resume: bool = False  # go on with the run in --out, or start it if there is none
-    seed: Whole = 0  # of the data order, new weights and dropout
-    device: str = "auto"  # any torch device; auto is cuda, else mps, else cpu
-    dtype: Literal["auto", "bf16", "fp16", "fp32"] = "auto"  # auto is half precision on a GPU
-    grad_checkpointing: bool = False  # recompute activations; by default if memory is short
-    compile: bool = False  # torch.compile the decoder and the loss
-    workers: Whole | None = None  # loading processes; 4 on a GPU, none on a CPU
-    cache_gb: Amount = 20.0  # disk space for a frozen tower's features; 0 turns the cache off
-    cache_dir: str | None = None  # where to keep them; by default in --out
-    share_prefix: bool = True  # compute the common start of rows once
-    group_size: Count = 8  # rows of one image that stay together in the shuffle
-    pack_tokens: Count | None = None  # tokens in a forward pass; by default what fits the GPU
-    eval_batch_size: Count = 32  # rows per device in evaluation and prediction
-    log_every: Count = 10  # steps between lines of log.jsonl
+    seed: Whole = 0  # of the data order, new weights, dropout and sampling
+
+    val_data: list[str] = field(default_factory=list)  # like --data, to evaluate on while training
+    val_split: str | None = None  # the split to evaluate on, from --val-data or else from --data
+    # or hold out this share of the images; by default the data's validation split, or else 0.05
+    val_fraction: Fraction | None = None
+    val_rows: Count | None = None  # while training, evaluate on a fixed sample of this size
     eval_every: Whole = 500  # steps between evaluations; 0 for only before and after
-    save_every: Whole = 500  # steps between checkpoints; 0 for only at evaluations and the end
-    report_to: list[Dashboard] = field(default_factory=list)  # log to tensorboard or wandb too
-    profile: bool = False  # write a trace of the first steps to trace.json
-    max_new_tokens: Whole = 128  # longest generated answer; 0 evaluates the loss alone
+    eval_batch_size: Count = 32  # rows that are prepared together, and on a CPU answered together
+    shuffle_images: bool = False  # the control: evaluate each row with another row's images
+    metrics: list[str] = field(default_factory=list)  # cider bleu4 vqa anls relaxed json iou map
+    best: str | None = None  # keep the weights that score best on this metric in OUT/best
+    patience: Count | None = None  # stop after this many evaluations without a gain
+
+    # answer with the likeliest of these; in validation by default the data's classes, or `none`
+    labels: list[str] = field(default_factory=list)
+    # longest generated answer; by default room for the data's longest; 0 evaluates the loss alone
+    max_new_tokens: Whole = 128
     temperature: Amount = 0.0  # 0 is greedy
     top_k: Whole = 0  # sample among the k likeliest tokens; 0 for all
     top_p: Fraction = 1.0  # sample among the likeliest tokens that add up to p
-    _: KW_ONLY
-    system: str | None = None  # the system prompt of rows that have none
-    metrics: list[str] = field(default_factory=list)  # cider bleu4 vqa anls relaxed json iou
-    best: str | None = None  # keep the weights that score best on this metric in OUT/best
-    patience: Count | None = None  # stop after this many evaluations without a gain
-    val_rows: Count | None = None  # while training, evaluate on a fixed sample of this size
+
+    device: str = "auto"  # any torch device; auto is cuda, else mps, else cpu
+    dtype: Literal["auto", "bf16", "fp16", "fp32"] = "auto"  # auto is half precision on a GPU
+    compile: bool | None = None  # compiled layers in CUDA graphs; by default for a long job
+    grad_checkpointing: bool = False  # recompute activations; by default if memory is short
+    pack_tokens: Count | None = None  # tokens in a forward pass; by default what fits the GPU
+    share_prefix: bool = True  # compute the common start of rows once
+    group_size: Count = 8  # rows of one image that stay together in the shuffle
     attention: Literal["auto", "dense"] = "auto"  # auto skips the pairs that the tree hides
-    fast_dropout: bool = True  # on a CPU, draw dropout's masks a cheaper way than torch does
-    kernels: bool = False  # let transformers swap in kernels from the hub
     shard: bool = False  # under torchrun, split the decoder's layers over the ranks
     shard_ranks: Count | None = None  # ranks that share a copy; by default a node's, if it fits
-    pack_by_image: bool = True  # begin a new pack rather than split an image's rows over two
+    workers: Whole | None = None  # loading processes; up to 8 on a GPU, none on a CPU
+    cache_gb: Amount = 20.0  # disk space for a frozen tower's features; 0 turns the cache off
+    cache_dir: str | None = None  # where to keep them; by default in --out
+
+    log_every: Count = 10  # steps between lines of log.jsonl
+    save_every: Whole = 500  # steps between checkpoints; 0 for only at evaluations and the end
+    report_to: list[Dashboard] = field(default_factory=list)  # log to tensorboard or wandb too
+    profile: bool = False  # write a trace of the first steps to trace.json
+
+    # Every script states these again, with its own defaults. They stand here for the shared code.
+    model: str = ""
+    prompt: str | list[str] = ""
+    tune: str = "lora"
+    train_vision: bool = False
+    train_projector: bool = False
+    lora_vision: bool = False
+    lora_rank: Count = 16
+    lora_dropout: Fraction = 0.0
+    lora_targets: list[str] | None = None
+    quantize: str | None = None
+    epochs: Count | None = None
+    max_steps: Count | None = None
+    batch_size: Count = 16
+    grad_accum: Count = 1
 
     family: ClassVar[str] = ""  # names the script in the runs that it writes
-    recalled: ClassVar[tuple[str, ...]] = ()  # the options that --init and exports carry along
+    objective: ClassVar[str] = "supervised"  # a recipe has another
     reads: ClassVar[tuple[str, ...]] = ()  # what rows may hold besides images and text
+    exported: ClassVar[tuple[str, ...]] = ()  # what an export and weights/ keep as their defaults
+    recalled: ClassVar[tuple[str, ...]] = ()  # what --init brings besides those
+    decisive: ClassVar[tuple[str, ...]] = ()  # shared options that --resume must not change
+    own_scores: ClassVar[tuple[str, ...]] = ()  # what --best may name besides the usual metrics
+    only_in: ClassVar[dict[str, str]] = {}  # the modes of a script's own flags, as in ONLY_IN
 
     given = frozenset[str]()  # the options that the user set, now or when the run began
+    inherited = frozenset[str]()  # those that came with --init or an export
+    fast = False  # whether --compile, or its default, comes to the fast path
+    began_in_format = 0  # of the run that --resume goes on with
     is_settled = False
 
     def settle(self) -> None:
-        """A script fills in here the defaults that depend on the checkpoint or other options."""
+        """A script fills in here the defaults that depend on the checkpoint."""
 
-    def settled(self) -> Self:
-        """Settle the options, if that has not happened yet. Nothing changes them afterwards."""
-        if not self.is_settled:
-            self.is_settled = True
-            self.settle()
-        return self
+    def settle_on(self, rows: Sequence[Any]) -> None:
+        """And here its own that depend on the data. run/defaults.py has those of all scripts."""
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if self.is_settled:
+            raise AttributeError(f"the options are settled; set {name} in Options.settle")
+        super().__setattr__(name, value)
 
     def but(self, **changes: Any) -> Self:
         """A copy with some options changed, which is not settled anew."""
@@ -117,15 +153,39 @@ class Options:
         vars(other).update(changes)
         return other
 
-    if TYPE_CHECKING:  # the scripts' own options, such as batch_size
+    @property
+    def question(self) -> str:
+        """--prompt as one text. BLIP-2 takes several."""
+        return self.prompt if isinstance(self.prompt, str) else " ".join(self.prompt)
 
-        def __getattr__(self, name: str) -> Any: ...
+    @property
+    def frozen_tower(self) -> bool:
+        return not (self.train_vision or self.lora_vision)
+
+    @property
+    def travelling(self) -> tuple[str, ...]:
+        """The options that go wherever the weights go."""
+        return (*self.exported, "prompt_needed", "answers_locate", "max_new_tokens")
 
 
 OptionsT = TypeVar("OptionsT", bound=Options)
 
-# A script acts on these itself, so one that was copied from version 0.1 would ignore them.
-NEED_A_NEWER_SCRIPT = ("system", "best", "patience", "attention", "shard", "shard_ranks")
+# The modes in which a flag has any effect. `check` takes those of `train`, whose run it plans.
+# Any that are not named here shape the model or its input, and count in all modes.
+ONLY_IN = {
+    "train": "val_data val_split val_fraction val_rows eval_every best patience log_every "
+    "save_every report_to profile group_size grad_checkpointing "
+    "lora_vision lora_rank lora_alpha lora_dropout lora_targets epochs max_steps batch_size "
+    "grad_accum lr vision_lr projector_lr warmup weight_decay grad_clip",
+    "train eval": "shuffle_images cache_gb cache_dir",
+    "train predict": "resume",
+    "train eval predict": "data split image_root columns box_format check_coordinates metrics "
+    "shard shard_ranks workers",
+    "train eval predict ask": "labels temperature top_k top_p seed eval_batch_size compile "
+    "pack_tokens share_prefix attention",
+    "train eval predict export": "out",
+    "ask": "image video",
+}
 PATHS = re.compile(r"(val_)?data|image(_root)?|video|init|\w*model")
 
 
@@ -133,7 +193,13 @@ def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
-def convert_option(name: str, kind: Any, value: Any, signed: bool = False) -> Any:
+def kinds_of(cls: type[Options]) -> dict[str, Any]:
+    """Each field's type, also in a script that has its annotations as text."""
+    hints = get_type_hints(cls, include_extras=True)
+    return {option.name: hints[option.name] for option in fields(cls)}
+
+
+def convert_option(name: str, kind: Any, value: Any) -> Any:
     """Check a value from the command line or a file against the annotation of its field."""
     inner = get_args(kind)
     values = list(value) if isinstance(value, list | tuple) else [value]
@@ -141,17 +207,17 @@ def convert_option(name: str, kind: Any, value: Any, signed: bool = False) -> An
     if NoneType in inner:
         if value is None or (values == ["none"] and inner[0] is not str):
             return None
-        return convert_option(name, inner[0], value, signed)
+        return convert_option(name, inner[0], value)
 
     if get_origin(kind) is list:
-        return [convert_option(name, inner[0], item, signed) for item in values]
+        return [convert_option(name, inner[0], item) for item in values]
 
     if get_origin(kind) is tuple:
         kinds = [inner[0]] * len(values) if inner[-1] is ... else inner
         if len(values) != len(kinds):
             fail(f"{flag(name)} takes {len(kinds)} values, not {len(values)}")
         pairs = zip(kinds, values, strict=True)
-        return tuple(convert_option(name, own, item, signed) for own, item in pairs)
+        return tuple(convert_option(name, own, item) for own, item in pairs)
 
     if kind is bool or get_origin(kind) is Literal:
         choices = {str(choice).lower(): choice for choice in inner}
@@ -167,7 +233,7 @@ def convert_option(name: str, kind: Any, value: Any, signed: bool = False) -> An
             fail(f"{flag(name)} must be text, not {value!r}")
         return Path(str(value)).expanduser() if kind is Path else str(value)
 
-    kind, low, high = inner or (kind, -math.inf if signed else 0, math.inf)
+    kind, low, high = inner or (kind, -math.inf, math.inf)
     with suppress(ValueError, OverflowError):
         number = kind(str(value))
         if low <= number <= high and abs(number) < 2**63:
@@ -228,8 +294,7 @@ def make_parser(cls: type[Options], description: str | None) -> argparse.Argumen
 
     remarks = help_remarks(cls.__mro__[:-1])
     defaults = asdict(cls())
-    for option in fields(cls):
-        kind, default = option.type, defaults[option.name]
+    for name, kind in kinds_of(cls).items():
         if NoneType in get_args(kind):
             kind = get_args(kind)[0]
 
@@ -241,12 +306,12 @@ def make_parser(cls: type[Options], description: str | None) -> argparse.Argumen
         elif get_origin(kind) is tuple:
             how = {"nargs": "+"}
 
-        text = remarks.get(option.name, "")
+        text = remarks.get(name, "")
         if get_origin(kind) is Literal:
             text = "|".join(map(str, get_args(kind))) + ": " + text
-        if default:
-            text += f" [{default}]"
-        spellings = dict.fromkeys([flag(option.name), f"--{option.name}"])
+        if defaults[name]:
+            text += f" [{defaults[name]}]"
+        spellings = dict.fromkeys([flag(name), f"--{name}"])
         help_text = text.replace("%", "%%")
         parser.add_argument(*spellings, default=argparse.SUPPRESS, help=help_text, **how)
     return parser
@@ -260,16 +325,13 @@ def full_path(name: str) -> str:
 
 def convert_options(cls: type[Options], raw: dict[str, Any]) -> dict[str, Any]:
     """Check each value against its field."""
-    known = {option.name: option for option in fields(cls)}
+    kinds = kinds_of(cls)
     values = {}
     for name, value in raw.items():
-        if name not in known:
+        if name not in kinds:
             fail(f"{raw.get('config', 'the call')} has an unknown option, {name}; see --help")
 
-        # Scripts from version 0.1 have no family, and mean 0 and up by a plain number.
-        signed = bool(cls.family) or str(known[name].default).startswith("-")
-        value = convert_option(name, known[name].type, value, signed)
-
+        value = convert_option(name, kinds[name], value)
         if name in ("out", "cache_dir") and value:
             value = os.path.expanduser(value)
         elif PATHS.fullmatch(name) and isinstance(value, str):
@@ -280,23 +342,33 @@ def convert_options(cls: type[Options], raw: dict[str, Any]) -> dict[str, Any]:
     return values
 
 
+def require_used(cls: type[Options], names: Iterable[str], mode: str) -> None:
+    """A flag that has no effect would leave its user with another result than they think."""
+    modes_of: dict[str, list[str]] = {}
+    for modes, listed in [*ONLY_IN.items(), *cls.only_in.items()]:
+        modes_of |= dict.fromkeys(listed.split(), modes.replace("train", "train check").split())
+    for name in names:
+        if mode not in modes_of.get(name, [mode]):
+            fail(
+                f"--mode {mode} does not use {flag(name)}, which is for "
+                f"--mode {' or '.join(modes_of[name])}; leave it out"
+            )
+
+
 def read_flags(
-    cls: type[Options], argv: Sequence[str] | None, description: str | None
+    cls: type[Options], argv: Sequence[object] | None, description: str | None
 ) -> dict[str, Any]:
     """The options that the user gave. Flags win over --config."""
-    raw = vars(make_parser(cls, description).parse_args(argv))
-    if "config" in raw:
-        settings = read_settings(Path(raw["config"]).expanduser()) or {}
+    words = None if argv is None else [str(word) for word in argv]
+    flags = vars(make_parser(cls, description).parse_args(words))
+    settings: Any = {}
+    if "config" in flags:
+        settings = read_settings(Path(flags["config"]).expanduser()) or {}
         if not isinstance(settings, dict):
-            fail(f"cannot read {raw['config']} as names and values; write `name: value` lines")
-        raw = {str(key).replace("-", "_"): value for key, value in settings.items()} | raw
-    given = convert_options(cls, raw)
+            fail(f"cannot read {flags['config']} as names and values; write `name: value` lines")
+    settings = {str(key).replace("-", "_"): value for key, value in settings.items()}
+    given = convert_options(cls, settings | flags)
 
-    if not cls.family:
-        own = inspect.get_annotations(cls)
-        ignored = [flag(name) for name in NEED_A_NEWER_SCRIPT if name in given and name not in own]
-        if given.get("mode") == "predict" and "mode" not in own:
-            ignored.append("--mode predict")
-        if ignored:
-            fail(f"this copy of the script is older than {ignored[0]}; copy the script again")
+    # One file of options may serve all modes, so only the flags have to be of use.
+    require_used(cls, flags, given.get("mode", "train"))
     return given

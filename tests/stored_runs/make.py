@@ -37,7 +37,12 @@ RUNS = {
     "xcomposer": ("train_xcomposer", "xcomposer", 1, f"{ROWS} {LORA}"),
     "default-recipe": ("train_qwen3vl", "qwen3vl", 1, f"{ROWS} --lora-rank 2 --val-fraction 0.25"),
     "best": ("train_qwen3vl", "qwen3vl", 1, f"{ROWS} {LORA} --val-fraction 0.25 --best loss"),
-    "moelora": ("train_qwen2vl", "qwen2vl/qwen2_5", 1, f"{TASKS} {LORA} --tune moelora --experts 2"),
+    "moelora": (
+        "train_qwen2vl",
+        "qwen2vl/qwen2_5",
+        1,
+        f"{TASKS} {LORA} --tune moelora --experts 2",
+    ),
     "sharded": ("train_qwen3vl", "qwen3vl", 2, f"{ROWS} {LORA} --shard --batch-size 2"),
     "two-ranks": ("train_internvl", "internvl/qwen2", 2, f"{ROWS} --tune full --batch-size 2"),
     "dpo": ("recipes.dpo", "qwen3vl", 1, f"qwen3vl --data {DATA}/pairs.jsonl {LORA}"),
@@ -56,7 +61,9 @@ def write_data():
         rows.append(image | {"question": "Describe it.", "answer": f"a {colour} box {number}"})
     other = [row | {"answer": row["answer"].upper()} for row in rows[::2]]
     pairs = [{"image": row["image"], "question": row["question"]} for row in rows]
-    pairs = [a | {"chosen": b["answer"], "rejected": "no"} for a, b in zip(pairs, rows, strict=True)]
+    pairs = [
+        a | {"chosen": b["answer"], "rejected": "no"} for a, b in zip(pairs, rows, strict=True)
+    ]
     for name, own in {"rows": rows, "other": other, "pairs": pairs}.items():
         (DATA / f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in own))
 

@@ -1,0 +1,1 @@
+"""What reproduces the figures in docs/. Run each from the checkout, as python -m benchmarks.NAME."""

@@ -1,0 +1,176 @@
+"""The experiments behind the figures in the docs, on generated pictures. Each takes some minutes.
+
+python tools/experiments.py forgetting --out runs/forgetting  # three tasks in turn, four ways
+python tools/experiments.py grouping --out runs/grouping      # what --group-size costs
+python tools/experiments.py arithmetic --out runs/arithmetic  # red circle + blue - red square
+python tools/experiments.py pointing --out runs/pointing      # one file of boxes, three models
+"""
+
+import argparse
+import importlib
+import io
+import random
+import statistics
+from collections import Counter
+from contextlib import redirect_stderr, redirect_stdout
+from itertools import pairwise, product
+from pathlib import Path
+from types import ModuleType
+
+from vltune.base import read_log, read_mapping
+
+import train_internvl
+import train_qwen2vl
+from tools import demo, random_model, shapes
+
+SEEDS = (0, 1, 2)
+LORA = (
+    "--tune lora --no-train-vision --no-train-projector --lora-rank 16 --lr 3e-3 "
+    "--max-new-tokens 8 --lora-targets q_proj k_proj v_proj o_proj gate_proj up_proj down_proj"
+)
+
+
+def run(script: ModuleType, *flags: object) -> str:
+    """Run a script in this process, and return what it printed. A finished run is not repeated."""
+    with redirect_stdout(io.StringIO()) as printed, redirect_stderr(io.StringIO()):
+        script.main(["--resume", *map(str, flags)])
+    return printed.getvalue()
+
+
+def spread(values: list[float]) -> str:
+    return f"{100 * statistics.mean(values):.1f} ± {100 * statistics.stdev(values):.1f}"
+
+
+def forgetting(out: Path) -> None:
+    """The demo's model learns to answer each question in turn with other names for the colours."""
+    colours = list(shapes.COLOURS)
+    train, test = [], []
+    for shift, question in enumerate(shapes.QUESTIONS["english"], 1):
+        task = {question: "{colour}"}
+        code = dict(zip(colours, colours[shift:] + colours[:shift], strict=True))
+        train.append(shapes.write_task(out / f"data/train{shift}.jsonl", 480, task, code))
+        test.append(shapes.write_task(out / f"data/test{shift}.jsonl", 60, task, code))
+
+    plain = shapes.write_task(out / "data/plain.jsonl", 600, shapes.QUESTIONS["english"])
+    model = random_model.write("qwen2vl", out / "model", [plain, *train])
+    first = ["--model", model, "--data", plain, "--out", out / "base"]
+    run(train_qwen2vl, *first, *demo.RECIPES["qwen2vl"].split())
+
+    recipe = ["--init", out / "base", *LORA.split(), "--epochs", 12, "--continual"]
+    recipe += ["--data", *train, "--val-data", *test]
+    methods = {
+        "LoRA": "--tune lora",
+        "MoE-LoRA, task gate": "--tune moelora --gate task",
+        "MoE-LoRA, token gate": "--tune moelora --gate token",
+        "LoRA with 10% replay": "--tune lora --replay 0.1",
+    }
+    print("| Exact match, % | Just after its task | Final average | Forgetting |")
+    print("|---" * 4 + "|")
+    for number, (method, flags) in enumerate(methods.items()):
+        learnt, final, forgotten = [], [], []
+        for seed in SEEDS:
+            folder = out / f"method{number}-seed{seed}"
+            run(train_qwen2vl, *recipe, *flags.split(), "--seed", seed, "--out", folder)
+            scores = read_mapping(folder / "continual.json")
+            learnt.append(statistics.mean(row[i] for i, row in enumerate(scores["exact_match"])))
+            final.append(scores["final_average"]["exact_match"])
+            forgotten.append(scores["forgetting"]["exact_match"])
+        print(f"| {method} | {' | '.join(map(spread, (learnt, final, forgotten)))} |", flush=True)
+
+
+def grouping(out: Path) -> None:
+    """Eight questions an image, 16 rows a step: from scratch, and as LoRA over a frozen tower."""
+    questions = shapes.QUESTIONS["english"] | {
+        "Name the colour.": "{colour}",
+        "Name the shape.": "{shape}",
+        "Describe it.": "a {colour} {shape}",
+        "Its outline?": "{shape}",
+        "Its paint?": "{colour}",
+    }
+    renamed: dict[str, str] = {}  # so that LoRA has something new to learn
+    for kind in (list(shapes.COLOURS), list(shapes.SHAPES)):
+        renamed.update(pairwise([*kind, kind[0]]))
+
+    def data(folder: str, names: dict[str, str]) -> list[object]:
+        train = shapes.write_task(out / folder / "train.jsonl", 600, questions, names)
+        test = shapes.write_task(out / folder / "test.jsonl", 60, questions, names)
+        return ["--data", train, "--val-data", test]
+
+    scratch = [*data("data", {}), *demo.RECIPES["qwen2vl"].split(), "--batch-size", 16]
+    scratch += ["--model", random_model.write("qwen2vl", out / "model", [out / "data/train.jsonl"])]
+    run(train_qwen2vl, *scratch, "--max-steps", 1500, "--group-size", 2, "--out", out / "base")
+    frozen = [*data("renamed", renamed), *LORA.split(), "--init", out / "base"]
+
+    print("| Tower | --group-size | Exact match, % | Loss x 100 |")
+    print("|---" * 4 + "|")
+    for (tower, recipe), size in product([("trained", scratch), ("frozen", frozen)], (1, 2, 4, 8)):
+        metrics = []
+        for seed in SEEDS:
+            folder = out / f"{tower}{size}-seed{seed}"
+            flags = ["--eval-every", 0, "--group-size", size, "--seed", seed, "--out", folder]
+            run(train_qwen2vl, *recipe, *flags)
+            metrics.append(read_mapping(folder / "metrics.json"))
+        cells = [spread([own[key] for own in metrics]) for key in ("exact_match", "loss")]
+        print(f"| {tower} | {size} | {' | '.join(cells)} |", flush=True)
+
+
+def arithmetic(out: Path) -> None:
+    """What is a red circle, plus a blue square, less a red square?"""
+    train = shapes.write_task(out / "data/train.jsonl", 1200, shapes.QUESTIONS["english"])
+    recipe = ["--model", random_model.write("internvl", out / "model", [train]), "--data", train]
+    terms = {out / "a.png": "red circle", out / "b.png": "blue square", out / "c.png": "red square"}
+
+    for pool in ("--no-pool", "--pool"):
+        folder = out / pool[2:]
+        run(train_internvl, *recipe, *demo.RECIPES["internvl"].split(), pool, "--out", folder)
+        ask = ["--mode", "ask", "--init", folder, "--prompt", "What is it?", "--max-new-tokens", 8]
+        rng = random.Random(0)
+        answers = Counter[str]()
+        for _ in range(50):
+            for path, thing in terms.items():
+                colour, shape = thing.split()
+                shapes.draw(colour, shape, rng).save(path)
+            answers[
+                run(train_internvl, *ask, "--image", *terms, "--weights", 1, 1, -1).strip()
+            ] += 1
+        print(f"{pool}: of 50 answers, where chance is 1 in 12, {dict(answers)}")
+
+
+def pointing(out: Path) -> None:
+    """One file of boxes in pixels trains three families, each in its own convention."""
+    train = shapes.write_pointing(out / "data/train.jsonl", 2400)
+    test = shapes.write_pointing(out / "data/test.jsonl", 120)
+    scoring = ["--metrics", "iou", "--max-new-tokens", 64]
+    sizes = {"qwen2vl": ["--max-pixels", 4 * 28**2], "qwen3vl": ["--max-pixels", 4 * 32**2]}
+    sizes["internvl"] = ["--max-tiles", 1]
+
+    print("| Mean IoU | Before | After | With shuffled images |")
+    print("|---" * 4 + "|")
+    for family, size in sizes.items():
+        script, folder = importlib.import_module(f"train_{family}"), out / family
+        model = random_model.write(family, folder / "model", [train])
+        recipe = [*demo.FROM_SCRATCH.split(), "--lr", 1e-3, "--max-steps", 1000, *size, *scoring]
+        places = ["--model", model, "--data", train, "--val-data", test, "--out", folder / "run"]
+        run(script, *recipe, *places, "--eval-every", 0)
+        control = ["--mode", "eval", "--shuffle-images", "--init", folder / "run", "--data", test]
+        run(script, *control, *scoring, "--out", folder / "shuffled")
+
+        log = read_log(folder / "run/log.jsonl")
+        before, after = (line["val_iou"] for line in log if "val_iou" in line)
+        shuffled = read_mapping(folder / "shuffled/metrics.json")["iou"]
+        print(f"| {family} | {before:.2f} | {after:.2f} | {shuffled:.2f} |", flush=True)
+
+
+def main() -> None:
+    experiments = {own.__name__: own for own in (forgetting, grouping, arithmetic, pointing)}
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument("experiment", choices=experiments)
+    parser.add_argument("--out", type=Path, required=True, help="for its data, models and runs")
+    args = parser.parse_args()
+    experiments[args.experiment](args.out)
+
+
+if __name__ == "__main__":
+    main()

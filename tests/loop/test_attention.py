@@ -1,0 +1,39 @@
+"""Each way to attend gives what the whole mask gives."""
+
+import pytest
+import torch
+from harness import assert_equals_the_mask, random_pack, relative_error
+
+from vltune.options import Options
+from vltune.tree import attention, trees
+from vltune.tree.windows import Windows
+
+
+@pytest.mark.parametrize("seed", range(25))
+def test_stretches_equal_the_mask_on_random_trees(seed, monkeypatch):
+    monkeypatch.setitem(trees.STRETCH, "cpu", 16)
+    pack = random_pack(seed)
+    assert_equals_the_mask(trees.Plain(pack, Options(device="cpu")), pack, 8, torch.float32, 1e-5)
+
+
+def test_stretches_give_a_model_the_dense_masks_gradients(
+    decoder, captions, gradients, tmp_path, monkeypatch
+):
+    calls, by_mask = [], attention.by_mask
+    monkeypatch.setattr(attention, "by_mask", lambda *a, **k: calls.append(0) or by_mask(*a, **k))
+    monkeypatch.setitem(trees.STRETCH, "cpu", 16)
+    flags = ("--tune", "full", "--batch-size", 8, "--max-steps", 1, "--pack-tokens", 4096)
+    decoder.train(tmp_path / "dense", *flags, "--attention", "dense", data=captions)
+    in_one_piece = len(calls)
+    decoder.train(tmp_path / "auto", *flags, data=captions)
+    assert len(calls) > 3 * in_one_piece or decoder.family == "blip2"  # which pads its rows
+    assert relative_error(*gradients) < 1e-5
+
+
+@pytest.mark.parametrize("lengths", [(4, 4, 4), (6, 2, 5), (300, 3)])
+def test_a_towers_windows_are_attended_apart(lengths):
+    q, k, v = torch.randn(3, sum(lengths), 2, 8, generator=torch.Generator().manual_seed(0))
+    window = torch.arange(len(lengths)).repeat_interleave(torch.tensor(lengths))
+    wanted = attention.by_mask(q, k, v, window[:, None] == window)
+    found = Windows(list(lengths), Options(device="cpu")).attend(q, k, v)
+    torch.testing.assert_close(found, wanted)

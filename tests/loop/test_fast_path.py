@@ -1,0 +1,187 @@
+"""All of the fast path that a CPU can run. A graph is faked by a call on the same buffers."""
+
+import numpy as np
+import pytest
+import torch
+from harness import QWEN, QWEN_3, QWEN_3_5, VISUALGLM, lines, random_pack, relative_error, steps
+from torch._dynamo.utils import counters
+from torch.nn.attention import flex_attention
+
+from vltune.tree import attention, graphs, passes, trees
+
+RECIPE = ("--batch-size", 3, "--max-steps", 5, "--train-projector", "--lora-dropout", 0)
+
+
+@pytest.fixture
+def traced():
+    """Layers are traced and differentiated as for a GPU, and then run without generated code."""
+    torch.compiler.reset()
+    counters.clear()
+    with torch.compiler.set_stance(force_backend="aot_eager"):
+        yield
+
+
+@pytest.fixture
+def replays(monkeypatch):
+    """Fakes the recorder, and counts the replays."""
+    count = []
+
+    def record(_recorder, run):
+        has_grad = torch.is_grad_enabled()
+        precision = torch.get_autocast_dtype("cpu"), torch.is_autocast_enabled("cpu")
+
+        def replay():
+            count.append(run)
+            with torch.set_grad_enabled(has_grad), torch.autocast("cpu", *precision):
+                run()
+
+        return replay
+
+    monkeypatch.setattr(graphs.Recorder, "__init__", lambda *_: None)
+    monkeypatch.setattr(graphs.Recorder, "works_on", staticmethod(lambda _device: True))
+    monkeypatch.setattr(graphs.Recorder, "rehearse", lambda _recorder, run: run())
+    monkeypatch.setattr(graphs.Recorder, "record", record)
+    return count
+
+
+@pytest.fixture
+def uncompiled():
+    with torch.compiler.set_stance("force_eager"):
+        yield
+
+
+# ------------------------------------------------------------------------------------- fixed shapes
+
+
+def test_there_are_few_lengths_and_little_padding():
+    lengths = np.array([passes.padded_length(tokens) for tokens in range(1, 16385)])
+    assert len(set(lengths)) < 45 and not (lengths % attention.BLOCK).any()
+    assert (lengths >= np.arange(1, 16385)).all()
+    assert (lengths[1024:] / np.arange(1025, 16385)).max() < 1.13
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_the_block_lists_cover_what_torch_finds(seed):
+    pack = random_pack(seed)
+    length = passes.padded_length(len(pack.ids))
+    ours = attention.block_mask(*passes.layout_of(pack, length, is_recurrent=False))
+    theirs = flex_attention.create_block_mask(ours.mask_mod, None, None, length, length, "cpu")
+
+    def blocks(mask, kind):
+        counts, indices = getattr(mask, f"{kind}_num_blocks"), getattr(mask, f"{kind}_indices")
+        return [
+            sorted(own[:n].tolist()) for n, own in zip(counts[0, 0], indices[0, 0], strict=True)
+        ]
+
+    for kind in ("kv", "full_kv", "q", "full_q"):
+        assert blocks(ours, kind) == blocks(theirs, kind)
+
+
+# ----------------------------------------------------------------------------------------- training
+
+
+def assert_same_training(script, flags, data, folder, gradients, tolerance=1e-4):
+    plain = script.train(folder / "plain", *RECIPE, *flags, data=data)
+    fast = script.train(folder / "fast", *RECIPE, *flags, "--compile", data=data)
+    assert steps(fast) == pytest.approx(steps(plain), rel=tolerance)
+    assert relative_error(gradients[6], gradients[1]) < 10 * tolerance
+
+
+def test_recorded_passes_give_the_plain_training(
+    chat, replays, uncompiled, captions, gradients, tmp_path, capsys
+):
+    assert_same_training(chat, (), captions, tmp_path, gradients)
+    assert "as CUDA graphs" in capsys.readouterr().out
+    assert len(replays) >= 2 * 5
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        ("--tune", "full"),
+        ("--grad-checkpointing",),
+        ("--train-vision", "--lora-vision"),
+        ("--pack-tokens", 1),
+        ("--quantize", "4bit"),
+    ],
+    ids=["full", "checkpointing", "tower", "several packs", "qlora"],
+)
+def test_each_way_of_tuning_is_recorded(
+    flags, replays, uncompiled, captions, gradients, tmp_path, capsys
+):
+    if "--quantize" in flags:
+        pytest.importorskip("bitsandbytes")
+    assert_same_training(QWEN_3, flags, captions, tmp_path, gradients)
+    assert "the decoder runs as CUDA graphs" in capsys.readouterr().out
+
+
+def test_packs_of_many_lengths_share_their_buffers_safely(
+    replays, uncompiled, captions, gradients, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(passes, "padded_length", lambda tokens: tokens + -tokens % 8)
+    assert_same_training(QWEN_3, ("--pack-tokens", 40), captions, tmp_path, gradients)
+    assert len(set(replays)) > 4
+
+
+@pytest.mark.parametrize("qwen", [QWEN, QWEN_3_5], ids=["qwen2vl", "qwen3_5"])
+def test_a_layer_compiles_once_for_all_depths_and_lengths(
+    qwen, traced, captions, gradients, tmp_path, monkeypatch
+):
+    lengths = iter(range(384, 10**4, 128))
+    monkeypatch.setattr(passes, "padded_length", lambda _tokens: next(lengths))
+    assert_same_training(qwen, (), captions, tmp_path, gradients, tolerance=1e-3)
+    assert counters["stats"]["unique_graphs"] == (2 if qwen is QWEN_3_5 else 1)
+
+
+def test_flex_attention_traces_inside_the_layer(traced, captions, gradients, tmp_path, monkeypatch):
+    monkeypatch.setattr(trees, "has_flex_attention", lambda _opts: True)
+    monkeypatch.setattr(flex_attention, "_validate_device", lambda *_: None)
+    assert_same_training(QWEN_3, (), captions, tmp_path, gradients)
+    assert counters["stats"]["unique_graphs"] == 1
+
+
+@pytest.mark.parametrize("fault", ["wrong", "raises"])
+def test_a_fast_path_that_fails_its_check_changes_nothing(
+    fault, replays, uncompiled, captions, tmp_path, monkeypatch, capsys
+):
+    def attend(_tree, _layer, q, k, v, scale=None):
+        assert fault == "wrong", "no kernel for this card"
+        return attention.by_mask(q, k, v, None, scale=scale)  # every token sees all others
+
+    plain = QWEN_3.train(tmp_path / "plain", *RECIPE, data=captions)
+    monkeypatch.setattr(trees.Fixed, "attend", attend)
+    run = QWEN_3.train(tmp_path / "run", *RECIPE, "--compile", data=captions)
+    assert steps(run) == steps(plain)
+    said = capsys.readouterr().out
+    assert "on the plain path" in said and ("differ" if fault == "wrong" else "no kernel") in said
+
+
+def test_what_cannot_be_recorded_runs_compiled(
+    replays, uncompiled, captions, gradients, tmp_path, monkeypatch, capsys
+):
+    monkeypatch.setattr(graphs.Recorder, "record", lambda *_: 1 / 0)
+    assert_same_training(QWEN_3, (), captions, tmp_path, gradients)
+    assert "with compiled layers" in capsys.readouterr().out
+
+
+def test_two_passes_before_one_backward_pass_keep_their_gradients(
+    replays, uncompiled, captions, gradients, tmp_path, monkeypatch
+):
+    usual = QWEN_3.module.token_losses
+    monkeypatch.setattr(QWEN_3.module, "token_losses", lambda *own: usual(*own) * usual(*own))
+    assert_same_training(QWEN_3, (), captions, tmp_path, gradients)
+
+
+# --------------------------------------------------------------------------------------- generation
+
+
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
+@pytest.mark.parametrize("script_", [QWEN_3, QWEN_3_5, VISUALGLM], ids=lambda own: own.fixture)
+def test_recorded_rounds_give_the_plain_answers_as_rows_come_and_go(
+    script_, replays, uncompiled, captions, tmp_path, capsys
+):
+    flags = ("--mode", "predict", "--data", captions, "--eval-batch-size", 3, "--temperature", 1)
+    plain = lines(script_.run(*flags, "--out", tmp_path / "plain") / "predictions.jsonl")
+    fast = lines(script_.run(*flags, "--out", tmp_path / "fast", "--compile") / "predictions.jsonl")
+    assert [row["prediction"] for row in fast] == [row["prediction"] for row in plain]
+    assert len(replays) > 20 and "plain path" not in capsys.readouterr().out

@@ -1,0 +1,1 @@
+"""From the files that people bring to samples: chats about some images."""

@@ -1,0 +1,344 @@
+"""From a record to its samples, with one reader for each shape of row.
+
+A row is read whole or not at all. Whatever changes its meaning is used, or else it is a BadRow.
+"""
+
+import json
+from collections import Counter
+from collections.abc import Callable, Collection
+from typing import Any
+
+from vltune.data import choices, refusals
+from vltune.data.columns import is_id, paths_in, plain_name
+from vltune.data.images import VIDEO_TYPES
+from vltune.data.records import Fields, is_blank, is_pair
+from vltune.data.samples import Sample, Span, Turn, make_sample
+from vltune.data.turns import (
+    KNOWN_KEYS,
+    ROLES,
+    Chat,
+    Frames,
+    add_message,
+    as_answers,
+    as_seconds,
+    as_text,
+    as_texts,
+    as_videos,
+    decoded,
+    is_message,
+    is_supervised,
+    role_of,
+)
+from vltune.data.values import as_json, is_list_of_objects
+from vltune.errors import BadRow, fail
+
+NO_PROMPT = "\0"  # stands in for the question, where none may be assumed
+ASK_FOR_A_PROMPT = (
+    "this model was trained on many different questions, and an image comes without one; "
+    'say what to ask, as in --prompt "What is this?"'
+)
+
+
+# --------------------------------------------------------------------------------- the three shapes
+
+
+def add_turns(chat: Chat, row: Fields, turns: Any) -> None:
+    """Add a list of messages, of [question, answer] pairs, or the Cauldron's {user, assistant}."""
+    turns = decoded(turns)
+    if is_blank(turns):
+        return
+    if not isinstance(turns, list):
+        raise BadRow("the turns of a chat must be a list; see docs/data.md")
+    for turn in turns:
+        if isinstance(turn, dict) and {"user", "assistant"} <= turn.keys():
+            row.unused_in_turns |= turn.keys() - {"user", "assistant"}
+            turn = [turn["user"], turn["assistant"]]
+        if isinstance(turn, list | tuple) and len(turn) == 2:
+            chat.turns += [Turn("user", as_text(turn[0])), Turn("assistant", as_text(turn[1]))]
+        else:
+            add_message(chat, turn)
+            row.unused_in_turns |= turn.keys() - KNOWN_KEYS
+
+
+def answer_field(row: Fields) -> str:
+    return "chosen" if "chosen" in row and (is_pair(row) or "answer" not in row) else "answer"
+
+
+def add_answer(chat: Chat, row: Fields, what: str) -> None:
+    """End a chat with the answer in this field: a text, several, or messages."""
+    value = row.take(what)
+    messages = value if isinstance(value, list) else [value]
+    if messages and all(map(is_message, messages)):
+        if len(messages) > 1 and ROLES[role_of(messages[0])] in ("system", "user"):
+            for listed in (chat.turns, chat.images, chat.videos, chat.spans):
+                listed.clear()  # TRL's `chosen` may repeat the whole chat
+        add_turns(chat, row, messages)
+        return
+    if row.name(what) == "answers" and isinstance(value, dict):
+        raise BadRow("`answers` is an object; name the list inside it, as in --columns answer=a.b")
+    chat.answers = as_answers(value, row.name(what).endswith("answers"), may_be_tags=True)
+    commonest = Counter(chat.answers).most_common(1)
+    chat.turns.append(Turn("assistant", commonest[0][0] if commonest else ""))
+
+
+def read_conversation(row: Fields, prompt: str) -> list[Chat]:
+    """{"messages": [...]}, or TRL's "prompt" and "completion" that are lists of messages."""
+    chat = Chat()
+    add_turns(chat, row, row.take("history"))
+    add_turns(chat, row, row.take("messages" if has_messages(row) else "question"))
+
+    is_answered = chat.turns and chat.turns[-1].role == "assistant"
+    if is_answered and "answers" in row.record:
+        row.used["answers"] = "answer"
+        chat.answers = as_answers(row.record["answers"], plural=True)
+    elif not is_answered and ("chosen" in row or "answer" in row):
+        add_answer(chat, row, answer_field(row))
+    return [chat]
+
+
+def read_question(row: Fields, prompt: str) -> list[Chat]:
+    """{"question": ..., "answer": ...}. A row without a question is asked the prompt."""
+    chat = Chat()
+    add_turns(chat, row, row.take("history"))
+    question = row.take("question") if "question" in row else prompt
+    pieces = [as_text(question).strip(), as_text(row.take("input")).strip()]
+    if "question" in row and not any(pieces):
+        raise BadRow("empty question")
+    chat.turns.append(Turn("user", "\n".join(filter(None, pieces))))
+    add_answer(chat, row, answer_field(row))
+    return [chat]
+
+
+def read_captions(row: Fields, prompt: str) -> list[Chat]:
+    """{"caption": ...}. Each caption in a list is a sample of its own, scored against them all."""
+    captions = as_answers(row.take("caption"), plural=row.name("caption").endswith("s"))
+    chats = [Chat([Turn("user", prompt), Turn("assistant", text)]) for text in captions or [""]]
+    for chat in chats:
+        chat.answers = captions
+    return chats
+
+
+def has_messages(row: Fields) -> bool:
+    messages = row.peek("messages")
+    return is_list_of_objects(messages) if row.name("messages") == "texts" else messages is not None
+
+
+def reader_for(row: Fields, answered: bool) -> Callable[[Fields, str], list[Chat]]:
+    if has_messages(row) or isinstance(row.peek("question"), list):
+        return read_conversation
+    if "question" in row or "chosen" in row:
+        return read_question
+    if "caption" in row and "answer" not in row:
+        return read_captions
+    if "caption" not in row and ("answer" in row or not answered):
+        return read_question
+    raise BadRow(
+        f"cannot tell question and answer among {paths_in(row.record)[:20]}; "
+        "name them, as in --columns question=NAME answer=NAME"
+    )
+
+
+# ------------------------------------------------------------------- what all shapes have in common
+
+
+def read_images(row: Fields, chat: Chat) -> list[str]:
+    if chat.images:  # the turns name their own
+        return chat.images
+    value = decoded(row.take("image"))
+    if isinstance(value, str) and not value.strip() and is_blank(row.peek("video")):
+        column = row.columns["image"]
+        raise BadRow(f"`{column}` is blank; fill it in, or put rows of text alone in another file")
+    images = as_texts(value) + as_texts(row.take_spread("image"))
+    if row.columns.get("image") == "filename" and row.record.get("filepath"):  # Karpathy's folder
+        row.used["filepath"] = "image"
+        images = [f"{row.record['filepath']}/{name}" for name in images]
+    return images
+
+
+def read_videos(row: Fields, chat: Chat, images: list[str]) -> list[str]:
+    names = chat.videos or as_videos(decoded(row.peek("video")), row.peek("fps"))
+    is_an_id = images and not any("." in name for name in names)  # of the clip a frame is from
+    if is_an_id or chat.videos:
+        return chat.videos
+    row.take("video")
+    if any(isinstance(name, Frames) for name in names):
+        row.take("fps")
+    return names
+
+
+def read_spans(row: Fields, chat: Chat, videos: list[str]) -> tuple[Span, ...]:
+    """The part of each video that counts, as its content part says, or else its row."""
+    spans = chat.spans or [(None, None)] * len(videos)
+    if videos and ("start" in row or "end" in row):
+        listed = [decoded(row.take(what)) for what in ("start", "end")]
+        starts, ends = (own if isinstance(own, list) else [own] * len(videos) for own in listed)
+        stated = [(as_seconds(a), as_seconds(b)) for a, b in zip(starts, ends, strict=True)]
+        spans = [
+            own if own != (None, None) else rows for own, rows in zip(spans, stated, strict=True)
+        ]
+    if any(end is not None and end <= (start or 0) for start, end in spans):
+        raise BadRow("a video's `end` is not after its `start`")
+    return tuple(spans) if any(span != (None, None) for span in spans) else ()
+
+
+def read_rejected(row: Fields, chat: Chat) -> str:
+    """The worse answer of a pair. All that comes before it has to be the better one's too."""
+    if any(plain_name(key) in ("rejected_images", "rejected_videos") for key in row.record):
+        raise BadRow("a pair whose halves have different images is not supported")
+    other = Chat(chat.turns[:-1])
+    add_answer(other, row, "rejected")
+    if other.turns[:-1] != chat.turns[:-1]:
+        raise BadRow("`chosen` and `rejected` differ before their last answer")
+    if other.thoughts or chat.thoughts:
+        raise BadRow("in a pair, write the reasoning into the answers, as <think>...</think>")
+    if not other.turns[-1].content.strip() or other.turns[-1].role != "assistant":
+        raise BadRow("the `rejected` answer is empty or missing")
+    if sum(turn.role == "assistant" for turn in chat.turns) - 1 in {*chat.calls, *other.calls}:
+        raise BadRow("in a pair, write the last answers' tool calls into their text")
+    if other.turns[-1].content == chat.turns[-1].content:
+        raise BadRow("`chosen` and `rejected` are equal, which teaches nothing")
+    return other.turns[-1].content
+
+
+def add_surroundings(turns: list[Turn], row: Fields) -> None:
+    """A context and a hint go before the last question, and the options to choose from after it."""
+    question, answer = turns[-2].content, turns[-1].content
+    if "question" in row or has_messages(row) or "answer" in row:
+        before = [as_text(row.take(what)).strip() for what in ("context", "hint")]
+        question = "\n".join([*(text for text in before if text not in question), question])
+
+    options = row.take("choices")
+    if "choices" not in row and "question" in row and "choices" not in row.turned_off:
+        keys = row.spread("choices")
+        options = row.take_spread("choices")
+        if keys and keys[0].strip().endswith("0") and answer.isdigit() and int(answer) < len(keys):
+            is_a_text = answer in (as_text(option).strip() for option in options)
+            answer = answer if is_a_text else "ABCDEFGHIJ"[int(answer)]  # they count from 0
+    if not is_blank(options):
+        question = choices.with_choices(question, options, answer)
+    turns[-2:] = turns[-2]._replace(content=question), turns[-1]._replace(content=answer)
+
+
+def complete(chat: Chat, row: Fields, answered: bool) -> None:
+    """Add to a chat what the row's other columns say about it."""
+    turns = chat.turns
+    if not answered and turns and turns[-1].role in ("user", "tool"):
+        turns.append(Turn("assistant", ""))
+
+    if system := as_text(row.take("system")):
+        if turns and turns[0].role != "system":
+            turns.insert(0, Turn("system", system))
+        elif turns and turns[0].content != system:
+            raise BadRow("the row has two system prompts: in `system`, and in its turns")
+
+    if len(turns) > 1 and turns[-2].role == "user":
+        add_surroundings(turns, row)
+
+    try:
+        supervised = is_supervised(row.take("weight"), row.name("weight"))
+    except BadRow as error:
+        raise BadRow(f"{error}; if it is no loss weight, give --columns weight=none") from None
+    if not supervised or str(row.record.get("loss")).lower() in ("false", "0", "0.0"):
+        raise BadRow("no supervised token: the row's weight is 0")
+
+
+def as_sample(
+    chat: Chat, row: Fields, images: list[str], answered: bool, names_files: bool = True
+) -> Sample:
+    # A video may be in a column whose name does not say so, such as `path`.
+    videos = read_videos(row, chat, images)
+    videos = videos + [name for name in images if name.lower().endswith(VIDEO_TYPES)]
+    images = [name for name in images if not name.lower().endswith(VIDEO_TYPES)]
+    sample = make_sample(images, chat.turns, videos, names_files)
+    sample.spans = read_spans(row, chat, videos)
+
+    places = [place for place, turn in enumerate(sample.turns) if turn.role == "assistant"]
+    for number, place in enumerate(places if answered else places[:-1]):
+        if not (sample.turns[place].content.strip() or number in chat.calls):
+            raise BadRow(refusals.why_no_answer(row))
+
+    def by_turn(of_answers: dict[int, str]) -> tuple[str, ...]:
+        found = {places[number]: text for number, text in of_answers.items()}
+        return tuple(found.get(place, "") for place in range(len(sample.turns)))
+
+    if len(chat.answers) > 1:
+        sample.answers = tuple(chat.answers)
+    if chat.thoughts:
+        sample.thoughts = by_turn(chat.thoughts)
+    if chat.calls or any(turn.role == "tool" for turn in sample.turns):
+        sample.calls = by_turn({number: as_json(own) for number, own in chat.calls.items()})
+    if not is_blank(tools := decoded(row.peek("tools"))):
+        if not is_list_of_objects(tools) or row.name("tools") == "tool_calls":
+            cure = "if it means something else, give --columns tools=none"
+            raise BadRow(f"`{row.columns['tools']}` is not a list of tools; {cure}")
+        sample.tools = as_json(decoded(row.take("tools")))
+    return sample
+
+
+def read_row(row: Fields, prompt: str, reads: Collection[str], answered: bool) -> list[Sample]:
+    """A row's samples. `reads` names what the script takes besides images and text."""
+    if is_pair(row) and answered and "pairs" not in reads:
+        raise BadRow(
+            "the row is a preference pair (chosen and rejected), and the scripts train on one "
+            "answer; use recipes/dpo.py"
+        )
+    if "pairs" in reads and not is_pair(row):
+        raise BadRow("the row is no preference pair: it has no `rejected` answer")
+    reader = reader_for(row, answered)
+    refusals.refuse_a_bad_answer(row, is_caption=reader is read_captions)
+
+    samples = []
+    for chat in reader(row, prompt):
+        images = read_images(row, chat)
+        has_words = "question" in row or reader is read_conversation
+        if not (images or has_words or read_videos(row, chat, images)):
+            raise BadRow(
+                f"no image among {paths_in(row.record)[:20]}; "
+                "fill it in, or name its column with --columns image=NAME"
+            )
+        if reasoning := as_text(row.take("reasoning")).strip():  # it is the last answer's
+            chat.thoughts[sum(turn.role == "assistant" for turn in chat.turns[:-1])] = reasoning
+        rejected = read_rejected(row, chat) if "pairs" in reads else None
+        complete(chat, row, answered)
+        if prompt is NO_PROMPT and any(NO_PROMPT in turn.content for turn in chat.turns):
+            fail(ASK_FOR_A_PROMPT)
+
+        sample = as_sample(chat, row, images, answered)
+        sample.rejected = rejected
+        sample.caption = caption_of(row, sample, reads)
+        refusals.refuse_the_unseen(row, sample, reads)
+        samples.append(sample)
+
+    if reader is read_question:
+        refusals.refuse_a_lost_question(row, samples[0], answered)
+    return samples
+
+
+def caption_of(row: Fields, sample: Sample, reads: Collection[str]) -> str:
+    """A row's caption, which a script may use beside its answer."""
+    if "caption" not in row:
+        return ""
+    captions = as_texts(row.take("caption") if "captions" in reads else row.peek("caption"))
+    answer = sample.turns[-1].content
+    return answer if answer in captions else "".join(captions[:1])
+
+
+def read_chat(messages: list[dict[str, Any]], tools: Any, reads: Collection[str]) -> Sample:
+    """A chat that waits for its next answer. Only its parts name files, and never its text."""
+    row = Fields({"messages": messages, "tools": tools})
+    (chat,) = read_conversation(row, "")
+    if not chat.turns or chat.turns[-1].role == "assistant":
+        raise BadRow("a chat must end with the turn of a user or a tool")
+    complete(chat, row, answered=False)
+    sample = as_sample(chat, row, chat.images, answered=False, names_files=False)
+    refusals.refuse_the_unseen(row, sample, reads)
+    return sample
+
+
+def other_columns(row: Fields, everything: bool) -> dict[str, Any]:
+    """What a prediction carries over from its row: all that the model did not get, and any id."""
+    kept = {}
+    for key, value in row.record.items():
+        if everything or key not in row.used or is_id(key) or plain_name(key) == "split":
+            kept[key] = json.loads(as_json(value))
+    return kept

@@ -1,0 +1,186 @@
+"""Which column of a file holds which field of a row."""
+
+import json
+import re
+from functools import lru_cache
+from typing import Any
+
+from vltune.data.values import as_json
+from vltune.errors import fail
+
+COLUMNS = {  # what people call each field, the surest name first
+    "image": "images image image_path img file_name filename filepath file_path image_name imgname "
+    "image_file img_path image_paths path file image_url url image_id",
+    "messages": "messages conversations conversation texts",
+    "question": "question query prompt instruction problem",
+    "answer": "answer answers response completion output label solution ground_truth",
+    "caption": "caption captions sentences text title description",
+    "system": "system system_prompt",
+    "history": "history",
+    "context": "context passage",
+    "hint": "hint",
+    "input": "input",
+    "split": "split",
+    "choices": "choices options answer_choices multiple_choice_options multiple_choices candidates",
+    "weight": "loss_weight loss_scale sample_weight weight",
+    "good": "kto_tag kto_label is_good is_correct desirable is_desirable label",
+    "chosen": "chosen chosen_response chosen_answer response_chosen preferred_output "
+    "chosen_conversations",
+    "rejected": "rejected rejected_response rejected_messages rejected_answer response_rejected "
+    "non_preferred_output rejected_conversations",
+    "reasoning": "reasoning_content",
+    "objects": "objects",
+    "video": "videos video video_path video_file video_url",
+    "start": "video_start start start_time",
+    "end": "video_end end end_time",
+    "fps": "fps",
+    "audio": "audios audio audio_path audio_file audio_url speech",
+    "tools": "tools functions tool_calls",
+}
+
+# A list that a table spreads over columns: image_1, image_2, or A, B, C.
+SPREAD = {
+    "image": re.compile(r"(?:image|img)_?(\d)"),
+    "choices": re.compile(r"(?:option|choice|opt?|ans|candidate|a(?=_?\d))_?([a-j\d])|([a-j])"),
+}
+
+# Where some trainers nest a field, and a key that shows a row to be theirs.
+NESTED = {
+    "answer": ("reward_model.ground_truth", "reward_model"),  # verl
+    "messages": ("input.messages", "non_preferred_output"),  # OpenAI's pairs
+    "tools": ("input.tools", "non_preferred_output"),
+}
+IN_BRACES = re.compile(r"\{([^{}\"':]+)\}")
+
+
+@lru_cache(1024)
+def plain_name(key: str) -> str:
+    """A column's name up to case and spacing."""
+    return re.sub(r"[\s_-]+", "_", key.strip(" \t\xa0\ufeff").lower())
+
+
+def is_id(key: str) -> bool:
+    return plain_name(key).split("_")[-1] == "id"
+
+
+def columns_in(name: str) -> list[str]:
+    """Those that a field reads: the one that it names, or all in its template."""
+    return IN_BRACES.findall(name) or [name]
+
+
+def chosen_columns(keys: tuple[str, ...], chosen: tuple[str, ...]) -> dict[str, str]:
+    """The fields that --columns names, as far as these keys have them."""
+    found = {}
+    for pair in chosen:
+        what, _, name = pair.partition("=")
+        if what not in COLUMNS or not name:
+            fields = ", ".join(COLUMNS)
+            fail(f"--columns takes FIELD=NAME, where FIELD is one of {fields}; not {pair!r}")
+        for key in keys:
+            if key.strip().lower() == name.strip().lower():
+                found[what] = key
+        has_all = all(own in keys or own.partition(".")[0] in keys for own in columns_in(name))
+        if what not in found and has_all:
+            found[what] = name  # a path into a nested field, or a template
+    return found
+
+
+@lru_cache
+def match_columns(keys: tuple[str, ...], chosen: tuple[str, ...]) -> dict[str, str]:
+    """Which key holds which field. `chosen` is --columns."""
+    names = [plain_name(key) for key in keys]
+    found = chosen_columns(keys, chosen)
+    named_by_user = {pair.partition("=")[0] for pair in chosen}
+
+    for what, known in COLUMNS.items():
+        candidates = [name for name in known.split() if name in names]
+        if what == "answer" and "messages" in found:
+            # A chat has its answer inside, so a `label` beside it says whether that is a good one.
+            candidates = [name for name in candidates if name != "label"]
+        if what == "question" and {"question_id", "text"} <= set(names):
+            candidates.append("text")  # as in LLaVA's files of questions
+        if not candidates or what in named_by_user:
+            continue
+        if names.count(candidates[0]) > 1:
+            fail(f"two columns are called {candidates[0]!r}; rename or remove one")
+        key = keys[names.index(candidates[0])]
+        if not any(key in columns_in(name) for name in found.values()):
+            found[what] = key
+
+    for what, (path, sign) in NESTED.items():
+        if {sign, path.partition(".")[0]} <= set(keys) and what not in {*found, *named_by_user}:
+            found[what] = path
+
+    if "question" not in found and {"answer", "caption"} <= found.keys():
+        choose_answer_or_caption(found, named_by_user)
+
+    # The one other column of an imagefolder may have any name.
+    if names.count("file_name") == 1 and len(keys) == 2 and len(found) == 1:
+        other = keys[1 - names.index("file_name")]
+        if not is_id(other):
+            found["caption"] = other
+    return found
+
+
+def choose_answer_or_caption(found: dict[str, str], named_by_user: set[str]) -> None:
+    """A row with no question trains on one of the two. If both stay, the row is refused."""
+    if "answer" in named_by_user:
+        del found["caption"]
+    elif "caption" in named_by_user:
+        del found["answer"]
+    elif plain_name(found["answer"]) == "label" and plain_name(found["caption"]) != "text":
+        # Beside `text` a label may be the answer to it. Beside a caption it is a class or a mark.
+        label = found.pop("answer")
+        if "good" not in named_by_user:
+            found.setdefault("good", label)
+
+
+@lru_cache
+def spread_columns(keys: tuple[str, ...], what: str, taken: tuple[str, ...]) -> list[str]:
+    """The keys over which this field is spread, in order."""
+    places = {}
+    for key in keys:
+        match = SPREAD[what].fullmatch(plain_name(key))
+        if match and key not in taken:
+            places[match[1] or match[2]] = key
+    order = "".join(sorted(places))
+    if what == "choices" and not (len(order) > 1 and order in "abcdefghij 0123456789"):
+        return []
+    if what == "choices" and order[0] not in "a01":
+        return []
+    return [places[place] for place in order]
+
+
+def as_words(value: Any) -> str:
+    if value is None or isinstance(value, str):
+        return value or ""
+    return as_json(value)
+
+
+def lookup(record: dict[str, Any], key: str) -> Any:
+    """A column's value, that at a dotted path such as `paragraph.0.q`, or a filled template."""
+    if key in record:
+        return record[key]
+    if IN_BRACES.search(key):
+        template = key.replace("\\n", "\n").replace("\\t", "\t")  # as a shell passes them on
+        return IN_BRACES.sub(lambda match: as_words(lookup(record, match[1])), template)
+    value: Any = record
+    for step in key.split("."):
+        try:
+            if isinstance(value, str):  # JSON in a table's cell
+                value = json.loads(value)
+            value = value[int(step)] if isinstance(value, list) else value[step]
+        except (LookupError, TypeError, ValueError):
+            return None
+    return value
+
+
+def paths_in(value: Any, path: str = "") -> list[str]:
+    """The names that --columns can give for a record: its keys, and the paths into nested ones."""
+    if isinstance(value, dict) and path.count(".") < 4:
+        items = list(value.items())
+    elif isinstance(value, list) and value and isinstance(value[0], dict):
+        items = [("0", value[0])]
+    else:
+        return [path]
+    return [found for key, item in items for found in paths_in(item, f"{path}.{key}".lstrip("."))]

@@ -1,0 +1,91 @@
+"""What can be known about an image file without decoding it."""
+
+import importlib.util
+import io
+import re
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from PIL import Image
+
+from vltune.errors import BadRow
+
+MAX_PIXELS = 160_000_000
+ORIENTATION = 0x0112  # the EXIF tag
+IMAGE_TYPES = (".jpg", ".jpeg", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff")
+RARER_IMAGE_TYPES = (".jfif", ".jpe", ".avif", ".heic", ".heif", ".jp2", ".ppm", ".pgm", ".tga")
+VIDEO_TYPES = (".mp4", ".avi", ".mov", ".mkv", ".webm", ".m4v", ".mpg", ".mpeg", ".wmv", ".flv")
+BASE64_IMAGE = re.compile(
+    r"(/9j/|iVBORw0KGg|R0lGOD|UklGR|Qk[0-3]|SUkqA|TU0AK)[A-Za-z0-9+/\s]+=*\s*"
+)
+
+
+def is_image_name(name: str) -> bool:
+    return name.lower().endswith(IMAGE_TYPES + RARER_IMAGE_TYPES)
+
+
+def has_more_pages(file: Image.Image) -> bool:
+    """Whether the file holds further pictures, and not just smaller copies of its first."""
+    if file.format not in ("TIFF", "GIF", "PNG", "WEBP") or not getattr(file, "is_animated", False):
+        return False
+    if file.format != "TIFF":
+        return True
+    file.seek(1)
+    is_reduced_copy = file.getexif().get(254, 0) & 1  # the tag NewSubfileType
+    file.seek(0)
+    return not is_reduced_copy
+
+
+def open_any(stream: io.BufferedReader) -> Image.Image:
+    """Pillow reads a phone's HEIC photos only with an extra."""
+    if stream.peek(12)[4:11] in (b"ftyphei", b"ftyphev"):
+        if not importlib.util.find_spec("pillow_heif"):
+            raise ValueError("it is a HEIC photo, which needs: pip install pillow-heif")
+        importlib.import_module("pillow_heif").register_heif_opener()
+    return Image.open(stream)
+
+
+def is_base64(text: str) -> bool:
+    """Whether a cell holds an image itself, with no data: before it."""
+    return len(text) > 60 and bool(BASE64_IMAGE.fullmatch(text))
+
+
+@contextmanager
+def open_header(path: str) -> Iterator[Image.Image]:
+    """An image whose pixels are not read yet. Whatever goes wrong with it makes a bad row."""
+    try:
+        # Given a name, Pillow maps some TIFFs into memory, and scrambles those that are rotated.
+        with (
+            open(path, "rb") as stream,
+            warnings.catch_warnings(action="ignore"),
+            open_any(stream) as file,
+        ):
+            if file.width * file.height > MAX_PIXELS:
+                size = f"{file.width} x {file.height}"
+                raise ValueError(f"{size} is over the limit of {MAX_PIXELS:,} pixels")
+            if has_more_pages(file):
+                raise ValueError("it has several pages or frames; save each as an image of its own")
+            yield file
+    except MemoryError:
+        raise  # the machine's fault, not the image's
+    except Image.DecompressionBombError:  # Pillow's own guard, which stays as the host has set it
+        limit = min(MAX_PIXELS, 2 * int(Image.MAX_IMAGE_PIXELS or 0))
+        raise BadRow(
+            f"cannot read image {path}: it is over the limit of {limit:,} pixels"
+        ) from None
+    except Image.UnidentifiedImageError:
+        raise BadRow(f"cannot read image {path}: it is damaged, or no kind of image") from None
+    except Exception as error:  # each decoder has its own errors
+        if "out of memory" in str(error):
+            raise MemoryError from None
+        raise BadRow(f"cannot read image {path}: {error}") from None
+
+
+def upright_size(path: str) -> tuple[int, int]:
+    """Width and height, once the image is turned as its EXIF says."""
+    with open_header(path) as file:
+        is_on_its_side = file.getexif().get(ORIENTATION, 1) in (5, 6, 7, 8)
+        if is_on_its_side and file.format != "TIFF":  # Pillow gives those their upright size
+            return file.height, file.width
+        return file.size

@@ -1,0 +1,116 @@
+"""The order of the rows, and preparing them as batches in worker processes."""
+
+import math
+import random
+import signal
+import sys
+import traceback
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from tqdm import tqdm
+
+from vltune.data.samples import Sample, group_by_image
+from vltune.options import Options
+from vltune.ranks import rank, world_size
+
+
+def ignore_signals(_worker: int) -> None:
+    """The training process has to finish its step and save before its workers go."""
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.SIG_IGN)
+
+
+class Step(list[int]):
+    """The places of a step's samples, with the numbers that seed their augmentation."""
+
+    def __init__(self, places: list[int], *numbers: int) -> None:
+        super().__init__(places)
+        self.seed = zlib.crc32(repr(("data", numbers)).encode())
+
+
+class Seeded(list[Any]):
+    """Samples whose every step draws the same random numbers, in whichever process prepares it."""
+
+    def __getitems__(self, step: Step) -> list[Any]:
+        random.seed(step.seed)
+        np.random.seed(step.seed)
+        torch.default_generator.manual_seed(step.seed)
+        return [self[place] for place in step]
+
+
+def load(
+    samples: Any, order: Iterable[list[int]], prepare: Callable[[list[Any]], Any], opts: Options
+) -> Iterator[Any]:
+    """Yield `prepare` of each batch of samples, from worker processes if there are any."""
+    try:
+        yield from torch.utils.data.DataLoader(
+            samples,
+            batch_sampler=order,
+            collate_fn=prepare,
+            num_workers=opts.workers or 0,
+            pin_memory=opts.device.startswith("cuda"),
+            worker_init_fn=ignore_signals,
+            generator=torch.Generator(),  # or the loader would draw from training's random numbers
+        )
+    except Exception as error:
+        traceback.clear_frames(error.__traceback__)  # frees the loader, which stops its workers
+        raise
+
+
+def step_order(
+    samples: Sequence[Sample], opts: Options, rows: int, steps: range
+) -> Iterator[list[int]]:
+    """This rank's samples in each step of so many rows. The steps depend on the seed alone."""
+    groups = group_by_image(samples)
+    per_epoch = math.ceil(len(samples) / rows)
+    for step in steps:
+        epoch, at = divmod(step, per_epoch)
+        if step == steps.start or at == 0:
+            order = shuffled(groups, opts.group_size, random.Random(f"{opts.seed} {epoch}"))
+        in_step = order[at * rows : (at + 1) * rows]
+        yield np.array_split(in_step, world_size())[rank()].tolist()
+
+
+def shuffled(groups: list[list[int]], size: int, rng: random.Random) -> list[int]:
+    """Up to `size` rows about one image stay together, so that they can share its tokens."""
+    parts = []
+    for group in groups:
+        mixed = rng.sample(group, len(group)) if len(group) > 1 else group
+        parts += [mixed[start : start + size] for start in range(0, len(mixed), size)]
+    rng.shuffle(parts)
+    return [index for part in parts for index in part]
+
+
+def eval_order(samples: Sequence[Sample], opts: Options, shuffle: bool = False) -> list[list[int]]:
+    """This rank's batches. Every sample is in exactly one batch of one rank."""
+    order = [index for group in group_by_image(samples) for index in group]
+    if shuffle:
+        order = random.Random(0).sample(order, len(order))
+    size = opts.eval_batch_size
+    batches = [order[start : start + size] for start in range(0, len(order), size)]
+    return batches[rank() :: world_size()]
+
+
+def train_batches(
+    samples: Sequence[Sample], prepare: Any, opts: Options, rows: int, steps: range
+) -> Iterator[Any]:
+    """`prepare` of this rank's samples in each step."""
+    order = zip(steps, step_order(samples, opts, rows, steps), strict=False)
+    seeded = (Step(places, opts.seed, step, rank()) for step, places in order)
+    return load(Seeded(samples), seeded, partial(prepare, training=True), opts)
+
+
+def eval_batches(
+    samples: Sequence[Sample], prepare: Any, opts: Options, shuffle: bool = False
+) -> Iterable[Any]:
+    """`prepare` of each of this rank's batches."""
+    order = eval_order(samples, opts, shuffle)
+    few_workers = opts.but(workers=min(opts.workers or 0, len(order) - 1) if order else 0)
+    batches = load(samples, order, partial(prepare, training=False), few_workers)
+    is_watched = rank() == 0 and sys.stderr.isatty()
+    return tqdm(batches, "evaluating", len(order), leave=False, disable=not is_watched)

@@ -1,0 +1,90 @@
+"""A user's mistake ends in a line or two, with no traceback."""
+
+import errno
+import importlib
+import os
+import re
+import signal
+import sysconfig
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NoReturn
+
+import safetensors
+import torch
+
+DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+SMALL_SHARED_MEMORY = (
+    "the loading processes pass images through /dev/shm, which is too small; "
+    "start Docker with --shm-size 8g, or give --workers 0"
+)
+
+
+class BadRow(ValueError):
+    """This row cannot be used; the message says why."""
+
+
+def fail(message: str) -> NoReturn:
+    """End the program on a user's mistake: the cause and the cure, with no traceback."""
+    raise SystemExit(f"error: {message}")
+
+
+def in_brief(error: BaseException) -> str:
+    """The start of a library's message, on one line."""
+    return " ".join(str(error).split())[:150] or type(error).__name__
+
+
+def require(package: str, module: str = "") -> Any:
+    """Import an optional package."""
+    try:
+        return importlib.import_module(module or package)
+    except ImportError:
+        fail(
+            f"this needs a package that is not installed: pip install {package} "
+            f'(the extra "{package}" of vltune)'
+        )
+
+
+def raised_in_plumbing(error: BaseException) -> bool:
+    """Whether the last code to run, libraries aside, was ours and not a script's."""
+    ours = str(Path(__file__).parent) + os.sep
+    libraries = (sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"), "<")
+    for frame in reversed(traceback.extract_tb(error.__traceback__)):
+        if frame.filename.startswith(ours) or Path(frame.filename).name == "common.py":
+            return True
+        if not frame.filename.startswith(libraries):
+            return False
+    return False
+
+
+@contextmanager
+def clear_errors(memory_flags: str) -> Iterator[None]:
+    """Turn the failures that are no bug (memory, disk, damaged files, Ctrl-C) into short messages.
+
+    Anything else, such as a slip in an edited script, keeps its traceback.
+    """
+    try:
+        yield
+    except KeyboardInterrupt:
+        raise SystemExit(128 + signal.SIGINT) from None
+    except BadRow as error:
+        fail(str(error))
+    except OSError as error:
+        if error.errno in DISK_FULL:
+            fail(f"{error}; free some disk space and go on with --resume")
+        if not raised_in_plumbing(error):
+            raise
+        fail(str(error))
+    except safetensors.SafetensorError as error:
+        cure = "check the free disk space, or fetch it again"
+        fail(f"a weights file cannot be read or written ({error}); {cure}")
+    except (MemoryError, torch.OutOfMemoryError):
+        fail(f"out of memory; try {memory_flags}")
+    except RuntimeError as error:
+        if re.search("shared memory|</torch_|Bus error", str(error)):
+            fail(SMALL_SHARED_MEMORY)
+        if re.search("out of mem|allocate mem", str(error)):
+            fail(f"out of memory; try {memory_flags}")
+        raise

@@ -1,0 +1,1 @@
+"""Releases coming in, and what is done to them: LoRA, quantising, sharding and caching."""

@@ -1,0 +1,81 @@
+"""LoRA in a live model: choosing its layers, and putting peft's in."""
+
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+import peft
+import torch
+from torch import nn
+
+from vltune.errors import fail
+from vltune.model import quantizing, tuning
+from vltune.model.tuning import Learnt
+from vltune.options import DTYPES, Options
+
+
+def match_layers(model: nn.Module, within: str, targets: Sequence[str]) -> str:
+    """A pattern for peft: the linear layers under `within` that have these short names, or all."""
+    layers = []
+    for name, module in model.named_modules():
+        if re.match(within, name) and re.search("Linear|Conv1D", type(module).__name__):
+            layers.append(name)
+    layers = [name for name in layers if "lora" not in name.lower()]
+    known = list(dict.fromkeys(name.rpartition(".")[2] for name in layers))
+    for target in targets:
+        if not any(name.endswith(f".{target}") for name in layers):
+            fail(
+                f"--lora-targets: the language model has no layer {target!r}; "
+                f"it has {' '.join(known)}"
+            )
+    return rf"{within}(.*\.)?({'|'.join(map(re.escape, targets or known))})"
+
+
+@contextmanager
+def adapters_made_in(dtype: torch.dtype) -> Iterator[None]:
+    """peft rounds a new adapter to its layer's type. Under --shard that is still the stored one."""
+    layer_class = peft.tuners.tuners_utils.BaseTunerLayer
+    usual = layer_class._move_adapter_to_device_of_base_layer
+
+    def convert(layer: Any, *_: Any, **__: Any) -> None:
+        for name in layer.adapter_layer_names:
+            getattr(layer, name).to(dtype)
+
+    layer_class._move_adapter_to_device_of_base_layer = convert
+    try:
+        yield
+    finally:
+        layer_class._move_adapter_to_device_of_base_layer = usual
+
+
+def inject(adapter: Any, model: Any, opts: Options) -> None:
+    """Put peft's LoRA layers into a model."""
+    targets = adapter.target_modules
+    names = (name for name, _ in model.named_modules())
+    if isinstance(targets, str) and not any(re.fullmatch(targets, name) for name in names):
+        fail(f"the adapter of {opts.init} is for layers that this model lacks; check --model")
+
+    quantizing.import_bitsandbytes(if_installed=True)  # before peft does, less quietly
+    with adapters_made_in(DTYPES[opts.dtype]) if opts.shard else nullcontext():
+        peft.inject_adapter_in_model(adapter, model)
+    for layer in model.modules():
+        if isinstance(layer, peft.tuners.lora.LoraLayer) and opts.dtype in ("bf16", "fp16"):
+            layer.cast_input_dtype_enabled = False  # or an input goes to fp32, and autocast back
+
+
+def parts_ways(learnt: Learnt, table: str, head: str) -> bool:
+    """Whether trained tensors treat tied embeddings and head as two, as peft does."""
+    adapted = {tuning.adapted_module(name) for name in learnt.tensors}
+    if table in adapted or head in adapted or f"{head}.weight" in learnt.tensors:
+        return True
+    return f"{table}.weight" in learnt.tensors and learnt.is_foreign
+
+
+def untie(model: Any, learnt: Learnt, table: str, head: str) -> None:
+    """Give a tied head a weight of its own, if --init trained it or the embeddings apart."""
+    embeddings, output = model.get_submodule(table), model.get_submodule(head)
+    if output.weight is embeddings.weight and parts_ways(learnt, table, head):
+        output.weight = nn.Parameter(embeddings.weight.detach().clone())
+        if f"{table}.weight" in learnt.tensors:  # so that a run which starts from here stays untied
+            learnt.tensors.setdefault(f"{head}.weight", output.weight.data)

@@ -1,0 +1,456 @@
+"""Any of transformers' towers and language models, for InternVL and BLIP-2. Every patch is here.
+
+Most causal models take our attention function. Some pass information between neighbours by other
+means, so that packed rows would leak. A model is tried when it loads, and if it does not give the
+results of its own forward pass on a tree, each of its rows runs alone.
+"""
+
+import inspect
+import math
+import re
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+from torch import Tensor, nn
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers.masking_utils import sdpa_mask
+
+from vltune.data.samples import Sample
+from vltune.errors import fail, in_brief
+from vltune.model import adapters, quantizing
+from vltune.model.release import (
+    model_folder,
+    part_config,
+    pixel_statistics,
+    read_tensors,
+    require_match,
+    weight_files,
+)
+from vltune.model.tuning import Learnt
+from vltune.options import Options
+from vltune.ranks import say
+from vltune.tree import packing
+from vltune.tree.attention import upload
+from vltune.tree.generation import Tip, Tips
+from vltune.tree.kv_cache import Cache, Prompts
+from vltune.tree.passes import Passes
+from vltune.tree.trees import Plain
+
+HEADS = ("lm_head", "embed_out")
+ALIKE = ("phi3", "llama", "qwen2", "qwen3")  # InternVL's releases have these, with plain layers
+
+# ------------------------------------------------------------------------------ what a config tells
+
+
+def class_of(config: Any, name: str) -> Any:
+    """transformers' class for the language model of the folder or hub id `name`."""
+    cls = transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
+    takes_positions = cls and "position_ids" in inspect.signature(cls.forward).parameters
+    if not (takes_positions and cls._supports_sdpa and hasattr(config, "hidden_size")):
+        fail(
+            f"{name} has a {config.model_type} model, which is not a causal language model "
+            "with SDPA and position ids; choose another"
+        )
+    return cls
+
+
+def longest(config: Any) -> float:
+    """The most tokens in a row. A tree's attention has no window, so a row has to fit in one."""
+    names = ("max_position_embeddings", "sliding_window", "attention_chunk_size")
+    return min(getattr(config, name, None) or math.inf for name in names)
+
+
+def long_rope_limit(config: Any) -> float:
+    """One position past this changes the rotary frequencies of a whole forward pass, in Phi-3."""
+    rope = getattr(config, "rope_parameters", None) or {}
+    if rope.get("rope_type") == "longrope":
+        return rope["original_max_position_embeddings"]
+    return math.inf
+
+
+def logits(model: Any, hidden: Tensor) -> Tensor:
+    """The head's output in fp32, scaled as the model's own forward pass scales it."""
+    config = model.config
+    scores = model.get_output_embeddings()(hidden).float()
+    for name in ("logit_scale", "lm_head_multiplier"):  # Cohere, Falcon-H1
+        if factor := getattr(config, name, None):
+            scores = scores * factor
+    if divisor := getattr(config, "logits_scaling", None):  # Granite
+        scores = scores / divisor
+    if cap := getattr(config, "final_logit_softcapping", None):  # Gemma
+        scores = cap * torch.tanh(scores / cap)
+    return scores
+
+
+def layers_of(model: nn.Module) -> list[nn.Module]:
+    kind = transformers.GradientCheckpointingLayer
+    return [module for module in model.modules() if isinstance(module, kind)]
+
+
+# -------------------------------------------------------------------------------------- over a tree
+
+
+def attend(
+    layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, mask: Any, **how: Any
+) -> tuple[Tensor, None]:
+    """`tree.attend` as transformers' layers call it. Without a tree, it is their own SDPA."""
+    if how.get("tree") is None:
+        return sdpa_attention_forward(layer, q, k, v, mask, **how)
+    if any(how.get(name) is not None for name in ("softcap", "s_aux", "position_bias")):
+        raise NotImplementedError("this model's attention is more than a masked softmax")
+    q, k, v = (part[0].transpose(0, 1) for part in (q, k, v))
+    dropout = [how["dropout"]] if how.get("dropout") else []  # only a plain tree takes that
+    return how["tree"].attend(layer, q, k, v, how.get("scaling"), *dropout)[None], None
+
+
+transformers.AttentionInterface.register("vltune", attend)
+transformers.AttentionMaskInterface.register("vltune", sdpa_mask)
+
+
+def hindrance(model: Any) -> str:
+    """Why a model has no fast path, or nothing."""
+    if model.config.model_type in ALIKE and not getattr(model.config, "attention_dropout", 0):
+        return ""
+    return f"a {model.config.model_type} model runs through transformers' own forward pass"
+
+
+def inputs(model: Any, x: Tensor, positions: Tensor) -> tuple[Tensor, ...]:
+    """What `decoder` takes. The rotary embedding stays outside, as Phi-3's waits for a GPU."""
+    if hindrance(model):
+        return x, positions
+    cos, sin = model.base_model.rotary_emb(x, positions.T)
+    return x, cos[0], sin[0]
+
+
+def decoder(model: Any, tree: Any, x: Tensor, *where: Tensor) -> Tensor:
+    """From embeddings to the input of the model's head, both (tokens, width)."""
+    if vars(model).get("runs_rows_alone"):
+        return by_rows(model, tree, x)
+    if hindrance(model):
+        unused = x.new_ones(1, 1, 1, 1, dtype=torch.bool)  # or it would build a mask
+        return run(model, x, where[0].T, attention_mask=unused, use_cache=False, tree=tree)[0][0]
+
+    x = x[None]
+    rotary = tuple(part[None] for part in where)
+    for layer in model.base_model.layers:
+        x = tree.run(layer, x, position_embeddings=rotary, attention_mask=None)
+    return model.base_model.norm(x[0])
+
+
+def by_rows(model: Any, tree: Any, x: Tensor) -> Tensor:
+    """Take the tree apart again, and run each row alone."""
+    if isinstance(tree, Cache):
+        return torch.stack([extend(model, *own, tree) for own in zip(tree.tips, x, strict=True)])
+    if isinstance(tree, Prompts):
+        tree.kept[model] = [x[:, None]]  # the cache holds the embeddings in place of keys
+
+    outputs: list[Tensor] = []
+    places = np.zeros(len(x), dtype=np.int64)  # of each token, among the outputs
+    for last in tree.pack.last:
+        path = tree.pack.path(last)
+        places[path] = sum(map(len, outputs)) + np.arange(len(path))
+        own = x.index_select(0, upload(path, x.device))
+        positions = torch.arange(len(path), device=x.device)[None]
+        outputs.append(run(model, own, positions, use_cache=False)[0][0])
+    return torch.cat(outputs).index_select(0, upload(places, x.device))
+
+
+def extend(model: Any, tip: Tip, x: Tensor, cache: Cache) -> Tensor:
+    """One more token of a row, which keeps a cache of transformers' own."""
+    x = x[None]
+    if tip.past is None:
+        (embeddings,) = cache.prompts[model]
+        x = torch.cat([embeddings[0, 0].index_select(0, upload(tip.path, x.device)), x])
+    length = len(tip.path) + len(tip.answer)
+    positions = torch.arange(length - len(x), length, device=x.device)[None]
+    keyword = cache_keyword(model.base_model)
+    output = run(model, x, positions, use_cache=True, **{keyword: tip.past})
+    tip.past = output.get(keyword)
+    return output.last_hidden_state[0, -1]
+
+
+def run(model: Any, x: Tensor, positions: Tensor, **how: Any) -> Any:
+    embeddings = x[None].clone()  # some models scale them in place
+    return model.base_model(inputs_embeds=embeddings, position_ids=positions, **how)
+
+
+def cache_keyword(model: Any) -> str:
+    """transformers renamed this after version 5.17."""
+    return "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
+
+
+# ----------------------------------------------------------------------------------- trying a model
+
+ROWS = ([11, 12, 13, 14, 15, 16, 17, 18, 19, 20], [11, 12, 13, 21, 22, 23, 24, 25, 26])
+GENERATED = 2  # so many of their tokens come one at a time
+
+
+@torch.no_grad()
+def try_on_a_tree(model: Any, opts: Options, tolerance: float) -> None:
+    """Raise unless two rows with a common start, packed and then continued, are as if alone."""
+    opts = opts.but(device=str(model.device), max_new_tokens=GENERATED + 1, compile=False)
+    opts = opts.but(grad_checkpointing=False, eval_batch_size=len(ROWS))
+    embed = model.get_input_embeddings()
+    passes = Passes(model, partial(decoder, model), opts)
+    prompts = [ids[:-GENERATED] for ids in ROWS]
+    pack = packing.merge_rows([packing.Row(Sample((), ()), ids, ids) for ids in prompts])
+
+    def require_close(found: Tensor, wanted: Tensor) -> None:
+        if not (found.float() - wanted.float()).norm() <= tolerance * wanted.float().norm():
+            raise ValueError("the results differ")
+
+    tips = Tips(passes, [pack], len(ROWS), opts, stops=())
+    for moved, tree in tips.arrivals():
+        # Rounding could hide a small leak in the outputs, but not in a gradient that has to be 0.
+        with torch.enable_grad():
+            x = embed(moved.ids).requires_grad_()
+            hidden = decoder(model, Plain(pack, opts), *inputs(model, x, moved.positions.T))
+            (gradient,) = torch.autograd.grad(hidden[-1, 0], x)
+        if np.delete(gradient.any(1).tolist(), pack.path(len(x) - 1)).any():
+            raise ValueError("one row sees the other")
+        hidden = decoder(model, tree, *inputs(model, x, moved.positions.T))
+        tips.join(tree, hidden)
+
+    found = [hidden.index_select(0, upload(pack.path(last), x.device)) for last in pack.last]
+    for place in range(-GENERATED, 0):
+        for answer, ids in zip(tips.answers, ROWS, strict=True):
+            answer.append(ids[place])
+        tips.advance(*inputs(model, embed(tips.ids), tips.positions))
+        found = [torch.cat([own, new[None]]) for own, new in zip(found, tips.hidden, strict=True)]
+
+    model.config._attn_implementation = "sdpa"
+    for ids, own in zip(ROWS, found, strict=True):
+        alone = {"input_ids": moved.ids.new_tensor([ids]), "use_cache": False}
+        wanted = model.base_model(**alone).last_hidden_state[0]
+        require_close(own, wanted)
+        require_close(logits(model, wanted), model(**alone).logits[0])
+
+
+def choose_way(model: Any, opts: Options) -> None:
+    """Have a model take the tree if that is right for it, or run its rows alone, or refuse it."""
+    kind = model.config.model_type
+    is_exact = model.dtype == torch.float32 and model.device.type == "cpu" and not opts.quantize
+    for is_alone in (False, True):
+        vars(model)["runs_rows_alone"] = is_alone
+        model.config._attn_implementation = "sdpa" if is_alone else "vltune"
+        try:
+            try_on_a_tree(model, opts, tolerance=1e-4 if is_exact else 0.05)
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:  # each model has its own way of not fitting
+            reason = in_brief(error)
+            continue
+
+        note = f"this {kind} model does not keep packed rows apart, so each row runs alone"
+        if is_alone and opts.shard:
+            fail(f"{note}; that does not go with --shard, so leave it out")
+        if is_alone:
+            say(f"{note}, which is slower")
+        return
+    fail(
+        f"this {kind} model does not give the results of its own forward pass here ({reason}); "
+        "choose another --text-model"
+    )
+
+
+def load_decoder(
+    config: Any,
+    folder: Path | None,
+    opts: Options,
+    dtype: Any,
+    quantize: str | None,
+    is_known: bool = False,
+    **how: Any,
+) -> Any:
+    """A causal language model for trees, which is tried unless it `is_known` to take them."""
+    cls = class_of(config, str(folder))
+    now = None if opts.shard else quantize  # 4-bit layers cannot run until they are placed
+    model = load_pretrained(cls, folder, opts, dtype, now, HEADS, config=config, **how)
+    if not is_known and opts.mode != "export":
+        choose_way(model, opts)
+    if not vars(model).get("runs_rows_alone"):
+        model.config._attn_implementation = "vltune"
+    if quantize and opts.shard:
+        quantizing.replace_layers(model, f"(?!{'|'.join(HEADS)})", quantize)
+    return model
+
+
+def experts_apart(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """transformers holds a layer's experts in two stacks, and releases store them one by one."""
+    apart = {}
+    for name, tensor in tensors.items():
+        experts, _, kind = name.rpartition(".")
+        if not experts.endswith(".experts"):
+            apart[name] = tensor
+            continue
+        kinds = ("gate_proj", "up_proj") if kind == "gate_up_proj" else (kind,)
+        for number, expert in enumerate(tensor):
+            for own, matrix in zip(kinds, expert.chunk(len(kinds)), strict=True):
+                apart[f"{experts}.{number}.{own}.weight"] = matrix
+    return apart
+
+
+# ------------------------------------------------------------------------------ loading, and towers
+
+
+def tower_config(name: str) -> tuple[Any, dict[str, list[float]]]:
+    """The config of a --vision-model, and the mean and std of its pixels."""
+    config = part_config(name)
+    config = getattr(config, "vision_config", config)
+    if not re.fullmatch("dinov2.*|vit|(clip|siglip)_vision_model", config.model_type):
+        fail(
+            f"--vision-model {name} is a {config.model_type} model; "
+            "choose a DINOv2, ViT, CLIP or SigLIP"
+        )
+    return config, pixel_statistics(model_folder(name))
+
+
+def tower_class(config: Any) -> Any:
+    return getattr(transformers, type(config).__name__.replace("Config", "Model"))
+
+
+def load_tower(config: Any, folder: Path | None, opts: Options, dtype: Any, **how: Any) -> Any:
+    """A vision encoder, less the classifier, pooler or text half that may be stored with it."""
+    if config.model_type == "vit":
+        how["add_pooling_layer"] = False
+    spare = "^(classifier|pooler|text_|visual_projection|logit_)" if folder else "$^"
+    cls = tower_class(config)
+    return load_pretrained(cls, folder, opts, dtype, spare=spare, config=config, **how)
+
+
+def run_tower(tower: Any, pixels: Tensor) -> Tensor:
+    """A vision encoder's last hidden states, (images, tokens, width), at any image size."""
+    how = {}
+    if "interpolate_pos_encoding" in inspect.signature(tower.forward).parameters:
+        how["interpolate_pos_encoding"] = True  # the others do it unasked
+    return tower(pixels.to(tower.dtype), **how).last_hidden_state
+
+
+def checkpoint_layers(model: Any) -> None:
+    """Turn activation checkpointing on. transformers renamed this after version 5.17."""
+    if hasattr(model, "activation_checkpointing_enable"):
+        model.activation_checkpointing_enable()
+    else:
+        model.gradient_checkpointing_enable()
+
+
+def load_pretrained(
+    cls: Any,
+    folder: Path | None,
+    opts: Options,
+    dtype: Any,
+    quantize: str | None = None,
+    keep: Sequence[str] = (),
+    spare: str = "$^",
+    **how: Any,
+) -> Any:
+    """A strict from_pretrained.
+
+    `keep` names modules not to quantise, and `spare` matches tensors that may go unused. With
+    --shard the model stays mapped from its files as it is stored, for sharding.spread to place.
+    """
+    if dtype == "auto" or opts.shard:
+        stored = read_tensors(*weight_files(folder)) if folder else how["state_dict"]
+        dtype = max(stored.values(), key=Tensor.numel).dtype  # not always what the config says
+    if quantize:
+        how["quantization_config"] = quantizing.config_for(quantize, dtype, keep)
+    usual = {
+        "attn_implementation": "sdpa",
+        "device_map": "cpu" if opts.shard else opts.device,
+        "ignore_mismatched_sizes": True,  # so that they are reported, and refused below
+        "use_kernels": False,
+    }
+    model, report = cls.from_pretrained(
+        folder, dtype=dtype, output_loading_info=True, **usual | how
+    )
+
+    left_over = [name for name in report["unexpected_keys"] if not re.search(spare, name)]
+    wrong = [name for name, *_ in report["mismatched_keys"]]
+    require_match(folder or "the checkpoint", report["missing_keys"], left_over, wrong)
+
+    if quantize:
+        model.apply(quantizing.keep_trainable)
+    return model
+
+
+def freeze_unused(tower: Any) -> None:
+    """A tower has weights for other tasks, such as pooling, which its last hidden states skip."""
+    unused = r"mask_token|^(vision_model\.)?head\."
+    if tower.config.model_type == "clip_vision_model":
+        unused += "|post_layernorm"
+    for name, weight in tower.named_parameters():
+        if re.search(unused, name):
+            weight.requires_grad_(False)
+
+
+def tower_blocks(tower: str) -> str:
+    """A pattern for the blocks of the tower with this name, where --lora-vision puts adapters."""
+    return rf"{re.escape(tower)}\.(\w+\.)*layers?\.\d+\."
+
+
+# --------------------------------------------------------------- any language model, on padded rows
+
+
+def language_class(config: Any) -> Any:
+    if config.is_encoder_decoder:
+        return transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING.get(type(config), None)
+    return transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
+
+
+def require_language_model(config: Any, name: str) -> None:
+    loader = language_class(config)
+    cure = "choose a plain language model, such as an OPT, a Llama or a Flan-T5"
+
+    # transformers lends BERT a head for generation, but it would see the answer it is to predict.
+    is_masked = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING
+    if loader is None or (is_masked and not config.is_encoder_decoder):
+        fail(f"--text-model {name} cannot generate text; {cure}")
+
+    needed = {"inputs_embeds", "attention_mask", cache_keyword(loader)}
+    fits = needed <= inspect.signature(loader.forward).parameters.keys()
+    if not (fits and loader._supports_sdpa and hasattr(config, "hidden_size")):
+        fail(f"--text-model {name} is a {config.model_type} model, which is not supported; {cure}")
+    if config.is_encoder_decoder and getattr(config, "decoder_start_token_id", None) is None:
+        fail(f"--text-model {name} names no decoder_start_token_id; add it to its config.json")
+
+
+@torch.no_grad()
+def has_plain_head(language: Any) -> bool:
+    """Whether a model's logits are just its head's output. Some scale or cap them."""
+    if language.config.is_encoder_decoder:
+        return False
+    inputs = {"input_ids": torch.arange(8, device=language.device)[None], "use_cache": False}
+    hidden = language.base_model(**inputs).last_hidden_state
+    head = language.get_output_embeddings()
+    return torch.equal(head(hidden).float(), language(**inputs).logits.float())
+
+
+def untie_head(model: Any, learnt: Learnt) -> None:
+    """peft trains tied embeddings and head as two, so its adapters need them apart."""
+    table = model.language_model.get_input_embeddings().weight
+    tied = [name for name, own in model.named_modules() if getattr(own, "weight", None) is table]
+    if len(tied) == 2 and not model.language_model.config.is_encoder_decoder:
+        adapters.untie(model, learnt, tied[0], tied[1])
+        return
+    for name in tied if len(tied) > 1 else []:
+        if adapters.parts_ways(learnt, name, ""):
+            cure = "train it again without that module"
+            fail(f"{learnt.source} changes {name} apart from the embeddings tied to it; {cure}")
+
+
+def keep_t5_finite(language: Any) -> None:
+    """Flan-T5's last feed-forward layers give numbers that fp16 cannot hold. They run in fp32."""
+
+    def in_fp32(forward: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+        with torch.autocast(x.device.type, enabled=False):
+            return forward(x.float())
+
+    for name, layer in language.named_modules():
+        if name.endswith("DenseReluDense.wo"):
+            layer.float()
+            layer.forward = partial(in_fp32, layer.forward)

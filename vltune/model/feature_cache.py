@@ -1,0 +1,205 @@
+"""A frozen tower's features on disk, so that each image is encoded once."""
+
+import hashlib
+import os
+import shutil
+import zlib
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from vltune.data.images import open_header
+from vltune.data.samples import Sample
+from vltune.files import content_digest, versions
+from vltune.options import Options
+from vltune.ranks import world_size
+from vltune.tree.packing import Picture
+
+ONCE = "once-"  # starts the key of an image that is not worth keeping
+MOST_PENDING = 256  # entries on their way to the disk
+
+writer = ThreadPoolExecutor(1, "feature-cache")  # the training thread never waits for the disk
+pending: dict[str, Future[None]] = {}
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=pending.clear)  # a loading process has no writer to wait for
+
+
+def flush() -> None:
+    """Wait until all entries are on the disk."""
+    while pending:
+        pending.pop(next(iter(pending))).result()
+
+
+def folder_of(opts: Options) -> Path:
+    return Path(opts.cache_dir or Path(opts.out, "cache"))
+
+
+def give_way(opts: Options, needed: float = float("inf")) -> bool:
+    """Delete entries until so many bytes are free for a checkpoint. Returns whether any went."""
+    flush()
+    deleted = False
+    for file in folder_of(opts).glob("*.features"):
+        with suppress(FileNotFoundError):  # another rank is at it too
+            same_disk = file.stat().st_dev == os.stat(opts.out).st_dev
+            if not same_disk or shutil.disk_usage(opts.out).free > needed:
+                break
+            file.unlink()
+            deleted = True
+    return deleted
+
+
+class FeatureCache:
+    """A file for each image, until the space is used up. It is off until it is opened."""
+
+    def __init__(self) -> None:
+        self.folder: Path | None = None
+        self.tower = ""  # a digest of all that the features depend on, besides the image
+        self.space = 0.0  # bytes that this rank may still add
+        self.reserve = 0  # bytes to leave free on the disk
+        self.wanted: set[str] | None = None  # the files that will be read again, if not all
+        self.unused: list[Path] = []  # entries of other towers, the oldest last
+        self.in_memory: dict[str, Tensor] | None = None
+
+    @contextmanager
+    def one_batch(self) -> Iterator[None]:
+        """Within this, features are also kept in memory: evaluation needs them twice in a row."""
+        outer, self.in_memory = self.in_memory, {}
+        try:
+            yield
+        finally:
+            self.in_memory = outer
+
+    def plan(self, data: Sequence[Sample], val: Sequence[Sample], rows: int, reserve: int) -> None:
+        """Note which images a run of so many rows reads twice, and how large its saves are."""
+        self.reserve = reserve
+        if rows <= len(data):
+            reads = Counter(path for sample in data for path in sample.media)
+            self.wanted = {path for path, count in reads.items() if count > 1}
+            self.wanted.update(path for sample in val for path in sample.media)
+
+    def open(
+        self, opts: Options, frozen: Iterable[Tensor], code: list[str], *settings: object
+    ) -> None:
+        """Entries are named after the weights, the files of `code`, the settings and the image.
+
+        So none can be stale.
+        """
+        if opts.cache_dir:
+            self.wanted = None  # another run may read them
+        if not opts.cache_gb or self.wanted == set():
+            return
+        machine = opts.dtype, opts.device.split(":")[0], versions()
+        digest = hashlib.sha1(repr((settings, machine, list(map(content_digest, code)))).encode())
+        for weight in frozen:
+            digest.update(weight.detach().cpu().reshape(-1).view(torch.uint8).numpy().data)
+        self.tower = digest.hexdigest()[:16]
+        self.folder = folder_of(opts)
+        self.folder.mkdir(parents=True, exist_ok=True)
+
+        entries = {}
+        for file in self.folder.glob("*.features"):
+            with suppress(FileNotFoundError):
+                entries[file] = file.stat()
+        used = sum(status.st_size for status in entries.values())
+        self.space = (opts.cache_gb * 1e9 - used) / world_size()  # each rank fills its share
+        self.unused = [file for file in entries if not file.name.startswith(self.tower)]
+        self.unused.sort(key=lambda file: -entries[file].st_mtime)
+
+    def key(self, path: str, *settings: object) -> str:
+        """Names an image by its bytes."""
+        with open_header(path):  # refuses an oversized one before it is read
+            return self.name(path, content_digest(path), settings)
+
+    def video_key(self, path: str, *settings: object) -> str:
+        return self.name(path, content_digest(path), settings)
+
+    def name(self, path: str, content: str, settings: object) -> str:
+        name = hashlib.sha1(repr((content, settings)).encode()).hexdigest()
+        return name if self.wanted is None or path in self.wanted else ONCE + name
+
+    def file(self, key: str) -> Path | None:
+        if self.folder is None or key.startswith(ONCE):
+            return None
+        return self.folder / f"{self.tower}-{key}.features"
+
+    def get(self, key: str) -> Tensor | None:
+        file = self.file(key)
+        if file is None:
+            return None
+        if str(file) in pending:
+            pending.pop(str(file)).result()
+        with suppress(OSError):
+            content = file.read_bytes()
+            checksum, body = content[:4], content[4:]
+            if body and checksum == zlib.crc32(body).to_bytes(4):
+                return safetensors.torch.load(body)["features"]
+        return None
+
+    def put(self, key: str, features: Tensor) -> None:
+        """Start writing an entry, if there is space for it."""
+        file, size = self.file(key), features.nbytes + 128
+        while file and self.space < size and self.unused:
+            with suppress(OSError):
+                oldest = self.unused.pop()
+                freed = oldest.stat().st_size
+                oldest.unlink()
+                self.space += freed
+        if file is None or self.space < size:
+            return
+        self.space -= size
+
+        # From a GPU the copy is only queued here. The writer waits for it.
+        arrived = torch.cuda.Event() if features.is_cuda else None
+        device = features.device
+        features = features.contiguous().to("cpu", non_blocking=features.is_cuda)
+        if arrived:
+            arrived.record()
+        if len(pending) >= MOST_PENDING:
+            pending.pop(next(iter(pending))).result()
+        pending[str(file)] = writer.submit(self.write, file, features, arrived, device)
+
+    def write(self, file: Path, features: Tensor, arrived: Any, device: torch.device) -> None:
+        if arrived:
+            torch.cuda.set_device(device)  # a new thread is on the first card, whatever its rank
+            arrived.synchronize()
+        if not torch.stack(features.aminmax()).isfinite().all():
+            return
+        body = safetensors.torch.save({"features": features})
+        with suppress(OSError):  # a torn entry fails its checksum, and is computed again
+            disk = shutil.disk_usage(file.parent)
+            margin = min(disk.total // 10, 2**28)  # for logs and scores
+            if disk.free - len(body) > self.reserve + margin:
+                file.write_bytes(zlib.crc32(body).to_bytes(4) + body)
+
+    def features(
+        self, pictures: list[Picture], tower: Callable[..., Iterable[Tensor]], device: str
+    ) -> list[Tensor]:
+        """The pictures' features: cached, or else from `tower`, which takes a list of pixels."""
+        found = {} if self.in_memory is None else self.in_memory
+        misses = {}
+        for picture in pictures:
+            if picture.key in found:
+                continue
+            cached = self.get(picture.key) if picture.features is None else picture.features
+            if cached is None:
+                misses[picture.key] = picture.pixels
+            else:
+                found[picture.key] = cached.to(device, non_blocking=True)
+
+        # On a CPU batching gains nothing, and an image alone gives the same bits in every run.
+        keys = list(misses)
+        size = 1 if device == "cpu" else max(1, len(keys))
+        for start in range(0, len(keys), size):
+            some = keys[start : start + size]
+            with torch.no_grad():
+                for key, features in zip(some, tower([misses[key] for key in some]), strict=True):
+                    found[key] = features
+                    self.put(key, features)
+        return [found[picture.key] for picture in pictures]

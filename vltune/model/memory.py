@@ -1,0 +1,240 @@
+"""How much of a GPU a run needs, from the model's sizes, and the defaults that fit in it."""
+
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Self
+
+import torch
+from torch import nn
+
+from vltune.model import sharding
+from vltune.options import Options
+from vltune.ranks import gather, say, world_size
+from vltune.tree import passes
+
+PACK_SIZES = (4096, 2048, 1024)
+LARGE_PACK_SIZES = (16384, 8192)
+LOSS_CHUNK = 1024  # supervised tokens whose logits exist at one time
+QUANTISED_BYTES: dict[str | None, float] = {"4bit": 0.5, "8bit": 1.0}
+SCALE_BYTES = 4 / 64  # a 4-bit weight's share of a scale, which every rank keeps whole
+BESIDE_THE_POOL = 3e9  # what the tower and evaluation need, as they cannot use the graphs' memory
+
+
+class Linear(NamedTuple):
+    name: str
+    inputs: int
+    outputs: int
+
+
+@dataclass
+class Stack:
+    """A transformer's layers: the decoder's or the tower's."""
+
+    depth: int
+    linears: list[Linear]  # of all the layers
+
+    @classmethod
+    def of(cls, model: nn.Module, is_wanted: Callable[[str], bool]) -> Self:
+        """All lists of layers in one part of a model."""
+        depth = 0
+        linears: dict[str, Linear] = {}
+        for name, layers in model.named_modules():
+            if not (isinstance(layers, nn.ModuleList) and is_wanted(f"{name}.0.weight")):
+                continue
+            if not any(own.startswith(f"{name}.") for own in linears):  # not a list within a layer
+                depth += len(layers)
+            for own, module in layers.named_modules(prefix=name):
+                if isinstance(module, nn.Linear) and "lora" not in own.lower():
+                    linears[own] = Linear(own, module.in_features, module.out_features)
+                elif type(module).__name__ == "Conv1D":  # GPT-2's name for the same
+                    linears[own] = Linear(own, *module.weight.shape)  # type: ignore[misc]
+        return cls(max(depth, 1), list(linears.values()) or [Linear("", 1, 1)])
+
+    @property
+    def width(self) -> int:
+        return Counter(linear.inputs for linear in self.linears).most_common(1)[0][0]
+
+    @property
+    def weights(self) -> int:
+        return sum(linear.inputs * linear.outputs for linear in self.linears)
+
+    def kept(self, size: int, trains: bool) -> float:
+        """Bytes that one token leaves in all layers for the backward pass, at `size` a number."""
+        inner = max(linear.inputs for linear in self.linears)
+        outputs = sum(linear.outputs for linear in self.linears) / self.depth
+        is_gated = outputs >= 2 * (inner + self.width)
+
+        # Each product's output is the input of a norm, an activation or attention, which keep it.
+        layer = size * (outputs + self.width) + 4 * self.width  # a norm's input is in fp32
+        if is_gated:
+            layer += size * inner
+        if trains:  # then the products keep their inputs too
+            layer += size * (inner + 4 * self.width) + 8 * self.width
+        return layer * self.depth
+
+
+@dataclass
+class Sizes:
+    weights: Counter[str]  # in each part of the model
+    decoder: Stack
+    tower: Stack
+    vocabulary: int
+    row_tokens: int  # in a row with one large image, which has to fit however small the packs are
+    patches: float  # tokens in the tower for each token in the decoder
+    feature_width: int  # numbers in the cache for each image token
+    also_trained: int = 0  # weights that train besides those that the usual options name
+    also_kept: int = 0  # bytes that a token leaves in the decoder, beyond a usual layer's
+    is_padded: bool = False  # then a pass has `row_tokens`, and --pack-tokens changes nothing
+    bridge: tuple[Stack, int] | None = None  # a Q-Former that trains, and its tokens in a pass
+
+    @classmethod
+    def of(
+        cls,
+        model: nn.Module,
+        part_of: Callable[[str], str],
+        image_tokens: int,
+        patches: float = 4,
+        feature_width: int | None = None,
+    ) -> Self:
+        """From a model on the meta device. `image_tokens` is the most that one image becomes."""
+        weights = Counter[str]()
+        vocabulary = 0
+        for name, weight in model.named_parameters():
+            weights[part_of(name)] += weight.numel()
+            if part_of(name) == "language" and weight.ndim == 2:
+                vocabulary = max(vocabulary, len(weight))
+        decoder = Stack.of(model, lambda name: part_of(name) == "language")
+        tower = Stack.of(model, lambda name: part_of(name) == "vision")
+        feature_width = feature_width or decoder.width
+        return cls(weights, decoder, tower, vocabulary, image_tokens + 256, patches, feature_width)
+
+
+def number_size(opts: Options) -> int:
+    """Bytes of a number on a GPU. --mode check runs on a CPU, where fp32 is the default."""
+    is_chosen = opts.device != "cpu" or "dtype" in opts.given
+    return 4 if opts.dtype == "fp32" and is_chosen else 2
+
+
+def adapted(opts: Options, sizes: Sizes) -> list[Linear]:
+    if "lora" not in str(opts.tune):
+        return []
+    ends = tuple(f".{target}" for target in opts.lora_targets or ()) or ("",)
+    return [linear for linear in sizes.decoder.linears if linear.name.endswith(ends)]
+
+
+def weight_bytes(opts: Options, sizes: Sizes, ranks: int = 1) -> float:
+    """On each of so many ranks: the weights, and for those that train, gradients and moments."""
+    size = number_size(opts)
+    trained = 16.0  # in fp32: itself, its gradient, and two moments
+
+    in_layers = sizes.decoder.weights
+    frozen = QUANTISED_BYTES.get(opts.quantize, size)
+    layers = in_layers * (trained if opts.tune == "full" else frozen)
+    layers += trained * opts.lora_rank * sum(a.inputs + a.outputs for a in adapted(opts, sizes))
+    if opts.shard:  # and two layers are whole at a time, one with its gradient
+        layers = layers / ranks + (2 * size + 4) * in_layers / sizes.decoder.depth
+
+    if opts.quantize == "4bit":
+        layers += SCALE_BYTES * in_layers
+    if opts.lora_vision:
+        layers += trained * opts.lora_rank * sum(a.inputs + a.outputs for a in sizes.tower.linears)
+
+    trains = {"language": opts.tune == "full", "vision": opts.train_vision}
+    rest = 0.0
+    for part, count in (sizes.weights - Counter(language=in_layers)).items():
+        rest += count * (trained if trains.get(part, opts.train_projector) else size)
+    return layers + rest + (trained - size) * sizes.also_trained
+
+
+def kept_bytes(opts: Options, sizes: Sizes, tokens: int, checkpointing: bool) -> float:
+    """What a forward pass over so many tokens keeps for the backward pass, before the loss."""
+    size = number_size(opts)
+
+    def of(stack: Stack, tokens: float, trains: bool, more: float = 0) -> float:
+        kept = tokens * (stack.kept(size, trains) + more)
+        if trains and size == 2:
+            kept += size * stack.weights  # autocast's copies
+        if not checkpointing:
+            return kept
+        # Each layer's input, and the whole of one layer while it is computed again.
+        return tokens * stack.depth * stack.width * (4 if trains else size) + kept / stack.depth
+
+    # An adapter keeps its input, dropout's mask, and its middle.
+    mask = 1 if opts.lora_dropout else 0
+    more = sum(a.inputs * (size + mask) + opts.lora_rank * size for a in adapted(opts, sizes))
+    more += sizes.also_kept
+    kept = of(sizes.decoder, tokens, opts.tune == "full", more)
+    if not opts.frozen_tower:
+        more = sum(a.inputs * size for a in sizes.tower.linears if opts.lora_vision)
+        kept += of(sizes.tower, tokens * sizes.patches, opts.train_vision, more)
+    if sizes.bridge:
+        kept += of(*sizes.bridge, trains=opts.train_projector)
+    return kept
+
+
+def needed(opts: Options, sizes: Sizes, tokens: int, checkpointing: bool, ranks: int = 1) -> float:
+    """Bytes at the peak of a step."""
+    tokens = sizes.row_tokens if sizes.is_padded else max(tokens, sizes.row_tokens)
+    logits = min(tokens, LOSS_CHUNK) * sizes.vocabulary * 12  # in fp32, and twice in the backward
+    kept = kept_bytes(opts, sizes, tokens, checkpointing)
+    if opts.fast and not sizes.is_padded:  # the graphs' pool holds a padded pack, for good
+        kept = (
+            kept_bytes(opts, sizes, passes.padded_length(tokens), checkpointing) + BESIDE_THE_POOL
+        )
+    return weight_bytes(opts, sizes, ranks) + kept + logits
+
+
+def choose(opts: Options, sizes: Sizes, free: float, ranks: int = 1) -> tuple[int, bool] | None:
+    """The fastest --pack-tokens and --grad-checkpointing that fit in so many bytes, if any do."""
+    # A fast card computes a small pack in less time than Python takes to launch its kernels.
+    is_linear = not sizes.is_padded and opts.attention != "dense"
+    if is_linear and not (opts.grad_checkpointing or opts.pack_tokens):
+        for tokens in LARGE_PACK_SIZES:
+            if needed(opts, sizes, tokens, False, ranks) < 0.75 * free:  # only with room to spare
+                return tokens, False
+
+    usable = 0.92 * free  # the allocator leaves gaps
+    is_fixed = "grad_checkpointing" in opts.given or opts.grad_checkpointing
+    for checkpointing in [opts.grad_checkpointing] if is_fixed else [False, True]:
+        for tokens in [opts.pack_tokens] if opts.pack_tokens else PACK_SIZES:
+            if needed(opts, sizes, tokens, checkpointing, ranks) < usable:
+                return tokens, checkpointing
+    return None
+
+
+def fit(opts: Options, sizes_of: Callable[[Any], Sizes]) -> None:
+    """For training on a GPU, fill in --pack-tokens and --grad-checkpointing, and --shard-ranks."""
+    if opts.mode != "train" or not opts.device.startswith("cuda"):
+        return
+    torch.cuda.empty_cache()  # of an earlier run in this process
+    sizes = sizes_of(opts)
+    free = min(gather(torch.cuda.mem_get_info(opts.device)[0]))
+    if opts.shard and not opts.shard_ranks:
+        in_a_node = sharding.ranks_in_a_node()
+        opts.shard_ranks = in_a_node if choose(opts, sizes, free, in_a_node) else world_size()
+
+    ranks = opts.shard_ranks if opts.shard and opts.shard_ranks else world_size()
+    smallest = (
+        opts.pack_tokens or PACK_SIZES[-1],
+        opts.grad_checkpointing or "grad_checkpointing" not in opts.given,
+    )
+    opts.pack_tokens, opts.grad_checkpointing = choose(opts, sizes, free, ranks) or smallest
+    peak = needed(opts, sizes, opts.pack_tokens, opts.grad_checkpointing, ranks)
+    switch = "--grad-checkpointing" if opts.grad_checkpointing else "--no-grad-checkpointing"
+    say(
+        f"chose --pack-tokens {opts.pack_tokens} {switch}, "
+        f"which should take {peak / 1e9:.1f} of the {free / 1e9:.1f} GB that are free"
+    )
+
+
+def summary(opts: Options, sizes: Sizes, longest: int) -> str:
+    """For --mode check, whose longest row has so many tokens."""
+    tokens = max(opts.pack_tokens or PACK_SIZES[0], longest)
+    least = max(opts.pack_tokens or PACK_SIZES[-1], longest)
+    most_gb = needed(opts, sizes, tokens, opts.grad_checkpointing) / 1e9
+    least_gb = needed(opts, sizes, least, checkpointing=True) / 1e9
+    return (
+        f"GPU memory, estimated for one card: {most_gb:.1f} GB with packs of {tokens} tokens, "
+        f"or {least_gb:.1f} GB with packs of {least} and --grad-checkpointing"
+    )

@@ -1,0 +1,93 @@
+"""What all scripts' prompters share: from samples to batches, given a way to make a row."""
+
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from vltune.data import coordinates
+from vltune.data.boxes import Scale
+from vltune.data.samples import Sample
+from vltune.model.feature_cache import FeatureCache
+from vltune.options import Options
+from vltune.tree import packing
+from vltune.tree.answers import Answer, Reply
+from vltune.tree.packing import Batch, Row
+
+
+class Prompter:
+    """A script adds `row`, `encode` and `decode`. It runs in the loading processes."""
+
+    stops: list[int]  # the tokens that end an answer
+    box_scale: Scale | None = None  # what the model counts boxes in, if it knows them
+
+    def __init__(self, opts: Options) -> None:
+        self.opts: Any = opts
+        self.cache = FeatureCache()
+
+    def encode(self, text: str) -> list[int]:
+        raise NotImplementedError
+
+    def decode(self, ids: list[int]) -> str:
+        raise NotImplementedError
+
+    def row(self, sample: Sample, training: bool = False) -> Row:
+        raise NotImplementedError
+
+    def as_written(self, sample: Sample) -> Sample:
+        """A sample with its boxes in the model's words, and its thoughts apart from its answers."""
+        return sample
+
+    def training_rows(self, samples: list[Sample]) -> list[Sample]:
+        """What the samples of --data train as."""
+        return samples
+
+    def save(self, folder: Path) -> None:
+        """Write the files from which transformers' AutoProcessor makes the same prompts."""
+
+    def reply(self, sample: Sample, text: str, answer: Answer, thought_tokens: int = 0) -> Reply:
+        """An answer's text, with anything that it locates in the image's own pixels."""
+        reply = Reply.of(text, answer, thought_tokens)
+        if self.box_scale:
+            reply.found = coordinates.find(text, sample, self.box_scale, self.opts.answers_locate)
+        return reply
+
+    def packed(self, rows: list[Row], size: int, to_generate: bool = False) -> list[Any]:
+        """Forward passes of up to `size` rows. Prompts keep no gradients, so twice as many fit."""
+        return packing.pack_rows(rows, self.opts, size, stretch=2 if to_generate else 1)
+
+    def batch(self, samples: list[Sample], training: bool) -> Batch:
+        """Samples as packs, and outside training what has to be answered about them."""
+        opts = self.opts
+        if training:
+            rows, skipped = packing.encode_rows(samples, partial(self.row, training=True))
+            return Batch(self.packed(rows, opts.batch_size), [], rows, skipped, {})
+
+        choices: dict[object, list[Row]] = {}  # for each question, a row with each label
+
+        def encode(sample: Sample) -> Row:
+            row = self.row(sample)
+            if opts.labels and row.sample.question not in choices:
+                labelled = [self.row(sample.answered(label)) for label in opts.labels]
+                choices[row.sample.question] = [own.last_answer_only() for own in labelled]
+            return row
+
+        rows, skipped = packing.encode_rows(samples, encode)
+        packs = self.packed(rows, opts.eval_batch_size) if opts.mode in ("train", "eval") else []
+        asking, asked_as = self.distinct(rows)
+        if opts.labels:
+            branches = [own for row in asking for own in choices[row.sample.question]]
+            prompts = self.packed(branches, opts.eval_batch_size * len(opts.labels))
+        else:
+            prompts = self.packed([row.prompt() for row in asking], opts.eval_batch_size, True)
+        return Batch(packs, prompts, rows, skipped, asked_as)
+
+    def distinct(self, rows: list[Row]) -> tuple[list[Row], dict[int, int]]:
+        """The rows to answer, and `Batch.asked_as`. Five captions of an image are one question."""
+        opts = self.opts
+        is_sampled = opts.temperature >= 1e-6 and not opts.labels
+        first: dict[object, Row] = {}
+        asked_as = {}
+        for row in rows if opts.max_new_tokens else []:
+            key = row.sample.index if is_sampled else row.sample.question
+            asked_as[row.sample.index] = first.setdefault(key, row).sample.index
+        return list(first.values()), asked_as

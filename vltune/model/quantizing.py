@@ -1,0 +1,113 @@
+"""bitsandbytes' 4-bit and 8-bit linear layers."""
+
+import importlib.util
+import logging
+import re
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor, nn
+
+from vltune.errors import require
+
+
+def import_bitsandbytes(if_installed: bool = False) -> Any:
+    """On some CPUs, importing it fetches a kernel from the hub, unless it cannot see `kernels`."""
+    if "bitsandbytes" in sys.modules and sys.modules["bitsandbytes"] is not None:
+        return sys.modules["bitsandbytes"]
+    if if_installed and not importlib.util.find_spec("bitsandbytes"):
+        return None
+    logging.getLogger("bitsandbytes").setLevel(logging.ERROR)  # 8-bit layers warn at every product
+    kernels = sys.modules.get("kernels")
+    sys.modules["kernels"] = None  # type: ignore[assignment]
+    try:
+        return require("bitsandbytes")
+    finally:
+        del sys.modules["kernels"]
+        if kernels:
+            sys.modules["kernels"] = kernels
+
+
+def keep_trainable(layer: Any) -> None:
+    layer.support_avx512bf16_for_cpu = False  # or one evaluation repacks it for inference only
+
+
+def config_for(quantize: str, dtype: torch.dtype, keep: Sequence[str]) -> Any:
+    """The same for from_pretrained. `keep` names the modules to leave as they are."""
+    import_bitsandbytes()
+    return transformers.BitsAndBytesConfig(
+        load_in_4bit=quantize == "4bit",
+        load_in_8bit=quantize == "8bit",
+        bnb_4bit_quant_type="nf4",
+        bnb_4bit_compute_dtype=dtype,
+        llm_int8_skip_modules=list(keep),
+    )
+
+
+def put_weight(module: nn.Module, name: str, tensor: Tensor, device: str | None) -> None:
+    """Set a frozen parameter. A bitsandbytes layer quantises it on its way to a device, if any."""
+    old = getattr(module, name)
+    how = {}
+    if type(old).__name__ == "Params4bit":
+        how = {
+            "quant_type": "nf4",
+            "compress_statistics": old.compress_statistics,
+            "module": module,
+        }
+        # Left to itself, a layer computes in the type of its first input: fp32, after a norm.
+        vars(module).update(compute_dtype=tensor.dtype, compute_type_is_set=True)
+    weight = type(old)(tensor, requires_grad=False, **how)
+    if device:
+        weight = weight.to(device)
+    if not isinstance(weight, nn.Parameter):
+        weight = nn.Parameter(weight, requires_grad=False)
+    setattr(module, name, weight)
+
+
+def linear_layers(model: nn.Module, within: str) -> dict[str, Any]:
+    """The layers that --quantize acts on: the linear ones whose names start with this pattern."""
+    layers = {}
+    for name, module in model.named_modules():
+        if re.match(within, name) and type(module).__name__ in ("Linear", "Conv1D"):
+            layers[name] = module
+    return layers
+
+
+def replace_layers(model: Any, within: str, quantize: str, nested: bool = False) -> None:
+    """Put quantised layers in, whose weights stay whole until they go to a device.
+
+    With `nested`, the scales of 4-bit weights are quantised in turn.
+    """
+    kinds = import_bitsandbytes().nn
+    for name, old in linear_layers(model, within).items():
+        if not isinstance(old, nn.Linear):
+            continue
+        sizes = old.in_features, old.out_features
+        if quantize == "4bit":
+            new = kinds.Linear4bit(
+                *sizes, compress_statistics=nested, quant_type="nf4", device="meta"
+            )
+            keep_trainable(new)
+        else:
+            new = kinds.Linear8bitLt(*sizes, has_fp16_weights=False, threshold=6.0, device="meta")
+        if not old.weight.is_meta:
+            put_weight(new, "weight", old.weight.data, None)
+        new.bias = old.bias
+        for child_name, child in old.named_children():
+            new.add_module(child_name, child)
+        model.set_submodule(name, new)
+    setattr(model, f"is_loaded_in_{quantize}", True)  # peft chooses its layers by this
+
+
+def as_quantised(weight: Tensor, quantize: str, nested: bool) -> Tensor:
+    """The numbers that a quantised layer computes with in place of these, in fp32."""
+    functional = import_bitsandbytes().functional
+    if quantize == "4bit":
+        how = {"quant_type": "nf4", "compress_statistics": nested}
+        packed, state = functional.quantize_4bit(weight.float().contiguous(), **how)
+        return functional.dequantize_4bit(packed, state).view(weight.shape)
+    whole_numbers, largest, _ = functional.int8_vectorwise_quant(weight.half().contiguous())
+    return whole_numbers * (largest.float()[:, None] / 127)

@@ -1,0 +1,273 @@
+"""Releases coming in: finding their files, and loading them strictly."""
+
+import re
+import zipfile
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+import safetensors.torch
+import torch
+import transformers
+from torch import Tensor, nn
+from torch.utils.weak import WeakTensorKeyDictionary
+
+from vltune.errors import fail
+from vltune.files import read_mapping, read_optional
+from vltune.model import quantizing
+from vltune.options import DTYPES, Options
+
+CLIP_MEAN = (0.48145466, 0.4578275, 0.40821073)
+CLIP_STD = (0.26862954, 0.26130258, 0.27577711)
+SMALL_FILES = ("*.json", "*.txt", "*.model", "*.py", "*.jinja", "*.md", "LICEN*")
+
+stored_at = WeakTensorKeyDictionary()  # the file and the name of each tensor that is mapped
+
+# -------------------------------------------------------------------------------------------- files
+
+
+@cache
+def snapshot(name: str, revision: str | None, patterns: tuple[str, ...]) -> Path:
+    """The folder of a hub model's files that match the patterns. The hub is asked once."""
+    try:
+        folder = huggingface_hub.snapshot_download(
+            name, revision=revision, allow_patterns=list(patterns), ignore_patterns="*/*"
+        )
+    except Exception as error:  # the hub's client has many
+        # Offline, a cache that lacks a README is called incomplete. What we need is checked later.
+        folder = getattr(error, "snapshot_path", "")
+        if not folder:
+            fail(
+                f"{name} is no folder, and could not be downloaded ({type(error).__name__}); "
+                "check the name and the network, or download it elsewhere and give its folder"
+            )
+    return Path(folder)
+
+
+def model_folder(name: str, revision: str | None = None, weights: bool = False) -> Path:
+    """A local folder as it is, or a hub model's files: the small ones, or the weights too."""
+    folder = Path(name)
+    if not folder.is_dir():
+        folder = snapshot(name, revision, SMALL_FILES)
+        for pattern in ("*.safetensors", "pytorch_model*.bin") if weights else ():
+            if any(snapshot(name, revision, (pattern,)).glob(pattern)):
+                break
+
+    config = read_optional(folder / "config.json")
+    if not config or "format_version" in config:
+        signs = ("config.json", "adapter_config.json", "tensors.json")
+        is_run = any((folder / name).exists() for name in signs)
+        cure = "give a run or an adapter as --init" if is_run else "give the release's own folder"
+        fail(f"{name} has no config.json of a model; {cure}")
+    for part in (config, config.get("text_config") or {}, config.get("llm_config") or {}):
+        if stored := part.get("quantization_config"):
+            method = str(stored.get("quant_method", "bitsandbytes"))
+            fail(
+                f"{name} is stored quantised ({method.upper() if len(method) < 5 else method}), "
+                "so nothing can merge into it; use the unquantised release with --quantize 4bit"
+            )
+    if weights:
+        weight_files(folder)
+    return folder
+
+
+def weight_files(folder: Path) -> list[Path]:
+    for name in ("model.safetensors", "pytorch_model.bin"):
+        if (folder / name).exists():
+            return [folder / name]
+        shards = read_optional(folder / f"{name}.index.json").get("weight_map", {}).values()
+        files = sorted({folder / Path(shard).name for shard in shards})
+        missing = [file for file in files if not file.exists()]
+        if len(missing) < len(files):  # a release may list both formats, and hold one
+            if missing:
+                fail(f"the shard {missing[0]} is missing; download or copy the model again")
+            return files
+    fail(
+        f"{folder} has no weights (model.safetensors, pytorch_model.bin or their shards); "
+        "download or copy it again"
+    )
+
+
+def read_tensors(*files: Path) -> dict[str, Any]:
+    """Tensors that are mapped from their files, not copied. Pickles may hold nothing but data."""
+    tensors: dict[str, Any] = {}
+    for file in files:
+        try:
+            if file.suffix == ".safetensors":
+                for name, tensor in safetensors.torch.load_file(file).items():
+                    stored_at[tensor] = file, name
+                    tensors[name] = tensor
+            else:
+                can_map = zipfile.is_zipfile(file)
+                tensors |= torch.load(file, map_location="cpu", weights_only=True, mmap=can_map)
+        except Exception as error:  # each format has its own errors
+            fail(
+                f"{file} is damaged, or holds more than tensors ({type(error).__name__}); "
+                "download or copy it again"
+            )
+    return tensors
+
+
+def stored_tensors(opts: Options) -> dict[str, Tensor]:
+    """The tensors of --model, mapped from its files."""
+    return read_tensors(*weight_files(model_folder(opts.model, opts.revision, weights=True)))
+
+
+def mapped_anew(tensor: Tensor) -> Tensor:
+    """A tensor of `read_tensors` alone. What is read of it then leaves memory when it does."""
+    if tensor not in stored_at or tensor._version:  # it is not from a file, or has been changed
+        return tensor
+    file, name = stored_at[tensor]
+    with safetensors.safe_open(file, "pt") as opened:
+        return opened.get_tensor(name)
+
+
+def read_config(folder: Path) -> Any:
+    """transformers' config of a model that it has a class for."""
+    kind = read_mapping(folder / "config.json").get("model_type")
+    if kind not in transformers.CONFIG_MAPPING:
+        fail(
+            f"{folder} is a {kind} model, which needs remote code; choose one that transformers has"
+        )
+    return transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+
+
+def require_as_written(opts: Options, config: Any, tower_activation: str) -> None:
+    """A script that writes its model out has the releases' choices, and must not ignore others."""
+    text = config.text_config
+    choices: dict[str, tuple[object, list[object]]] = {
+        "hidden_act": (text.hidden_act, ["silu"]),
+        "the tower's hidden_act": (config.vision_config.hidden_act, [tower_activation]),
+        "rope_type": (text.rope_parameters.get("rope_type", "default"), ["default", "mrope"]),
+        "use_sliding_window": (bool(getattr(text, "use_sliding_window", False)), [False]),
+    }
+    for name, (value, known) in choices.items():
+        if value not in known:
+            fail(f"{opts.model} has {name} {value}, and the script is written for {known[0]}")
+
+
+def part_config(name: str) -> Any:
+    return read_config(model_folder(name))
+
+
+def processor_settings(folder: Path, kind: str = "image") -> dict[str, Any]:
+    """How a release prepares pixels. transformers 5 saves that inside processor_config.json."""
+    file = "preprocessor_config.json" if kind == "image" else f"{kind}_preprocessor_config.json"
+    nested = read_optional(folder / "processor_config.json").get(f"{kind}_processor")
+    return nested or read_optional(folder / file)
+
+
+def pixel_statistics(
+    folder: Path, mean: Sequence[float] = (0.5,) * 3, std: Sequence[float] = (0.5,) * 3
+) -> dict[str, list[float]]:
+    """A release's own, or else these."""
+    settings = processor_settings(folder)
+    return {
+        "mean": settings.get("image_mean", list(mean)),
+        "std": settings.get("image_std", list(std)),
+    }
+
+
+# ------------------------------------------------------------------------------------------ loading
+
+
+def require_match(
+    source: object, missing: Collection[Any], left_over: Collection[Any], wrong: Collection[Any]
+) -> None:
+    """Loading is strict."""
+    if any(".lora_" in name and ".default." in name for name in left_over):
+        fail(f"{source} holds unmerged LoRA weights; merge them with peft's merge_and_unload first")
+    problems = {"missing": missing, "left over": left_over, "of the wrong shape": wrong}
+    for problem, names in problems.items():
+        if names:
+            fail(
+                f"{source} does not fit the model: {len(names)} tensors are {problem}, "
+                f"such as {min(names)}; check --model and the options that shape it"
+            )
+
+
+def storage(opts: Options) -> tuple[Any, str | None]:
+    """The type of the frozen weights, and how they are quantised."""
+    dtype = DTYPES.get(opts.dtype, "auto")
+    if opts.mode == "export":
+        return dtype, None  # adapters merge into the unquantised weights
+    if opts.quantize and opts.tune == "full":
+        fail("quantised weights cannot train; give --quantize none, or use --tune lora")
+    if opts.quantize == "8bit" and opts.shard:
+        fail("8-bit weights cannot be sharded; use --quantize 4bit")
+    if opts.quantize and opts.shard and torch.__version__ < "2.13":
+        fail("before torch 2.13, --shard takes only floats, and would spoil 4-bit weights; upgrade")
+    return dtype, opts.quantize
+
+
+def load_strictly(module: nn.Module, tensors: dict[str, Tensor], source: object) -> None:
+    own = module.state_dict()
+    wrong = [name for name in own.keys() & tensors.keys() if own[name].shape != tensors[name].shape]
+    require_match(source, own.keys() - tensors.keys(), tensors.keys() - own.keys(), wrong)
+    module.load_state_dict(tensors)
+
+
+def fill(model: nn.Module, stored: dict[str, Tensor], opts: Options, spare: str) -> None:
+    """Fill a model on the meta device, strictly. `spare` matches tensors that may go unused."""
+    places = defaultdict(list)  # a tied weight has several
+    for name, weight in model.named_parameters(remove_duplicate=False):
+        places[weight].append(name)
+    wanted = {names[0]: weight for weight, names in places.items()}
+    known = {name for names in places.values() for name in names}
+    left_over = [name for name in stored.keys() - known if not re.search(spare, name)]
+    wrong = [
+        name for name in wanted.keys() & stored.keys() if wanted[name].shape != stored[name].shape
+    ]
+    require_match(opts.model, wanted.keys() - stored.keys(), left_over, wrong)
+
+    dtype, _ = storage(opts)
+    device = None if opts.shard else opts.device  # sharding.spread places it later
+    for first, *others in places.values():
+        tensor = mapped_anew(stored.pop(first))
+        if tensor.ndim < 2:
+            # Norms and biases stay in fp32. Uncopied, each would keep its whole shard mapped.
+            tensor = tensor.to(torch.float32, copy=True)
+        elif not opts.shard:
+            tensor = tensor.to(dtype)
+        owner, _, name = first.rpartition(".")
+        quantizing.put_weight(model.get_submodule(owner), name, tensor, device)
+        for owner, _, name in (other.rpartition(".") for other in others):
+            setattr(model.get_submodule(owner), name, model.get_parameter(first))
+    vars(model)["keeps_vectors_in_fp32"] = True
+
+
+def is_tied(config: Any, stored: dict[str, Tensor], table: str, head: str) -> bool:
+    """Whether the head is the table of embeddings. A stored head that differs from it wins."""
+    says_so = any(
+        getattr(own, "tie_word_embeddings", False) for own in (config, config.text_config)
+    )
+    own = stored.get(f"{head}.weight")
+    return says_so and (own is None or torch.equal(own, stored.get(f"{table}.weight", own[:0])))
+
+
+def stack_experts(stored: dict[str, Tensor], model: nn.Module) -> None:
+    """Releases store a layer's experts one by one, or as stacks, which may be transposed."""
+    for name, weight in model.named_parameters():
+        experts, _, kind = name.rpartition(".")
+        if not experts.endswith(".experts"):
+            continue
+        kinds = ("gate_proj", "up_proj") if kind == "gate_up_proj" else (kind,)
+        apart = [f"{experts}.{n}.{own}.weight" for n in range(len(weight)) for own in kinds]
+        if all(part in stored for part in apart):
+            parts = [stored.pop(part) for part in apart]
+            stored[name] = torch.cat(parts).view(len(weight), -1, parts[0].shape[1])
+        elif name in stored and stored[name].shape != weight.shape:
+            stored[name] = stored[name].mT.contiguous()
+
+
+def resize_position_table(table: Tensor, side: int) -> Tensor:
+    """Interpolate the (1 + patches, width) positions of a square image. The class token's stay."""
+    if len(table) == 1 + side**2:
+        return table
+    old_side = round((len(table) - 1) ** 0.5)
+    grid = table[1:].float().T.unflatten(1, (old_side, old_side))  # (width, side, side)
+    grid = nn.functional.interpolate(grid[None], (side, side), mode="bicubic", align_corners=False)
+    return torch.cat([table[:1], grid[0].flatten(1).T.to(table.dtype)])

@@ -1,0 +1,57 @@
+"""Writing safetensors files one tensor at a time, so that no model has to fit in memory."""
+
+import json
+import math
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from vltune.files import atomic
+from vltune.ranks import rank
+
+
+def type_name(dtype: torch.dtype) -> str:
+    """What safetensors calls a type."""
+    example = safetensors.torch.save({"x": torch.empty(0, dtype=dtype, device="cpu")}, None)
+    return safetensors.deserialize(example)[0][1]["dtype"]
+
+
+def in_stored_order(layout: dict[str, Tensor]) -> list[str]:
+    return sorted(layout, key=lambda name: (-layout[name].element_size(), name))  # keeps alignment
+
+
+def safetensors_header(layout: dict[str, Tensor], **metadata: str) -> bytes:
+    header: dict[str, Any] = {"__metadata__": {"format": "pt"} | metadata}
+    offset = 0
+    for name in in_stored_order(layout):
+        tensor = layout[name]
+        end = offset + math.prod(tensor.shape) * tensor.element_size()
+        kind, shape = type_name(tensor.dtype), list(tensor.shape)
+        header[name] = {"dtype": kind, "shape": shape, "data_offsets": [offset, end]}
+        offset = end
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
+    return len(text).to_bytes(8, "little") + text
+
+
+def write_tensors(
+    path: Path, layout: dict[str, Tensor], fetch: Callable[[str], Tensor], **metadata: str
+) -> None:
+    """Write a safetensors file with one tensor in memory at a time, where the library needs all.
+
+    `layout` has a tensor of the right shape and type for each name, and `fetch` gives the real one.
+    """
+    names = in_stored_order(layout)
+    if rank() > 0:  # fetching a sharded tensor takes every rank
+        for name in names:
+            fetch(name)
+        return
+    with atomic(path) as file:
+        file.write(safetensors_header(layout, **metadata))
+        for name in names:
+            tensor = fetch(name).detach().to(layout[name].dtype).cpu().contiguous()
+            file.write(tensor.reshape(-1).view(torch.uint8).numpy().data)

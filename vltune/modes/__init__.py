@@ -1,0 +1,1 @@
+"""What the scripts do besides training: check, evaluate, predict, ask and export."""

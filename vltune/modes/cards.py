@@ -1,0 +1,102 @@
+"""An export's README.md: what it is, how to prompt and serve it, and what it scored."""
+
+import json
+import os
+import shlex
+from collections.abc import Sequence
+from pathlib import Path
+
+from vltune.files import update_json
+from vltune.options import Options, flag
+from vltune.ranks import say
+from vltune.run import migrate, summary, weights
+
+
+def write_card(out: Path, opts: Options, *warnings: str, serving: Sequence[str] = ()) -> None:
+    """Record the options that shape the input, for vltune and in a model card for people.
+
+    `warnings` say which other software cannot load this export. They are printed too.
+    `serving` are the commands that serve it as it was evaluated.
+    """
+    chosen = {name: getattr(opts, name) for name in opts.travelling}
+    update_json(out / "config.json", vltune_options=chosen, vltune_format=migrate.FORMAT_VERSION)
+    update_json(out / "config.json", vltune_step=weights.step_of(opts))
+    for warning in warnings:
+        say(f"note: {warning}")
+
+    parts = [getattr(opts, name, None) for name in ("vision_model", "text_model")]
+    bases = [name for name in (parts if all(parts) else [opts.model, *parts]) if name]
+    on_the_hub = [name for name in bases if not os.path.isdir(name)]
+    names = [name if name in on_the_hub else Path(name).name for name in bases]
+    if (out / "README.md").exists():  # its licence and credits still apply
+        (out / "README.md").replace(out / "README.base.md")
+
+    ask = f"python train_{opts.family}.py --mode ask --model THIS_FOLDER --image photo.jpg"
+    introduction = "It was trained with this prompt and these settings, which are its defaults:"
+    if opts.prompt_needed:
+        ask += ' --prompt "YOUR QUESTION"'
+        introduction = "It was trained on many questions, with these settings as its defaults:"
+        del chosen["prompt"]
+    del chosen["prompt_needed"]
+
+    # Indented lines are shown as they are, whatever a prompt holds.
+    lines = [
+        "---",
+        f"base_model: {json.dumps(on_the_hub)}",
+        "pipeline_tag: image-text-to-text",
+        "---",
+        f"# {Path(opts.out).resolve().name}\n",
+        f"{' and '.join(names)}, fine-tuned with vltune. The base model's licence applies.\n",
+        "## How to prompt it\n",
+        f"    {ask}\n",
+        f"{introduction}\n",
+    ]
+    for name, value in chosen.items():
+        lines.append(f"    {flag(name)} {json.dumps(value, ensure_ascii=False)}")
+    if serving:
+        lines += ["\n## Serving it\n", *(f"    {command}" for command in serving)]
+        lines += ["\nEither answers OpenAI's client:\n", *client_lines(opts)]
+    lines += ["\n## Sharing it\n", "    hf upload YOUR_NAME/MODEL_NAME THIS_FOLDER"]
+    if warnings:
+        lines += ["\n## Limits\n", *(f"- {warning}" for warning in warnings)]
+    lines += ["\n## Scores\n", describe_scores(opts.init)]
+    (out / "README.md").write_text("\n".join(lines) + "\n", "utf-8")
+
+
+def serving_commands(*vllm_flags: str) -> list[str]:
+    return [
+        "transformers serve THIS_FOLDER",
+        shlex.join(["vllm", "serve", "THIS_FOLDER", *vllm_flags]),
+    ]
+
+
+def client_lines(opts: Options) -> list[str]:
+    question = opts.question.replace("<image>", "").strip()
+    if opts.prompt_needed:
+        question = "YOUR QUESTION"
+    code = f"""import base64, openai
+url = "data:image/jpeg;base64," + base64.b64encode(open("photo.jpg", "rb").read()).decode()
+content = [
+    {{"type": "image_url", "image_url": {{"url": url}}}},
+    {{"type": "text", "text": {question!r}}},
+]
+client = openai.OpenAI(base_url="http://localhost:8000/v1", api_key="none")
+reply = client.chat.completions.create(
+    model="THIS_FOLDER",
+    messages=[{{"role": "user", "content": content}}],
+    max_tokens={opts.max_new_tokens},
+)
+print(reply.choices[0].message.content)"""
+    return [f"    {line}" for line in code.split("\n")]
+
+
+def describe_scores(init: str | None) -> str:
+    """The run's scores, if they are of the very weights that are exported."""
+    run = weights.run_of(init) if init else None
+    found = summary.read_summary(run) if run else None
+    if not found or found.step != weights.trained_step(init):
+        return "These weights were not evaluated in their run."
+    lines = [f"On {found.rows}:\n", "| " + " | ".join(found.header) + " |"]
+    lines.append("|---" * len(found.header) + "|")
+    lines += ["| " + " | ".join(cells) + " |" for cells in found.table]
+    return "\n".join([*lines, *(f"\n{note}" for note in found.notes)])

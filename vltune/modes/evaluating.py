@@ -1,0 +1,120 @@
+"""Losses and answers of many rows, given a script's two ways to run its model on a pack."""
+
+import math
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from vltune.data import loader
+from vltune.data.samples import Sample, Skip
+from vltune.model import devices, sharding
+from vltune.model.prompting import Prompter
+from vltune.options import Options
+from vltune.ranks import world_size
+from vltune.scores import scoring
+from vltune.scores.scoring import Evaluation, Result
+from vltune.tree.answers import Reply
+from vltune.tree.packing import Batch
+
+TokenLosses = Callable[[Any], Tensor]  # a script's token_losses, on its model
+Answering = Callable[[Iterable[Any], int], Iterable[tuple[Sample, Reply]]]  # and its answer
+
+
+class Answered(NamedTuple):
+    """A batch, less its pixels, which may have to wait for a long answer in an earlier one."""
+
+    samples: list[Sample]
+    skipped: list[Skip]
+    asked_as: dict[int, int]
+    replies: dict[int, Reply]  # by a sample's index
+
+
+def choose_labels(
+    opts: Options, token_losses: TokenLosses, packs: Iterable[Any]
+) -> Iterator[tuple[Sample, Reply]]:
+    """Each question has a row for each label, and the one with the least loss is its answer."""
+    losses: list[float] = []
+    for pack in packs:
+        with devices.inference(opts):
+            results = scoring.results(pack, token_losses(pack.to(opts.device)))
+        for result in results:
+            losses.append(result.loss)
+            if len(losses) < len(opts.labels):
+                continue
+            shares = torch.tensor(losses, dtype=torch.float64).neg().softmax(0)
+            reply = Reply(opts.labels[int(shares.argmax())])
+            reply.probabilities = dict(zip(opts.labels, shares.tolist(), strict=True))
+            reply.confidence = reply.probabilities[reply]
+            yield result.sample, reply
+            losses = []
+
+
+def answer_batches(
+    batches: Iterable[Batch],
+    rows: int,
+    opts: Options,
+    token_losses: TokenLosses,
+    answer: Answering,
+) -> Iterator[Answered]:
+    """Answer a stream of about so many rows. The batches come back in their order."""
+    waiting: deque[Answered] = deque()
+    replies: dict[int, Reply] = {}
+
+    def prompts() -> Iterator[Any]:
+        for batch in batches:
+            samples = [row.sample for row in batch.rows]
+            waiting.append(Answered(samples, batch.skipped, batch.asked_as, {}))
+            yield from batch.prompts
+
+    def finished() -> Iterator[Answered]:
+        while waiting and all(index in replies for index in waiting[0].asked_as.values()):
+            first = waiting.popleft()
+            first.replies.update({own: replies[index] for own, index in first.asked_as.items()})
+            for index in set(first.asked_as.values()):
+                del replies[index]
+            yield first
+
+    if opts.labels:
+        stream: Iterable[tuple[Sample, Reply]] = choose_labels(opts, token_losses, prompts())
+    else:
+        stream = answer(prompts(), rows)
+    for sample, reply in stream:
+        replies[sample.index] = reply
+        yield from finished()
+    yield from finished()
+
+
+def evaluate(
+    samples: list[Sample],
+    prompter: Prompter,
+    token_losses: TokenLosses,
+    answer: Answering,
+    batches: Iterable[Batch] | None = None,
+) -> Evaluation:
+    """Each of this rank's rows with its loss and its answer. A recipe brings its `batches`."""
+    opts = prompter.opts
+    results: dict[int, Result] = {}
+    if batches is None:
+        batches = loader.eval_batches(samples, prompter.batch, opts)
+
+    def after_their_losses() -> Iterator[Batch]:
+        for batch in batches:
+            with prompter.cache.one_batch():  # which lasts until its prompts have been read
+                for pack in batch.packs:
+                    with devices.inference(opts):
+                        losses = token_losses(pack.to(opts.device))
+                    for result in scoring.results(pack, losses):
+                        results.setdefault(result.sample.index, result)  # a pair's first is chosen
+                yield batch
+
+    skipped = []
+    rows = math.ceil(len(samples) / world_size())
+    for answered in answer_batches(after_their_losses(), rows, opts, token_losses, answer):
+        skipped += answered.skipped
+        for index, reply in answered.replies.items():
+            results[index] = results[index]._replace(prediction=reply)
+    sharding.wait_for_others()
+    return Evaluation(list(results.values()), skipped, {})

@@ -1,0 +1,57 @@
+"""The processes that torchrun starts: who speaks, and how they add things up."""
+
+import os
+import sys
+from functools import cache
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from tqdm import tqdm
+
+
+def rank() -> int:
+    return dist.get_rank() if dist.is_initialized() else 0
+
+
+def world_size() -> int:
+    return dist.get_world_size() if dist.is_initialized() else 1
+
+
+def say(text: str) -> None:
+    """Print on rank 0."""
+    if rank() > 0:
+        return
+    try:
+        tqdm.write(text)
+        sys.stdout.flush()
+    except (OSError, ValueError):
+        # Nobody is listening any more, as after `| head`. That must not end a run.
+        sys.stdout = open(os.devnull, "w")  # noqa: SIM115
+
+
+@cache
+def warn_once(text: str) -> None:
+    """Print on any rank, once in each process."""
+    print(f"warning: {text}", flush=True)
+
+
+def gather(value: Any) -> list[Any]:
+    """Every rank's value, on every rank. No rank gets past this before all have come to it."""
+    values = [value] * world_size()
+    if world_size() > 1:
+        dist.all_gather_object(values, value)
+    return values
+
+
+def all_reduce(tensor: Tensor) -> Tensor:
+    """Sum over the ranks, in place."""
+    if world_size() > 1:
+        dist.all_reduce(tensor)
+    return tensor
+
+
+def totals(*counts: int) -> list[int]:
+    """Each count, summed over the ranks. They go by CPU, so this waits for no GPU."""
+    return all_reduce(torch.tensor(counts)).tolist()

@@ -1,0 +1,1 @@
+"""The run folder: its options, its log, its weights and its checkpoint."""

@@ -1,0 +1,153 @@
+"""Folders of earlier formats are upgraded here as they are read. All other code knows one format.
+
+1   vltune 0.1
+2   vltune 0.2: runs record their objective and a digest of their images
+3   the optimiser's state is stored by name, and validation is split by an image's bytes
+"""
+
+import os
+import random
+from collections import defaultdict
+from collections.abc import Iterable
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from vltune.data import splits
+from vltune.data.samples import Objects, Sample, Skip
+from vltune.errors import fail
+from vltune.files import read_mapping
+from vltune.model import vocabulary
+from vltune.model.tuning import Tuned
+
+FORMAT_VERSION = 3  # of the run folder
+READ_OTHERWISE = (
+    "An earlier vltune began this run. If its data is unchanged, a fault that has since been "
+    "mended makes the rows read differently"
+)
+
+# ------------------------------------------------------------------------------------------ options
+
+
+def upgrade_config(saved: dict[str, Any], run: Path, out: str, family: str) -> dict[str, Any]:
+    """A config.json or predict.json, for the script of this family and default --out."""
+    version = saved.get("format_version", 0)
+    if version > FORMAT_VERSION:
+        fail(f"{run} was written by a newer vltune; update this one")
+    if version == FORMAT_VERSION:
+        return saved
+
+    saved = {"objective": "supervised", "began_in_format": max(version, 1)} | saved
+    if saved.get("family") == out:  # an edited copy of 0.1 went by its default --out
+        saved["family"] = family
+
+    # What a run did not ask for, it did not get. Today there would be a default.
+    saved |= {"labels": [], "lora_vision": False, "compile": saved.get("compile") or None}
+    return saved | earlier_ways(saved)
+
+
+def upgrade_export(config: dict[str, Any], family: str) -> dict[str, Any]:
+    """The options in an export's config.json."""
+    options = config.get("vltune_options", {})
+    if config.get("vltune_format", 0) > FORMAT_VERSION:
+        fail("--model was exported by a newer vltune; update this one")
+    if options and "vltune_format" not in config:
+        return options | earlier_ways(options | {"family": family})
+    return options
+
+
+def earlier_ways(options: dict[str, Any]) -> dict[str, Any]:
+    """How such a model's rows were written, where that is now an option with another default."""
+    if options.get("family") == "qwen2vl":
+        return {"box_style": "tokens"}
+    if options.get("family") == "blip2" and not options.get("max_length"):
+        return {"caption_length": 32}
+    return {}
+
+
+def is_joined_export(config: dict[str, Any]) -> bool:
+    """0.1 called its joined InternVL models "internvl", and named no class for them."""
+    return "llm_config" not in config and "vltune" in config and "architectures" not in config
+
+
+def had_sentence_pieces(folder: Path, template: str) -> bool:
+    """An InternVL export of 0.1 does not say whether sentencepiece itself tokenises."""
+    has_files = (folder / "tokenizer.model").exists() and bool(vocabulary.added_to_pieces(folder))
+    return has_files and template not in ("chatml", "plain")
+
+
+# --------------------------------------------------------------------------------------------- rows
+
+
+def hold_out_by_name(
+    samples: list[Sample], fraction: float, seed: int
+) -> tuple[list[Sample], list[Sample], list[Skip]]:
+    """The split of formats 1 and 2, which a run keeps to its end."""
+    real_path = cache(os.path.realpath)
+
+    def about(sample: Sample) -> tuple[object, ...]:
+        return tuple(map(real_path, sample.media)) if sample.media else (sample.turns,)
+
+    everything = list(dict.fromkeys(name for sample in samples for name in about(sample)))
+    count = max(1, round(fraction * len(everything)))
+    return splits.hold_out(samples, about, set(random.Random(seed).sample(everything, count)))
+
+
+def objects_as_digested(objects: Objects | None) -> str:
+    """The text that format 2 took the digest of. It differs for a turned image, as its boxes do."""
+    if objects is None:
+        return "None"
+    frames = [
+        f"Frame(width={width}, height={height}, orientation=1)" for width, height in objects.sizes
+    ]
+    listed = ", ".join(frames) + "," * (len(frames) == 1)
+    return (
+        f"Objects(names={objects.names!r}, boxes={objects.boxes}, images={objects.images}, "
+        f"frames=({listed}), in_last_answer={objects.in_last_answer})"
+    )
+
+
+# ------------------------------------------------------------------------------- weights and scores
+
+
+def name_the_moments(parts: list[dict[str, Any]], run: Path, tuned: Tuned) -> None:
+    """Formats 1 and 2 stored the optimiser's state by number, in an order that only they knew.
+
+    They saved the weights in their model's order, and grouped them by part and by being a matrix.
+    """
+    saved = {name: weight for part in parts for name, weight in part["weights"].items()}
+    order = list(saved)
+    if len(parts) > 1:  # each rank may have saved other weights
+        order = list(read_mapping(run / "weights/tensors.json"))
+
+    groups = defaultdict(list)
+    for name in order:
+        if name not in tuned.weights or tuned.weights[name].requires_grad:
+            groups[tuned.part_of(name).split()[0], saved[name].ndim > 1].append(name)
+    names = [name for group in groups.values() for name in group]
+
+    for part in parts:
+        if max(part["optimizer"], default=0) >= len(names):
+            fail(f"the checkpoint of {run} is of other weights than train now; give it as --init")
+        part["optimizer"] = {names[number]: own for number, own in part["optimizer"].items()}
+
+        # They also counted a tower's weights that no loss depends on as trainable.
+        for name in part["weights"].keys() - tuned.weights.keys():
+            if tuned.part_of(name) == "vision":
+                del part["weights"][name]
+
+
+def remove_other_layout(folder: Path, names: Iterable[str]) -> None:
+    """Format 1 may have written the same run's weights under other file names."""
+    for name in names:
+        (folder / name).unlink(missing_ok=True)
+
+
+def upgrade_metrics(metrics: dict[str, Any], log: list[dict[str, Any]]) -> dict[str, Any]:
+    """Earlier scores do not name their rows, and --mode eval may have replaced a run's own."""
+    if not metrics or "on" in metrics:
+        return metrics
+    for line in log:
+        if "val_loss" in line and line["val_loss"] == metrics.get("loss"):
+            return metrics | {"on": "validation rows", "step": metrics.get("step")}
+    return metrics | {"on": "rows that were not recorded", "step": metrics.get("step")}

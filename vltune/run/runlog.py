@@ -1,0 +1,213 @@
+"""The screen and the run folder's text files. It only logs: nothing here changes what is learnt."""
+
+import hashlib
+import importlib
+import math
+import os
+import sys
+import time
+from collections import Counter
+from collections.abc import Callable
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+from tqdm import tqdm
+
+from vltune.data.samples import Skip
+from vltune.data.skips import Skips
+from vltune.errors import require
+from vltune.files import append_json, read_log, write_json
+from vltune.options import Options
+from vltune.ranks import gather, rank, say, world_size
+from vltune.run import runs
+from vltune.run.validation import Scored
+from vltune.scores import scoring
+from vltune.scores.scoring import Evaluation, Result
+from vltune.tree.packing import Batch
+
+QUIET_SECONDS = 30  # between lines of progress, when the output is no terminal
+
+
+def peak_memory_gb(device: str) -> float:
+    if device.startswith("cuda"):
+        return torch.cuda.max_memory_allocated() / 1e9
+    if sys.platform == "win32":
+        return math.nan
+    unit = 1 if sys.platform == "darwin" else 1024
+    return importlib.import_module("resource").getrusage(0).ru_maxrss * unit / 1e9
+
+
+class RunLog(ExitStack):
+    """Every rank keeps count, and rank 0 writes. Entering it locks the folder."""
+
+    def __init__(self, opts: Options) -> None:
+        super().__init__()
+        self.opts = opts
+        self.out = Path(opts.out)
+        self.skips = Skips(self.out)
+        self.writers: list[Callable[[dict[str, Any], int], object]] = []
+        self.profiler: Any = None
+        self.history: dict[int, dict[str, Any]] = {}  # the metrics at each evaluated step
+
+        # What this rank has trained on since the ranks last added up.
+        self.fresh = Counter[str]()
+        self.fresh_skips: list[Skip] = []
+        self.totals = Counter[str]()
+        self.enough = 0
+
+    def __enter__(self) -> Self:
+        if self.opts.mode in ("train", "predict"):
+            self.enter_context(runs.locked(self.out))
+        return self
+
+    # ------------------------------------------------------------------------------------- training
+
+    def start(self, config: dict[str, Any], step: int, steps: int, rows: int) -> None:
+        """Begin or resume at a step, with so many rows of data."""
+        self.steps = steps
+        self.per_epoch = math.ceil(rows / config["rows_per_step"])
+        self.enough = min(rows, 200, steps * config["rows_per_step"])  # to judge that most are bad
+        self.mark = time.perf_counter(), Counter[str]()  # speeds are measured from here
+        self.spoke = -math.inf
+        self.speed: float | None = None
+        is_watched = rank() == 0 and sys.stderr.isatty()
+        bar = tqdm(total=steps, initial=step, unit="step", disable=not is_watched)
+        self.bar = self.enter_context(bar)
+
+        # What was logged after the checkpoint is dropped, as it will happen again.
+        lines = read_log(self.out / "log.jsonl") if step and rank() == 0 else []
+        lines = [line for line in lines if line["step"] <= (step if "lr" in line else step - 1)]
+        for line in gather([line for line in lines if "val_loss" in line])[0]:
+            metrics = {name[4:]: value for name, value in line.items() if name.startswith("val_")}
+            self.history[line["step"]] = metrics
+        if not (self.out / "log.jsonl").exists():
+            runs.set_aside_scores(self.out)
+        if rank() == 0:
+            write_json(self.out / "log.jsonl", *lines)
+            write_json(self.out / "config.json", config)
+            self.open_dashboards(config, step)
+            if self.opts.profile and step < steps:
+                self.open_profiler(warmup=1 if steps - step > 1 else 0)
+
+    def open_dashboards(self, config: dict[str, Any], step: int) -> None:
+        if "tensorboard" in self.opts.report_to:
+            writer = require("tensorboard", "torch.utils.tensorboard").SummaryWriter
+            board = writer(self.out / "tensorboard", purge_step=step + 1 if step else None)
+            self.enter_context(board)
+            self.writers.append(
+                lambda values, at: [board.add_scalar(*pair, at) for pair in values.items()]
+            )
+        if "wandb" in self.opts.report_to:
+            id_file = self.out / "wandb-id"  # so that a resumed run goes on in the same chart
+            if not (step and id_file.exists()):
+                id_file.write_text(hashlib.sha1(os.urandom(16)).hexdigest()[:12])
+            names = {"project": "vltune", "name": self.out.name, "id": id_file.read_text()}
+            run = require("wandb").init(**names, resume="allow", dir=self.out, config=config)
+            self.writers.append(self.enter_context(run).log)
+
+    def open_profiler(self, warmup: int) -> None:
+        profiler = torch.profiler.profile(
+            schedule=torch.profiler.schedule(wait=0, warmup=warmup, active=3, repeat=1),
+            on_trace_ready=lambda done: done.export_chrome_trace(str(self.out / "trace.json")),
+        )
+        self.profiler = self.enter_context(profiler)
+
+    def note(self, batch: Batch) -> None:
+        """Count this rank's rows in a step."""
+        tokens = sum(len(row.ids) for row in batch.rows)
+        self.fresh.update(rows=len(batch.rows), tokens=tokens, bad=len(batch.skipped))
+        self.fresh_skips += batch.skipped
+
+    def add_up(self) -> None:
+        """Add up all ranks' counts, list their bad rows, and stop if those are the majority."""
+        for counts, skipped in gather((self.fresh, self.fresh_skips)):
+            self.totals.update(counts)
+            self.skips.add(skipped)
+        self.fresh, self.fresh_skips = Counter(), []
+
+        bad = self.totals["bad"]
+        seen = self.totals["rows"] + bad
+        if seen >= self.enough and bad > seen / 2:
+            self.skips.refuse(bad, seen, next(reversed(self.skips.all)))
+
+    def step(self, step: int, **values: Any) -> None:
+        """Note a finished step. Its `loss` is None if it had no usable row."""
+        is_logged = step % self.opts.log_every == 0 or step in (1, self.steps)
+        if is_logged or world_size() == 1:  # several ranks talk no more often than they must
+            self.add_up()
+        if is_logged:
+            seconds = time.perf_counter() - self.mark[0]
+            done = self.totals - self.mark[1]
+            self.speed = done["rows"] / seconds
+            self.write(
+                step,
+                epoch=step / self.per_epoch,
+                **values,
+                samples_per_s=self.speed,
+                tokens_per_s=done["tokens"] / seconds,
+                peak_memory_gb=peak_memory_gb(self.opts.device),
+            )
+            self.mark = time.perf_counter(), self.totals.copy()
+
+        status = f"loss {values['loss'] or 0:.3f}"
+        if self.speed is not None:
+            status += f", {self.speed:.1f} samples/s"
+        self.bar.set_postfix_str(status, refresh=False)
+        self.bar.update()
+        is_due = time.monotonic() - self.spoke > QUIET_SECONDS or step == self.steps
+        if self.bar.disable and is_due:
+            self.spoke = time.monotonic()
+            say(f"step {step} of {self.steps}: {status}")
+        if self.profiler:
+            self.profiler.step()
+
+    def write(self, step: int, **values: Any) -> None:
+        """Add a line to log.jsonl, and its numbers to any dashboard."""
+        if rank() == 0:
+            append_json(self.out / "log.jsonl", {"step": step} | values)
+            numbers = {k: value for k, value in values.items() if isinstance(value, int | float)}
+            for writer in self.writers:
+                writer(numbers, step)
+
+    # ----------------------------------------------------------------------------------- evaluation
+
+    def scores(
+        self, evaluation: Evaluation, rows: Scored, step: int | None, folder: Path
+    ) -> tuple[list[Result], dict[str, float]]:
+        """Score all ranks' results, show them, and write them to a folder."""
+        shares = gather((evaluation.results, evaluation.skipped))
+        results = [result for share, _ in shares for result in share]
+        results.sort(key=lambda result: result.sample.index)
+        skipped = [skip for _, share in shares for skip in share]
+        self.skips.add(skipped, among=0 if results else len(skipped))
+
+        metrics = scoring.summarise(results, self.opts) | evaluation.scores
+        lines = [result.as_record() for result in results]
+        self.show(step, rows, metrics, lines)
+        if rank() == 0:
+            origin = {"step": step, "rows": len(results), "on": rows.name, "notes": rows.notes}
+            write_json(folder / "predictions.jsonl", *lines)
+            write_json(folder / "metrics.json", metrics | origin)
+        return results, metrics
+
+    def validation(self, evaluation: Evaluation, rows: Scored, step: int) -> None:
+        """The same for a run's own validation, which also goes into the log."""
+        _, self.history[step] = self.scores(evaluation, rows, step, self.out)
+        self.write(step, **{f"val_{name}": value for name, value in self.history[step].items()})
+        self.mark = time.perf_counter(), self.totals.copy()  # speeds are of training alone
+
+    def show(
+        self, step: int | None, rows: Scored, metrics: dict[str, float], lines: list[Any]
+    ) -> None:
+        when = "" if step is None else f" at step {step}"
+        scores = ", ".join(f"{name} {value:.4f}" for name, value in metrics.items())
+        say(f"{len(lines)} rows evaluated{when}: {scores} ({rows.name})")
+        if not self.opts.max_new_tokens:
+            return
+        for line in lines[:: math.ceil(len(lines) / 3)]:
+            prompt, prediction = line["prompt"][-80:], line["prediction"][:120]
+            say(f"  {prompt!r} -> {prediction!r}, reference {line['reference'][:120]!r}")
+        if cut := sum(bool(line.get("truncated")) for line in lines):
+            say(f"  {cut} answers were cut short by --max-new-tokens {self.opts.max_new_tokens}")

@@ -1,0 +1,324 @@
+"""From answers to scores. All are computed from records: the lines of predictions.jsonl.
+
+A script adds a metric of its own like this, and `--metrics` and `--best` then take its name:
+
+    @scoring.metric
+    def same_length(prediction: str, references: list[str]) -> float:
+        return float(len(prediction) == len(references[0]))
+"""
+
+import unicodedata
+from collections import Counter, defaultdict
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from vltune.data import coordinates
+from vltune.data.samples import Sample, Skip
+from vltune.errors import fail, require
+from vltune.options import Options
+from vltune.ranks import say
+from vltune.scores import detection, metrics
+from vltune.scores.metrics import UNSPACED
+from vltune.tree.answers import Reply
+
+Record = dict[str, Any]
+Metric = Callable[[str, list[str]], float]
+
+ALWAYS = ("rouge1", "rouge2", "rougeL", "exact_match")
+OF_A_WHOLE_SET = ("cider", "bleu4", "map")
+OF_ONE_ANSWER: dict[str, Metric] = {
+    "vqa": metrics.vqa,
+    "anls": metrics.anls,
+    "relaxed": metrics.relaxed,
+    "json": metrics.json_f1,
+}
+
+
+def metric(function: Metric) -> Metric:
+    """Make a function a metric, under its own name. Higher is better."""
+    if function.__name__ in ("loss", "iou", "auc", *ALWAYS, *OF_A_WHOLE_SET):
+        fail(f"{function.__name__} is a metric already; give yours another name")
+    OF_ONE_ANSWER[function.__name__] = function
+    return function
+
+
+def lower_is_better(name: str) -> bool:
+    return name == "loss" or name.endswith("_loss")
+
+
+# ------------------------------------------------------------------------------------------ records
+
+
+def as_record(sample: Sample, reply: Reply) -> Record:
+    """A line of predictions.jsonl. The sample is as the model has it, with its boxes filled in."""
+    record: Record = {"images": sample.images}
+    if sample.videos:
+        record["videos"] = sample.videos
+    record["prompt"] = sample.turns[-2].content
+    record["reference"] = sample.turns[-1].content
+    record["prediction"] = str(reply)
+    record["references"] = sample.references
+    record["truncated"] = reply.truncated
+    record["input"] = sample.columns or {}
+    record |= {"file": sample.file, "row": sample.row}
+
+    for name in ("confidence", "probabilities", "thinking"):
+        if getattr(reply, name) not in (None, ""):
+            record[name] = getattr(reply, name)
+    record |= reply.found.as_record()
+    if sample.objects and (right := coordinates.right_answer(sample)) is not None:
+        record |= right.as_record("reference_") or {"reference_boxes": []}
+        image = sample.objects.images[-1] if sample.objects.images else -1
+        if sample.images:
+            record["image_size"] = sample.objects.sizes[image]
+        if len(sample.images) > 1 and image >= 0:
+            record["box_image"] = image
+    return record
+
+
+class Result(NamedTuple):
+    sample: Sample
+    loss: float  # summed over its supervised tokens
+    tokens: int
+    prediction: Reply = Reply("")
+
+    def as_record(self) -> Record:
+        losses = {"loss": self.loss / self.tokens, "tokens": self.tokens}
+        return as_record(self.sample, self.prediction) | losses
+
+
+class Evaluation(NamedTuple):
+    """What one rank found. `scores` are a script's own, already over all ranks."""
+
+    results: list[Result]
+    skipped: list[Skip]
+    scores: dict[str, float]
+
+
+def results(pack: Any, losses: Tensor) -> list[Result]:
+    """Deal a pack's token losses out to its samples."""
+    parts = zip(pack.samples, losses.cpu().split(pack.counts), strict=True)
+    return [Result(sample, own.sum().item(), len(own)) for sample, own in parts]
+
+
+def references_of(record: Record) -> list[str]:
+    """A file that other software wrote may have only `reference`."""
+    references = record.get("references") or [record.get("reference")]
+    return [reference for reference in references if reference]
+
+
+# ---------------------------------------------------------------------------- ROUGE and exact match
+
+
+def words(text: str) -> list[str]:
+    """Runs of letters and digits, or single characters in scripts that have no spaces."""
+    text = unicodedata.normalize("NFC", text).lower()
+    kept = "".join(c if unicodedata.category(c)[0] in "LMN" else " " for c in text)
+    if not kept.strip():
+        return list("".join(text.split()))  # an answer of symbols alone
+    return UNSPACED.sub(r" \1 ", kept).split()
+
+
+def plain(text: str) -> str:
+    """What has to be equal in an exact match: the text up to case, spacing and a last full stop."""
+    return " ".join(text.lower().split()).rstrip(".。 ")
+
+
+def longest_common_subsequence(a: list[str], b: list[str]) -> int:
+    """A row of the usual table is one number, whose zero bits are where the row rises."""
+    places, everywhere = metrics.places_of(a), (1 << len(a)) - 1
+    flat = everywhere
+    for word in b:
+        matched = flat & places[word]
+        flat = ((flat + matched) | (flat - matched)) & everywhere
+    return len(a) - flat.bit_count()
+
+
+def f1(ours: Counter[Any], theirs: Counter[Any]) -> float:
+    return 2 * (ours & theirs).total() / max(1, ours.total() + theirs.total())
+
+
+def pairs_in(text: list[str]) -> Counter[tuple[str, str]]:
+    return Counter(zip(text, text[1:], strict=False))
+
+
+def score(prediction: str, references: Sequence[str]) -> dict[str, float]:
+    """ROUGE F1 without stemming, and exact match, each against the reference that suits it best."""
+    ours = words(prediction)
+    best = dict.fromkeys(ALWAYS, 0.0)
+    for reference in dict.fromkeys(references):
+        theirs = words(reference)
+        in_order = longest_common_subsequence(ours, theirs)
+        found = {
+            "rouge1": f1(Counter(ours), Counter(theirs)),
+            "rouge2": f1(pairs_in(ours), pairs_in(theirs)),
+            "rougeL": 2 * in_order / max(1, len(ours) + len(theirs)),
+            "exact_match": float(plain(prediction) == plain(reference)),
+        }
+        best = {name: max(best[name], found[name]) for name in ALWAYS}
+    return best
+
+
+# ----------------------------------------------------------------------------------- all the scores
+
+
+def score_one(record: Record, names: Sequence[str]) -> dict[str, float]:
+    """An answer's scores, as far as its record has something to compare it with."""
+    prediction, references = record["prediction"], references_of(record)
+    scores = {}
+    if references:
+        scores = score(prediction, references)
+    for name in names:
+        if name in OF_ONE_ANSWER and references:
+            scores[name] = float(OF_ONE_ANSWER[name](prediction, references))
+        if name == "iou" and detection.is_about_locating(record):
+            scores[name] = detection.iou(record)
+    return scores
+
+
+def verdict(record: Record, names: Sequence[str]) -> tuple[str, float, bool] | None:
+    """The first of these metrics that can judge one answer, its score, and if that is right."""
+    scores = score_one(record, names)
+    for name in (*names, "exact_match"):
+        if name in scores:
+            enough = 1.0 if name == "json" else 0.5
+            return name, scores[name], scores[name] >= enough
+    return None
+
+
+def score_captions(name: str, records: Sequence[Record]) -> float:
+    """Each image counts once, against all its captions, however many rows they are in."""
+    predictions: dict[object, str] = {}
+    captions: dict[object, list[str]] = defaultdict(list)
+    for record in records:
+        question = (*record.get("images", ()), *record.get("videos", ()), record.get("prompt"))
+        if references := references_of(record):
+            predictions.setdefault(question, record["prediction"])
+            captions[question] += references
+    return metrics.caption_score(name, list(predictions.values()), list(captions.values()))
+
+
+def one_for_each_row(records: Sequence[Record]) -> list[Record]:
+    """An evaluation has a line for each caption in a row's list, and each holds all of them."""
+    distinct: dict[object, Record] = {}
+    for place, record in enumerate(records):
+        is_one_of_several = "row" in record and len(references_of(record)) > 1
+        key = (
+            (record.get("file"), record["row"], record.get("prompt"))
+            if is_one_of_several
+            else place
+        )
+        distinct.setdefault(key, record)
+    return list(distinct.values())
+
+
+def score_two_labels(records: Sequence[Record]) -> dict[str, float]:
+    """The area under the ROC curve, if the answers were chosen from two labels and both occur."""
+    labels = list(records[0].get("probabilities", ())) if records else []
+    known = [own for own in records if plain(own.get("reference") or "") in map(plain, labels)]
+    is_first = [plain(record["reference"]) == plain(labels[0]) for record in known]
+    if len(labels) != 2 or len(set(is_first)) < 2:
+        return {}
+    chances = [record["probabilities"][labels[0]] for record in known]
+    return {"auc": metrics.area_under_curve(chances, is_first)}
+
+
+def score_all(records: Sequence[Record], names: Sequence[str]) -> dict[str, float]:
+    """ROUGE, exact match and the named metrics of a set of answers."""
+    records = one_for_each_row(records)
+    values = defaultdict(list)
+    for record in records:
+        for name, value in score_one(record, names).items():
+            values[name].append(value)
+    scores = {name: sum(own) / len(own) for name, own in values.items()}
+    for name in names:
+        if name == "map":
+            located = list(filter(detection.is_about_locating, records))
+            scores[name] = detection.mean_average_precision(located)
+        elif name in OF_A_WHOLE_SET:
+            scores[name] = score_captions(name, records)
+    return scores | score_two_labels(records)
+
+
+def chosen(opts: Options) -> list[str]:
+    """The metrics that a run asks for. --best implies its own."""
+    names = [opts.best, *opts.metrics] if opts.best else opts.metrics
+    return list(dict.fromkeys(names))
+
+
+def summarise(results: Sequence[Result], opts: Options) -> dict[str, float]:
+    """The loss over all tokens, and the scores if answers were generated."""
+    tokens = sum(result.tokens for result in results)
+    scores = {"loss": sum(result.loss for result in results) / tokens}
+    if opts.max_new_tokens:
+        scores |= score_all([result.as_record() for result in results], chosen(opts))
+    return scores
+
+
+# -------------------------------------------------------------------------- before any weights load
+
+
+def require_known(names: Sequence[str], others: Sequence[str] = ()) -> None:
+    known = [*OF_A_WHOLE_SET, *OF_ONE_ANSWER, "iou", "auc", *ALWAYS, *others]
+    for name in names:
+        if name not in known:
+            fail(f"there is no metric {name!r} for --metrics or --best; take {', '.join(known)}")
+        if name in OF_A_WHOLE_SET:
+            require("pycocotools" if name == "map" else "pycocoevalcap")
+
+
+def why_always_zero(name: str, records: Sequence[Record]) -> str | None:
+    """What keeps even the right answers from scoring, if anything does."""
+    references = [references_of(record) for record in records]
+    if name == "vqa" and all(len(own) < 2 for own in references):
+        return "it needs every annotator's answer, repeats too; list them under `answers`"
+    if name == "json" and all(
+        metrics.parsed(a) is metrics.INVALID for own in references for a in own
+    ):
+        return "no reference is valid JSON"
+    subjects = {repr((record.get("images"), record.get("videos"))) for record in records}
+    if name == "cider" and len(subjects) < 2:
+        return "it weighs words by how few images have them, so it needs several images"
+    return None
+
+
+def require_references(names: Sequence[str], records: Sequence[Record]) -> None:
+    for name in names:
+        if name in ("iou", "map"):
+            if not any(map(detection.is_about_locating, records)):
+                fail(
+                    f"the metric {name} needs answers with <bbox>, and their boxes under `objects`"
+                )
+        elif not any(map(references_of, records)):
+            fail(f"the metric {name} needs answers to compare with, and no row has one")
+        elif reason := why_always_zero(name, records):
+            say(f"warning: {name} will be 0 whatever the model says: {reason}")
+
+
+def require_scorable(samples: Sequence[Sample], opts: Options) -> None:
+    """Fail now on what would otherwise fail at the first evaluation, or never take effect."""
+    from_the_script = ("loss", *opts.own_scores)
+    names = chosen(opts)
+    require_known(names, from_the_script)
+
+    if not samples:
+        cure = "give --val-data, --val-split or --val-fraction"
+        if opts.best or opts.patience:
+            fail(f"--best and --patience need validation rows; {cure}")
+        if opts.metrics or opts.val_rows:
+            say(f"warning: --metrics and --val-rows have no validation rows to act on; {cure}")
+        return
+
+    if "auc" in names and len(opts.labels) != 2:
+        fail("the metric auc is for a choice between two answers; give them as --labels A B")
+    of_text = [name for name in names if name not in from_the_script]
+    if not of_text:
+        return
+    if not opts.max_new_tokens:
+        fail(f"the metric {of_text[0]} scores generated answers; raise --max-new-tokens above 0")
+    records = [as_record(sample, Reply("")) for sample in samples]
+    if opts.best and (reason := why_always_zero(opts.best, records)):
+        fail(f"--best {opts.best} would be 0 at every step: {reason}")
+    require_references(of_text, records)

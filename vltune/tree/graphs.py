@@ -1,0 +1,183 @@
+"""CUDA graphs: a pass is launched from Python once, and from then on replayed by the card itself.
+
+A graph reads and writes fixed addresses. So inputs are copied into its buffers, and results out.
+"""
+
+import importlib
+import os
+import shutil
+import warnings
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._dynamo import config as dynamo_config
+from torch.fx.experimental import _config as shapes_config
+
+from vltune.options import Options
+
+TOLERANCE = 0.1  # Half precision moves a result by a few percent, and a wrong mask by far more.
+
+
+class Disagreement(RuntimeError):
+    """The fast path does not give the plain path's numbers."""
+
+
+def require_close(what: str, found: Tensor, wanted: Tensor, tolerance: float = TOLERANCE) -> None:
+    if wanted.itemsize >= 4 and not torch.is_autocast_enabled(wanted.device.type):
+        tolerance /= 10
+    error = (found.float() - wanted.float()).norm() / wanted.float().norm().clamp(min=1e-30)
+    if not error <= tolerance:
+        raise Disagreement(f"its {what} differ from the plain path's by {error:.1%}")
+
+
+def can_compile(opts: Options) -> bool:
+    """Whether to try unasked. Triton wants a card from Ampere on, and a C compiler."""
+    if not opts.device.startswith("cuda") or torch.cuda.get_device_capability(opts.device)[0] < 8:
+        return False
+    has_compiler = any(map(shutil.which, (os.environ.get("CC", "cc"), "gcc", "clang")))
+    return has_compiler and importlib.util.find_spec("triton") is not None
+
+
+def is_default(opts: Options) -> bool:
+    """Whether a long job takes the fast path without --compile. Sharded runs have met no GPU."""
+    return opts.compile is None and not opts.shard and can_compile(opts)
+
+
+def why_not(opts: Options) -> str:
+    """Why a run does not try the fast path."""
+    if opts.compile is False:
+        return "--no-compile says"
+    if is_default(opts):
+        return "this run is too short to repay --compile"
+    return "--compile is no default on this card, or with --shard"
+
+
+@contextmanager
+def compiling() -> Iterator[None]:
+    """Have the compiler take only the number of tokens for a variable."""
+    limits = {"specialize_float": True, "recompile_limit": 64}
+    with dynamo_config.patch(limits), shapes_config.patch(use_duck_shape=False):  # type: ignore[attr-defined]
+        yield
+
+
+class Recorder:
+    """Records graphs that share one pool of memory, of which only one is in use at a time."""
+
+    def __init__(self, device: str) -> None:
+        self.stream = side_stream(device)
+        self.pool = torch.cuda.graph_pool_handle()
+
+    @staticmethod
+    def works_on(device: str) -> bool:
+        return device.startswith("cuda")
+
+    @contextmanager
+    def aside(self) -> Iterator[None]:
+        self.stream.wait_stream(torch.cuda.current_stream())
+        try:
+            with torch.cuda.stream(self.stream):
+                yield
+        finally:
+            torch.cuda.current_stream().wait_stream(self.stream)
+
+    def rehearse(self, run: Callable[[], object]) -> None:
+        """Compile, and then raise if the code waits for the device, which no graph can do."""
+        with self.aside(), warnings.catch_warnings(action="ignore"):
+            run()
+            before = torch.cuda.get_sync_debug_mode()
+            torch.cuda.set_sync_debug_mode("error")
+            try:
+                run()
+            finally:
+                torch.cuda.set_sync_debug_mode(before)
+        torch.cuda.empty_cache()  # the pool cannot use what these runs have freed
+
+    def record(self, run: Callable[[], object]) -> Callable[[], None]:
+        """A function that does on the device what `run` would. Recording computes nothing."""
+        graph = torch.cuda.CUDAGraph()
+
+        # The loader's thread and the feature cache's go on calling CUDA meanwhile.
+        with self.aside(), torch.compiler.set_stance("fail_on_recompile"):
+            graph.capture_begin(self.pool, capture_error_mode="thread_local")
+            try:
+                run()
+            finally:
+                graph.capture_end()
+        return graph.replay
+
+
+@cache
+def side_stream(device: str) -> Any:
+    """Only another stream than the usual one can be recorded. cuBLAS keeps memory for each."""
+    return torch.cuda.Stream(device)
+
+
+class Recording:
+    """A function's forward and backward passes at one shape. The second adds to each `.grad`."""
+
+    def __init__(
+        self, function: Callable[..., Tensor], inputs: list[Tensor], output: Tensor
+    ) -> None:
+        self.function = function
+        self.inputs = inputs
+        self.output = output  # and in the backward pass its gradient
+        self.is_busy: Callable[[], object] = lambda: None  # between a forward pass and its backward
+
+    def run_forward(self) -> None:
+        self.leaves = [part.detach().requires_grad_(part.requires_grad) for part in self.inputs]
+        self.result = self.function(*self.leaves)
+        self.output.copy_(self.result.detach())
+
+    def run_backward(self) -> None:
+        with torch.autocast(self.output.device.type, enabled=False):
+            self.result.backward(self.output)
+
+        # An input is of no more use by now, so its buffer takes its gradient.
+        for buffer, leaf in zip(self.inputs, self.leaves, strict=True):
+            if leaf.grad is not None:
+                buffer.data.copy_(leaf.grad)
+        del self.leaves, self.result
+
+    def record(self, recorder: Recorder, inputs: Sequence[Tensor], rehearse: bool) -> None:
+        def rehearsal() -> None:
+            self.fill(inputs)
+            self.run_forward()
+            self.output.zero_()  # so that it adds nothing to the gradients
+            self.run_backward()
+
+        if rehearse:
+            recorder.rehearse(rehearsal)
+        self.forward = recorder.record(self.run_forward)
+        self.backward = recorder.record(self.run_backward)
+
+    def fill(self, inputs: Sequence[Tensor]) -> None:
+        for buffer, part in zip(self.inputs, inputs, strict=True):
+            buffer.data.copy_(part.detach(), non_blocking=True)
+
+
+class Replay(torch.autograd.Function):
+    """A recording as one step of autograd, so that a loop still calls `loss.backward()`."""
+
+    @staticmethod
+    def forward(ctx: Any, recording: Recording, *inputs: Tensor) -> Tensor:
+        ctx.recording = recording
+        recording.is_busy = weakref.ref(ctx)
+        recording.fill(inputs)
+        recording.forward()
+        return recording.output.clone()
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        recording = ctx.recording
+        if recording.is_busy() is not ctx:
+            raise RuntimeError("a recorded pass has only one backward pass; give --no-compile")
+        recording.is_busy = lambda: None
+        recording.output.copy_(gradients[0])
+        recording.backward()
+        found = [part.detach().clone() if part.requires_grad else None for part in recording.inputs]
+        return None, *found

@@ -1,0 +1,291 @@
+"""What generation remembers. A row reads only its own prompt and its own answer.
+
+Prompts lie in pages of one buffer, just as their packs had them, so a shared one is stored once.
+Each row that is being answered has a *slot*, with a stretch of another buffer for its answer.
+A new token attends to the two apart, and the results are weighed together.
+"""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attention
+
+from vltune.options import Options
+from vltune.tree import attention, graphs, recurrence
+from vltune.tree.attention import BLOCK, upload
+from vltune.tree.graphs import Recorder
+from vltune.tree.packing import Pack
+from vltune.tree.recurrence import Route
+from vltune.tree.trees import Plain, Tree
+
+
+class Prompts(Plain):
+    """A pack of prompts in its one pass, which leaves behind what their answers need."""
+
+    def __init__(self, pack: Pack, opts: Options) -> None:
+        super().__init__(pack, opts)
+        self.last = upload(pack.last, opts.device)
+        self.kept: dict[nn.Module, list[Tensor]] = {}  # k and v: (tokens, heads, size)
+        self.states: dict[object, Tensor] = {}  # of recurrent layers: (rows, ...)
+
+    @cached_property
+    def route(self) -> Route:  # type: ignore[override]
+        return self.on_device(recurrence.route_of(self.pack.ends, self.pack.last.tolist()))
+
+    def attend(self, layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, *more: Any) -> Tensor:  # type: ignore[override]
+        self.kept[layer] = [k.to(v.dtype), v]
+        return super().attend(layer, q, k, v, *more)
+
+    def recent(self, layer: nn.Module, x: Tensor, count: int) -> Sequence[Tensor]:
+        found = super().recent(layer, x, count)
+        at_the_tips = [part.index_select(0, self.last) for part in found]
+        self.states[layer, "recent"] = torch.stack(at_the_tips, dim=1)
+        return found
+
+    def delta_rule(self, layer: nn.Module, *inputs: Any) -> Tensor:
+        output, states = recurrence.in_chunks(*inputs, self.route)  # type: ignore[call-arg]
+        chunks = self.route.order.index_select(0, self.last) // recurrence.CHUNK
+        self.states[layer, "state"] = states.index_select(0, 1 + chunks)
+        return output
+
+    def token_bytes(self) -> int:
+        return sum(part[0].nbytes for parts in self.kept.values() for part in parts)
+
+    def state_bytes(self) -> int:
+        return sum(state[0].nbytes for state in self.states.values())
+
+
+class Cache(Tree):
+    """The tree of one round, in which the rows of the first slots each get one more token."""
+
+    def __init__(self, like: Prompts, slots: int, room: int) -> None:
+        self.slots = slots
+        self.room = room  # tokens in each answer's stretch
+        self.pages = 0
+        self.notes = {}
+        self.device = like.device
+
+        self.prompts = {}  # k and v: (1, heads, pages x BLOCK, size)
+        self.answers = {}  # k and v: (slots, heads, room, size)
+        for layer, parts in like.kept.items():
+            self.prompts[layer] = [p.new_zeros(1, p.shape[1], 0, p.shape[2]) for p in parts]
+            self.answers[layer] = [p.new_zeros(slots, p.shape[1], room, p.shape[2]) for p in parts]
+        self.states = {
+            key: own.new_zeros(slots, *own.shape[1:]) for key, own in like.states.items()
+        }
+
+        self.lengths = torch.zeros(slots, dtype=torch.int64, device=self.device)  # of the answers
+        self.longest = 0
+        self.paths: list[np.ndarray] = []  # for each row, the places of its prompt
+        self.gathering: tuple[Tensor, Tensor] | None = None
+        self.tips: list[Any] = []  # for a model whose rows run alone
+
+    def enlarge(self, pages: int, room: int) -> None:
+        growth = [(self.prompts, (pages - self.pages) * BLOCK), (self.answers, room - self.room)]
+        for buffers, more in growth:
+            for parts in buffers.values() if more else []:
+                parts[:] = [F.pad(part, (0, 0, 0, more)) for part in parts]
+        self.pages, self.room = pages, room
+
+    def store(self, prompts: Prompts, places: np.ndarray) -> None:
+        """Put a pack's keys and values at these places."""
+        index = upload(places, self.device)
+        for layer, parts in prompts.kept.items():
+            for buffer, part in zip(self.prompts[layer], parts, strict=True):
+                buffer[0].index_copy_(1, index, part.transpose(0, 1))
+        self.notes |= prompts.notes
+        prompts.kept.clear()
+
+    def seat(self, prompts: Prompts, first: int, paths: list[np.ndarray]) -> None:
+        """Give the next free slots to a pack's rows, from its `first` on."""
+        slots = slice(len(self.paths), len(self.paths) + len(paths))
+        for key, states in prompts.states.items():
+            self.states[key][slots] = states[first : first + len(paths)]
+        self.paths = [*self.paths, *paths]
+        self.gathering = None
+
+    def keep(self, slots: list[int]) -> None:
+        """Go on with the rows of these slots, in this order, as the first ones."""
+        moves = [(new, old) for new, old in enumerate(slots) if new != old]
+        if moves:
+            new, old = upload(moves, self.device).T
+            written = [p[:, :, : self.longest] for parts in self.answers.values() for p in parts]
+            for buffer in [*written, *self.states.values()]:
+                buffer.index_copy_(0, new, buffer.index_select(0, old))
+        self.paths = [self.paths[slot] for slot in slots]
+        self.gathering = None
+
+    def begin_round(self, lengths: list[int]) -> None:
+        """`lengths` are the tokens of each row's answer that the cache holds so far."""
+        self.lengths.copy_(torch.tensor(lengths + [0] * (self.slots - len(lengths))), True)
+        self.longest = max(lengths) + 1
+
+    def write(self, layer: nn.Module, k: Tensor, v: Tensor) -> None:
+        slots = torch.arange(len(k), device=k.device)
+        for buffer, part in zip(self.answers[layer], (k, v), strict=True):
+            buffer[slots, :, self.lengths[: len(k)]] = part.to(buffer.dtype)
+
+    def prompt_places(self) -> tuple[Tensor, Tensor]:
+        """(rows, longest prompt): the places that each row reads, and which are only padding."""
+        if self.gathering is None:
+            places = np.full((len(self.paths), max(map(len, self.paths))), -1)
+            for row, path in zip(places, self.paths, strict=True):
+                row[: len(path)] = path
+            self.gathering = upload(places.clip(0), self.device), upload(places < 0, self.device)
+        return self.gathering
+
+    def attend(
+        self, layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, scale: float | None = None
+    ) -> Tensor:
+        self.write(layer, k, v)
+        rows, _, size = q.shape
+        q = q.unflatten(1, (k.shape[1], -1)).to(v.dtype)  # (rows, key heads, group, size)
+
+        places, is_padding = self.prompt_places()
+        gathered = [part[0].index_select(1, places.flatten()) for part in self.prompts[layer]]
+        prompt_k, prompt_v = (part.unflatten(1, places.shape) for part in gathered)
+        answer_k, answer_v = (part[:rows, :, : self.longest] for part in self.answers[layer])
+        is_unwritten = torch.arange(self.longest, device=q.device) > self.lengths[:rows, None]
+
+        # The gathered prompts have their heads first, and the answers their rows.
+        scores = torch.cat([(q.transpose(0, 1) @ prompt_k.mT).transpose(0, 1), q @ answer_k.mT], -1)
+        is_hidden = torch.cat([is_padding, is_unwritten], dim=1)[:, None, None]
+        scores = scores.float().mul_(scale or size**-0.5).masked_fill_(is_hidden, -math.inf)
+        on_prompt, on_answer = scores.softmax(-1).to(v.dtype).tensor_split([places.shape[1]], -1)
+        from_prompt = (on_prompt.transpose(0, 1) @ prompt_v).transpose(0, 1)
+        return (from_prompt + on_answer @ answer_v).flatten(1, 2)
+
+    def recent(self, layer: nn.Module, x: Tensor, count: int) -> Sequence[Tensor]:
+        window = self.states[layer, "recent"][: len(x)]  # (rows, count, channels)
+        window.copy_(torch.cat([window[:, 1:], x[:, None]], dim=1))
+        return window.unbind(1)
+
+    def delta_rule(self, layer: nn.Module, *inputs: Any) -> Tensor:
+        return recurrence.one_token(*inputs, self.states[layer, "state"][: len(inputs[0])])  # type: ignore[call-arg]
+
+
+def attend_in_two(q: Tensor, parts: list[tuple[Any, ...]], scale: float | None) -> Tensor:
+    """Attention over several sets of (k, v, mask), each weighed by its share of the softmax."""
+    outputs, log_sums = [], []
+    for k, v, mask in parts:
+        how: Any = {"scale": scale, "enable_gqa": True, "return_aux": AuxRequest(lse=True)}
+        output, extra = flex_attention(q, k, v, block_mask=mask, **how)
+        outputs.append(output)
+        log_sums.append(extra.lse)
+    shares = torch.stack(log_sums).softmax(0)[..., None]
+    return (shares * torch.stack(outputs)).sum(0).to(q.dtype)
+
+
+class FixedCache(Tree):
+    """The same buffers for compiled layers in a CUDA graph. All slots compute, in use or not.
+
+    Looking up a layer's buffers is kept from the compiler, or it would compile each layer anew.
+    """
+
+    in_two = staticmethod(torch.compile(attend_in_two, dynamic=False))  # for its decoding kernel
+
+    def __init__(self, cache: Cache) -> None:
+        self.cache = cache
+        self.notes = {}
+        self.sees = cache.lengths.new_zeros(cache.slots, cache.pages * BLOCK, dtype=torch.bool)
+        self.paths: list[Any] = [None] * cache.slots  # those that `sees` shows
+
+    def follow_the_rows(self) -> None:
+        for slot, path in enumerate(self.cache.paths):
+            if self.paths[slot] is not path:
+                self.sees[slot].zero_().index_fill_(0, upload(path, self.sees.device), True)
+                self.paths[slot] = path
+
+    def list_blocks(self) -> None:
+        """The first thing in each round: which blocks of the two buffers each slot reads."""
+        sees, lengths = self.sees, self.cache.lengths
+        pages = sees.unflatten(1, (-1, BLOCK)).any(2)
+        written = torch.arange(0, self.cache.room, BLOCK, device=sees.device) <= lengths[:, None]
+        self.masks = [
+            self.mask(pages, lambda slot, _head, _q, k: sees[slot, k]),
+            self.mask(written, lambda slot, _head, _q, k: k <= lengths[slot]),
+        ]
+
+    def mask(self, blocks: Tensor, rule: Callable[..., Tensor]) -> BlockMask:
+        lists: list[Any] = [*attention.listed(blocks[:, None, None]), *[None] * 6]
+        sizes = 1, blocks.shape[1] * BLOCK
+        return BlockMask(sizes, *lists, BLOCK_SIZE=(BLOCK, BLOCK), mask_mod=rule)  # type: ignore[misc]
+
+    @torch.compiler.disable
+    def attend(
+        self, layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, scale: float | None = None
+    ) -> Tensor:
+        self.cache.write(layer, k, v)
+        buffers = self.cache.prompts[layer], self.cache.answers[layer]
+        parts = [(*own, mask) for own, mask in zip(buffers, self.masks, strict=True)]
+        return self.in_two(q.to(v.dtype)[:, :, None].contiguous(), parts, scale)[:, :, 0]
+
+    @torch.compiler.disable
+    def recent(self, layer: nn.Module, x: Tensor, count: int) -> Sequence[Tensor]:
+        return self.cache.recent(layer, x, count)
+
+    @torch.compiler.disable
+    def delta_rule(self, layer: nn.Module, *inputs: Tensor) -> Tensor:
+        return self.cache.delta_rule(layer, *inputs)
+
+    def call(self, layer: nn.Module, *inputs: Any, **how: Any) -> Tensor:
+        return compiled_round(layer, *inputs, **how, tree=self)
+
+
+def call_for_a_round(layer: nn.Module, *inputs: Any, **how: Any) -> Tensor:
+    return layer(*inputs, **how)
+
+
+# The compiler remembers by function where it had to break off, and training must not break off.
+compiled_round = torch.compile(call_for_a_round, dynamic=True)
+
+
+class RecordedRound:
+    """A round of the decoder as one CUDA graph. It is of no use once the cache is enlarged."""
+
+    def __init__(
+        self, decoder: Callable[..., Tensor], cache: Cache, inputs: Sequence[Tensor]
+    ) -> None:
+        self.tree = tree = FixedCache(cache)
+        self.inputs = buffers = [part.new_zeros(cache.slots, *part.shape[1:]) for part in inputs]
+        self.outputs: list[Tensor] = []
+        outputs = self.outputs
+
+        def one_round() -> None:
+            tree.list_blocks()
+            outputs[:] = [decoder(tree, *buffers)]
+
+        recorder = Recorder(cache.device)
+        self.fill(inputs)
+        with graphs.compiling():
+            with unchanged_states(cache):
+                recorder.rehearse(one_round)
+            self.replay = recorder.record(one_round)
+
+    def fill(self, inputs: Sequence[Tensor]) -> None:
+        self.tree.follow_the_rows()
+        for buffer, part in zip(self.inputs, inputs, strict=True):
+            buffer[: len(part)] = part
+
+    def __call__(self, *inputs: Tensor) -> Tensor:
+        self.fill(inputs)
+        self.replay()
+        return self.outputs[0][: len(inputs[0])].clone()
+
+
+@contextmanager
+def unchanged_states(cache: Cache) -> Iterator[None]:
+    """A round may be repeated: it writes the same keys again. But a recurrent state moves on."""
+    before = {key: state.clone() for key, state in cache.states.items()}
+    try:
+        yield
+    finally:
+        for key, state in before.items():
+            cache.states[key].copy_(state)

@@ -1,0 +1,319 @@
+"""The token tree: many rows as one sequence, in which whatever they share is computed once.
+
+Rows about one image start with the same tokens: the system prompt, the image, perhaps a few words.
+In a causal model those tokens have the same outputs in every row. So the rows are merged into a
+tree, and the tree is laid out depth first. Each token keeps the position it would have had alone,
+and sees only its own ancestors. docs/hacking.md has a picture.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass, field, replace
+from functools import wraps
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from vltune.data.samples import Sample, Skip
+from vltune.errors import BadRow
+from vltune.options import Options
+
+IGNORE = -100  # the label of a token that is not supervised
+SLOT = -1  # the id of a token that an image's features will replace
+
+Method = TypeVar("Method", bound=Callable[..., Any])
+
+
+class Picture(NamedTuple):
+    """An image on its way into a model: its cached features if there are any, else its pixels."""
+
+    key: str  # equal for equal images
+    tokens: int
+    pixels: Tensor | None
+    features: Tensor | None
+
+
+@dataclass
+class Row:
+    """A sample as tokens. Ids and labels grow together, so they cannot drift apart."""
+
+    sample: Sample
+    ids: list[int] = field(default_factory=list)
+    labels: list[int] = field(default_factory=list)
+    pictures: list[Picture] = field(default_factory=list)
+    positions: np.ndarray | None = None  # (axes, tokens); by default 0, 1, 2, ...
+    prompt_length: int = 0  # the tokens before the last answer
+    kind: object = None  # it is packed only with rows of the same kind
+    opening: list[int] = field(default_factory=list)  # ends the prompt only when generating
+    two_way: int = 0  # so many tokens at its start all see each other
+    least_shared: int = 0  # a shorter stretch of common text is not worth a branch
+
+    def add(self, ids: list[int], supervised: bool = False) -> None:
+        self.ids += ids
+        self.labels += ids if supervised else [IGNORE] * len(ids)
+
+    def add_picture(self, picture: Picture) -> None:
+        self.pictures.append(picture)
+        self.add([SLOT] * picture.tokens)
+
+    def checked(self, max_length: float) -> "Row":
+        if len(self.ids) > max_length:
+            raise BadRow(
+                f"too long: {len(self.ids)} tokens; "
+                f"raise --max-length ({max_length}) or shrink the images"
+            )
+        if all(label == IGNORE for label in self.labels[1:]):
+            raise BadRow("no supervised token")
+        return self
+
+    def last_answer_only(self) -> "Row":
+        """The row with no earlier answer supervised."""
+        length = self.prompt_length
+        return replace(self, labels=[IGNORE] * length + self.labels[length:])
+
+    def prompt(self) -> "Row":
+        """The row up to where the model has to answer."""
+        length = self.prompt_length
+        row = replace(self, ids=self.ids[:length], labels=[IGNORE] * length, opening=[])
+        return row.continued(self.opening) if self.opening else row
+
+    def continued(self, ids: list[int], supervised: bool = False) -> "Row":
+        """A copy with more text, whose positions go on from the last."""
+        row = replace(self, ids=list(self.ids), labels=list(self.labels))
+        row.add(ids, supervised)
+        if self.positions is not None:
+            own = self.positions[:, : len(self.ids)]
+            stride = own[:, -1:] - own[:, -2:-1]  # some models have an axis that stands still
+            row.positions = np.hstack([own, own[:, -1:] + stride * (1 + np.arange(len(ids)))])
+        return row
+
+
+class Pack(NamedTuple):
+    """Rows merged into one sequence: a tree of tokens, laid out depth first."""
+
+    ids: Tensor  # (tokens,); -1 - k stands for the k-th of the pictures' feature vectors
+    positions: Tensor  # (axes, tokens), as each row would have had them alone
+    sources: Tensor  # (supervised,): the tokens that predict ...
+    targets: Tensor  # (supervised,): ... these ids, row after row
+    counts: list[int]  # supervised tokens in each row
+    pictures: list[Picture]
+    samples: list[Sample]
+    kind: object  # that of its rows
+
+    # The tree's shape stays on the host, where reading it waits for no device.
+    starts: np.ndarray  # (tokens,): token j is seen by the tokens from starts[j], as a rule j, ...
+    ends: np.ndarray  # (tokens,): ... to ends[j] - 1
+    last: np.ndarray  # (rows,): where each row ends
+
+    def to(self, device: torch.device | str) -> "Pack":
+        parts = [p.to(device, non_blocking=True) if isinstance(p, Tensor) else p for p in self]
+        return Pack._make(parts)
+
+    def path(self, place: int) -> np.ndarray:
+        """The places of the tokens that one token sees, which are its row's up to itself."""
+        return np.flatnonzero((self.starts <= place) & (place < self.ends))
+
+    def fill(self, embeddings: Tensor, features: Tensor) -> Tensor:
+        """Put the pictures' features in their slots. Indexing by a mask would wait for a GPU."""
+        numbers = (-1 - self.ids).clamp(min=0)
+        slots = F.embedding(numbers, features.to(embeddings.dtype))
+        return torch.where(self.ids[:, None] < 0, slots, embeddings)
+
+
+def number_slots(rows: Sequence[Row]) -> tuple[list[list[int]], list[Picture]]:
+    """Each row's ids, with slots numbered -1, -2, ... so that equal ids mean equal vectors.
+
+    Also returns the distinct pictures, in the order of those numbers.
+    """
+    pictures = {picture.key: picture for row in rows for picture in row.pictures}
+    numbers, first = {}, -1
+    for key, picture in pictures.items():
+        numbers[key] = range(first, first - picture.tokens, -1)
+        first -= picture.tokens
+
+    tokens = []
+    for row in rows:
+        slots = (number for picture in row.pictures for number in numbers[picture.key])
+        tokens.append([next(slots) if token == SLOT else token for token in row.ids])
+    return tokens, list(pictures.values())
+
+
+def shared_length(rows: Sequence[Row], tokens: list[list[int]], a: int, b: int) -> int:
+    """How many tokens at their start the rows with these two numbers have in common."""
+    length = 0
+    after_image = 0
+    for ours, theirs in zip(tokens[a], tokens[b], strict=False):
+        if ours != theirs:
+            break
+        length += 1
+        if ours < 0:
+            after_image = length
+
+    if length < max(rows[a].two_way, rows[b].two_way):  # its tokens depend on what comes after
+        return 0
+    if length - after_image < rows[b].least_shared:
+        return after_image
+    return length
+
+
+def merge_rows(rows: Sequence[Row], share: bool = True) -> Pack:
+    """Lay rows out as one tree, depth first, so that a common start is computed once.
+
+    rows  A B C      path  0 1 2      pack       A B C D E
+          A B D            0 1 3      positions  0 1 2 2 1
+          A E              0 4        ends       5 4 3 4 5
+    """
+    tokens, pictures = number_slots(rows)
+    ids: list[int] = []
+    positions = []
+    ends = np.zeros(sum(map(len, tokens)), dtype=np.int64)
+    starts = np.arange(len(ends))
+    paths = {}  # for each row, the place in the pack of each of its tokens
+
+    # In sorted order, each row branches off the one before it.
+    previous = None
+    path = np.arange(0)
+    for r in sorted(range(len(rows)), key=lambda r: tokens[r]):
+        length = len(tokens[r])
+        shared = 0
+        if share and previous is not None:
+            shared = shared_length(rows, tokens, previous, r)
+
+        # Keep the shared part of the path, and append the rest of the row to the pack.
+        branch = len(ids) + np.arange(length - shared)
+        path = np.concatenate([path[:shared], branch])
+        ids += tokens[r][shared:]
+        own_positions = rows[r].positions
+        if own_positions is None:
+            own_positions = np.arange(length)[None]
+        positions.append(own_positions[:, shared:length])
+
+        # The new tokens descend from everything on the path, which is now seen up to here.
+        ends[path] = len(ids)
+        starts[path[: rows[r].two_way]] = path[0]
+        paths[r] = path
+        previous = r
+
+    # Each supervised token is predicted by the one before it in its own row.
+    sources, targets = [], []
+    for r, row in enumerate(rows):
+        labels = np.array(row.labels[1:], dtype=np.int64)
+        supervised = labels != IGNORE
+        sources.append(paths[r][:-1][supervised])
+        targets.append(labels[supervised])
+
+    return Pack(
+        ids=torch.tensor(ids),
+        positions=torch.tensor(np.concatenate(positions, axis=1)),
+        sources=torch.tensor(np.concatenate(sources)),
+        targets=torch.tensor(np.concatenate(targets)),
+        counts=[len(own) for own in targets],
+        pictures=pictures,
+        samples=[row.sample for row in rows],
+        kind=rows[0].kind,
+        starts=starts[: len(ids)],
+        ends=ends[: len(ids)],
+        last=np.array([paths[r][-1] for r in range(len(rows))]),
+    )
+
+
+def token_budget(rows: Sequence[Row], opts: Options) -> int:
+    """How many tokens go into a forward pass."""
+    if opts.pack_tokens:
+        return opts.pack_tokens
+    if opts.device != "cpu":
+        return 4096
+    # About one image at a time. A CPU gains little from more, and it would need more memory.
+    return max([512, *(len(row.ids) + 256 for row in rows)])
+
+
+def room_wanted(rows: Sequence[Row], added: list[int]) -> list[int]:
+    """What each row asks of a pack. The first about an image asks for all that share it.
+
+    Split over two packs, they would compute the image twice.
+    """
+    wanted = list(added)
+    first = 0
+    for i, row in enumerate(rows[1:], start=1):
+        if row.pictures and [p.key for p in row.pictures] == [p.key for p in rows[first].pictures]:
+            wanted[first] += added[i]
+        else:
+            first = i
+    return wanted
+
+
+def pack_rows(
+    rows: Sequence[Row], opts: Options, max_rows: int, stretch: int = 1, together: int = 1
+) -> list[Pack]:
+    """Fill packs with consecutive rows, up to `stretch` times the budget. A longer row runs alone.
+
+    Each `together` rows stay in one pack, as the halves of a preference pair must.
+    """
+    tokens, _ = number_slots(rows)
+    added = [len(own) for own in tokens]  # what each row adds to a pack that holds the one before
+    wanted = added
+    if opts.share_prefix:
+        for i in range(1, len(rows)):
+            added[i] -= shared_length(rows, tokens, i - 1, i)
+        wanted = room_wanted(rows, added)
+
+    budget = stretch * token_budget(rows, opts)
+    groups: list[list[Row]] = []
+    size = 0
+    for i in range(0, len(rows), together):
+        own = sum(added[i : i + together])
+        fits = groups and size + max(own, wanted[i]) <= budget and len(groups[-1]) < max_rows
+        size += own
+        if not fits or rows[i].kind != rows[i - 1].kind:
+            groups.append([])
+            size = len(tokens[i]) + sum(added[i + 1 : i + together])
+        groups[-1] += rows[i : i + together]
+    return [merge_rows(group, opts.share_prefix) for group in groups]
+
+
+class Batch(NamedTuple):
+    """One rank's share of a step, or of an evaluation."""
+
+    packs: list[Any]
+    prompts: list[Any]  # to answer; not in training
+    rows: list[Row]
+    skipped: list[Skip]
+    asked_as: dict[int, int]  # from a sample's index to that of the prompt which answers it
+
+
+remembered: ContextVar[dict[object, Any] | None] = ContextVar("remembered", default=None)
+
+
+def once_per_batch(method: Method) -> Method:
+    """Within one `encode_rows`, equal calls share one result, so an image is decoded once."""
+
+    @wraps(method)
+    def remembering(*args: Any, **how: Any) -> Any:
+        memory = remembered.get()
+        if memory is None:
+            return method(*args, **how)
+        key = method, args, tuple(how.items())
+        if key not in memory:
+            memory[key] = method(*args, **how)
+        return memory[key]
+
+    return remembering  # type: ignore[return-value]
+
+
+def encode_rows(
+    samples: Iterable[Sample], encode: Callable[[Sample], Row]
+) -> tuple[list[Row], list[Skip]]:
+    rows, skipped = [], []
+    forget = remembered.set({})
+    try:
+        for sample in samples:
+            try:
+                rows.append(encode(sample))
+            except BadRow as error:
+                skipped.append(Skip(sample.file, sample.row, str(error)))
+    finally:
+        remembered.reset(forget)
+    return rows, skipped

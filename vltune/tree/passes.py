@@ -1,0 +1,272 @@
+"""How a decoder runs on a pack: plainly, or on the fast path once that has proved itself.
+
+On the fast path a pack is padded to one of a few lengths, and its layers are compiled. On a GPU the
+forward and the backward pass at each length are then recorded as CUDA graphs.
+"""
+
+import math
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from vltune.errors import in_brief
+from vltune.options import Options
+from vltune.ranks import gather, say
+from vltune.tree import graphs, recurrence
+from vltune.tree.attention import BLOCK, upload
+from vltune.tree.graphs import Recorder, Recording
+from vltune.tree.packing import Pack
+from vltune.tree.trees import Fixed, Plain, Tree
+
+Decoder = Callable[..., Tensor]  # from a tree and tensors of (tokens, ...) to (tokens, width)
+COMPARED = 4096  # so many numbers of each weight's gradient
+
+
+def padded_length(tokens: int) -> int:
+    """Whole blocks, and about eight lengths to a doubling. One block would compile apart."""
+    grain = max(BLOCK, 2 ** (tokens.bit_length() - 4))
+    return max(2 * BLOCK, math.ceil(tokens / grain) * grain)
+
+
+def layout_of(pack: Pack, length: int, is_recurrent: bool) -> list[Tensor]:
+    """A pack's tree as tensors, padded with tokens that see only themselves."""
+    padding = np.arange(len(pack.ends), length)
+    starts = torch.tensor(np.append(pack.starts, padding), dtype=torch.int32)
+    ends = torch.tensor(np.append(pack.ends, padding + 1), dtype=torch.int32)
+    if not is_recurrent:
+        return [starts, ends]
+    return [starts, ends, *recurrence.route_of(pack.ends, length=length, grain=8)]
+
+
+def local(tensor: Any) -> Tensor:
+    """A tensor's numbers on this rank, which under --shard are a slice."""
+    return tensor.detach().to_local() if hasattr(tensor, "placements") else tensor.detach()
+
+
+class Passes:
+    """Runs a script's `decoder`. `hindrance` says why, if its layers cannot be compiled."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        decoder: Decoder,
+        opts: Options,
+        is_recurrent: bool = False,
+        hindrance: str = "",
+    ) -> None:
+        self.model = model
+        self.decoder = decoder
+        self.opts = opts
+        self.is_recurrent = is_recurrent
+        self.hindrance = hindrance
+        self.dropouts = [own for own in model.modules() if isinstance(own, nn.Dropout) and own.p]
+
+        self.way = ""  # "plain", "compiled" or "recorded", from the first pass that trains
+        self.recordings: dict[object, Recording] = {}
+        self.buffers: dict[object, Tensor] = {}  # as long as the longest, and shared by all
+        self.longest = 0
+        self.output_like = torch.empty(0)
+        self.has_rehearsed = False
+
+        # Generation's own record, which outlasts one call.
+        self.plain_rounds = 0
+        self.replays_agree: bool | None = None
+
+    def run(self, pack: Pack, x: Tensor, *inputs: Tensor, tree: Tree | None = None) -> Tensor:
+        """The decoder's output at each token of a pack."""
+        if tree or not torch.is_grad_enabled():
+            return self.decoder(tree or Plain(pack, self.opts), x, *inputs)
+
+        # With a gradient on x, the first layer compiles as the others do, and a pack that uses no
+        # trained weight still has a backward pass.
+        inputs = (x if x.requires_grad else x.detach().requires_grad_(), *inputs)
+        if not self.way:
+            self.choose(pack, inputs)
+        if self.way != "plain":
+            try:
+                return self.fast(pack, inputs)
+            except Exception as error:  # the compiler and the card have errors of many kinds
+                if self.opts.shard:  # the other ranks are in the middle of this pass
+                    raise
+                self.take("plain", f"as the fast path failed ({in_brief(error)})")
+        return self.decoder(Plain(pack, self.opts), *inputs)
+
+    def take(self, way: str, reason: str) -> None:
+        self.way = way
+        if way != "recorded":
+            self.forget()
+        if reason:
+            names = {"compiled": "with compiled layers", "recorded": "as CUDA graphs"}
+            say(f"the decoder runs {names.get(way, 'on the plain path')}, {reason}")
+
+    def forget(self) -> None:
+        """Let go of the graphs, and so of their pool."""
+        self.recordings.clear()
+        self.buffers.clear()
+        self.longest = 0
+
+    # -------------------------------------------------------------------------------- the fast path
+
+    def fast(self, pack: Pack, inputs: Sequence[Tensor]) -> Tensor:
+        tokens = len(pack.ends)
+        length = padded_length(tokens)
+        layout = [
+            upload(part, self.opts.device) for part in layout_of(pack, length, self.is_recurrent)
+        ]
+        inputs = [F.pad(part, (0, 0) * (part.ndim - 1) + (0, length - tokens)) for part in inputs]
+        inputs = [part.contiguous() for part in inputs]
+
+        def on_a_fixed_tree(*tensors: Tensor) -> Tensor:
+            tree = Fixed(tensors[:layout_size], self.opts, draws_at_random=bool(self.dropouts))
+            return self.decoder(tree, *tensors[layout_size:])
+
+        # An edited loss may start a second pass before the first has had its backward pass.
+        layout_size = len(layout)
+        is_busy = any(own.is_busy() for own in self.recordings.values())
+        with graphs.compiling():
+            if self.way == "compiled" or is_busy:
+                return on_a_fixed_tree(*layout, *inputs)[:tokens]
+            recording = self.recording(on_a_fixed_tree, layout, inputs)
+        return graphs.Replay.apply(recording, *layout, *inputs)[:tokens]
+
+    def recording(self, function: Decoder, layout: list[Tensor], inputs: list[Tensor]) -> Recording:
+        """The graphs for tensors like these, which are recorded when first needed."""
+        if self.witness.grad is not self.witnessed:
+            raise RuntimeError("the gradients have moved; keep them with set_to_none=False")
+        tensors = [*layout, *inputs]
+        key = (*((part.shape, part.requires_grad) for part in tensors), *self.dropouts_in_force())
+        if key in self.recordings:
+            return self.recordings[key]
+
+        # Shorter passes fit into the pool of a longer one. The other way round, it would grow.
+        length = len(inputs[0])
+        if length > self.longest:
+            self.forget()
+            self.recorder = Recorder(self.opts.device)
+            self.longest = length
+            torch.cuda.empty_cache()
+
+        buffers = [part.clone() for part in layout]
+        for number, part in enumerate(inputs):
+            buffers.append(self.buffer(number, part, length).requires_grad_(part.requires_grad))
+        recording = Recording(function, buffers, self.buffer("output", self.output_like, length))
+        try:
+            recording.record(self.recorder, tensors, rehearse=not self.has_rehearsed)
+        except RuntimeError as error:
+            if "recompile" not in str(error):
+                raise
+            recording.record(self.recorder, tensors, rehearse=True)  # it is a new kind of pass
+        self.has_rehearsed = True
+        self.recordings[key] = recording
+        return recording
+
+    def dropouts_in_force(self) -> list[bool]:
+        return [dropout.training for dropout in self.dropouts[:1]]
+
+    def buffer(self, name: object, like: Tensor, length: int) -> Tensor:
+        key = name, like.shape[1:], like.dtype
+        if key not in self.buffers:
+            self.buffers[key] = like.new_zeros(self.longest, *like.shape[1:])
+        return self.buffers[key][:length].detach()
+
+    # ------------------------------------------------------------------------------- the first pass
+
+    def choose(self, pack: Pack, inputs: Sequence[Tensor]) -> None:
+        """Take the fastest way that gives the plain path's results, on this device and model."""
+        opts = self.opts
+        if not opts.fast or self.hindrance:
+            is_worth_saying = opts.fast or opts.device.startswith("cuda")
+            reason = self.hindrance or graphs.why_not(opts)
+            self.take("plain", f"as {reason}" if is_worth_saying else "")
+            return
+
+        weights = [weight for weight in self.model.parameters() if weight.grad is not None]
+        self.witness = weights[0] if weights else nn.Parameter()
+        self.witnessed = self.witness.grad
+
+        # What cannot be recorded can still be compiled.
+        unrecordable = ""
+        if not Recorder.works_on(opts.device):
+            unrecordable = "only CUDA has graphs"
+        elif opts.shard:
+            unrecordable = "--shard cannot be recorded"
+        elif opts.grad_checkpointing and self.dropouts:
+            unrecordable = "dropout under checkpointing cannot be recorded"
+
+        # The recurrence multiplies in fp32, which tensor cores do at about fp16's precision.
+        if self.is_recurrent and opts.device.startswith("cuda") and opts.dtype != "fp32":
+            torch.set_float32_matmul_precision("high")
+
+        began = time.monotonic()
+        with self.on_trial(weights):
+            plain = Plain(pack, opts.but(grad_checkpointing=True))
+            wanted = self.results(partial(self.decoder, plain), inputs, weights)
+            self.output_like = wanted[0][:0].clone()
+            for way in ["compiled"] if unrecordable else ["recorded", "compiled"]:
+                self.take(way, "")
+                failure = self.failure(pack, inputs, weights, wanted)
+                if not failure:
+                    break
+                unrecordable = unrecordable or f"recording failed ({failure})"
+
+        if opts.shard:
+            failure = max(gather(failure))
+        checked = f"checked against the plain path in {time.monotonic() - began:.0f} s"
+        if failure:
+            self.take("plain", f"as the fast path failed its check ({failure})")
+        else:
+            self.take(way, f"{checked}; {unrecordable}" if unrecordable else checked)
+
+    def failure(
+        self, pack: Pack, inputs: Sequence[Tensor], weights: list[Any], wanted: list[Tensor]
+    ) -> str:
+        """What is wrong with the present way, or nothing."""
+        try:
+            found = self.results(lambda *own: self.fast(pack, own), inputs, weights)
+            names = ("outputs", "inputs' gradients", "weights' gradients")
+            for name, ours, theirs in zip(names, found, wanted, strict=True):
+                graphs.require_close(name, ours, theirs)
+        except Exception as error:  # the compiler and the card have errors of many kinds
+            return in_brief(error)
+        return ""
+
+    def results(self, run: Decoder, inputs: Sequence[Tensor], weights: list[Any]) -> list[Tensor]:
+        """The outputs, and the gradients of a random loss on them."""
+        for weight in weights:
+            local(weight.grad).zero_()
+        inputs = [part.detach().requires_grad_(part.requires_grad) for part in inputs]
+        output = run(*inputs)
+        slopes = torch.randn(output.shape, generator=torch.Generator().manual_seed(0)) / 100
+        with torch.autocast(output.device.type, enabled=False), graphs.compiling():
+            output.backward(upload(slopes, output.device).to(output.dtype))
+
+        sampled = [output.new_zeros(0, dtype=torch.float32)]
+        for weight in weights:
+            gradient = local(weight.grad).flatten()
+            sampled.append(gradient[:: max(1, len(gradient) // COMPARED)])
+        return [output.detach(), inputs[0].grad, torch.cat(sampled)]  # type: ignore[list-item]
+
+    @contextmanager
+    def on_trial(self, weights: list[Any]) -> Iterator[None]:
+        """Without dropout, and with no weight at zero, as a new adapter's is. All is undone."""
+        dropping = [dropout for dropout in self.dropouts if dropout.training]
+        for dropout in dropping:
+            dropout.eval()
+        zeros = [own for own in map(local, weights) if not own.any()]
+        noise = torch.Generator().manual_seed(0)
+        for own in zeros:
+            own.data.copy_(torch.randn(own.shape, generator=noise) / 100)
+        try:
+            yield
+        finally:
+            for own in [*zeros, *(local(weight.grad) for weight in weights)]:
+                own.data.zero_()
+            for dropout in dropping:
+                dropout.train()

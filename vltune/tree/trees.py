@@ -1,0 +1,143 @@
+"""What a decoder's layers are given as their `tree`: all that one token can learn of the others.
+
+A layer calls `tree.attend`, or if it is recurrent `tree.recent` and `tree.delta_rule`. So the same
+layer runs on a pack as it is, on a pack of fixed shapes, and on a generation's cache.
+"""
+
+from collections.abc import Sequence
+from functools import cached_property, partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.attention.flex_attention import BlockMask
+from torch.utils.checkpoint import checkpoint
+
+from vltune.options import Options
+from vltune.tree import attention, recurrence
+from vltune.tree.attention import upload
+from vltune.tree.packing import Pack
+from vltune.tree.recurrence import Route
+
+STRETCH = {"cpu": 128, "other": 1024}  # queries in a call of plain attention. A GPU wants few calls
+
+
+class Tree:
+    """The recurrent calls follow a `route`. Each kind of tree has its own way to attend."""
+
+    route: Any
+    notes: dict[nn.Module, Any]  # what a layer leaves for itself, from a prompt to its answer
+    checkpointing = False
+    draws_at_random = True  # as dropout does. A recomputation then has to draw the same
+
+    def attend(
+        self, layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, scale: float | None = None
+    ) -> Tensor:
+        """From (tokens, heads, size) to the same. k and v may have fewer heads."""
+        raise NotImplementedError
+
+    def recent(self, layer: nn.Module, x: Tensor, count: int) -> Sequence[Tensor]:
+        """For a causal convolution: x at each token's last `count` places, the earliest first."""
+        return recurrence.recent(x, count, self.route)
+
+    def delta_rule(self, layer: nn.Module, *inputs: Tensor) -> Tensor:
+        """From q, k, v, the log of the fade, and the strength, to (tokens, heads, size)."""
+        return recurrence.delta_rule(*inputs, route=self.route)
+
+    def call(self, layer: nn.Module, *inputs: Any, **how: Any) -> Tensor:
+        return layer(*inputs, **how, tree=self)
+
+    def run(self, layer: nn.Module, *inputs: Any, **how: Any) -> Tensor:
+        """`layer(*inputs, tree=tree)`: compiled on the fast path, and checkpointed if asked for."""
+        call = partial(self.call, layer, **how)
+        if not (self.checkpointing and torch.is_grad_enabled()):
+            return call(*inputs)
+        same_draws = self.draws_at_random
+        return checkpoint(call, *inputs, use_reentrant=False, preserve_rng_state=same_draws)
+
+
+class Plain(Tree):
+    """A pack as it is, on any device."""
+
+    def __init__(self, pack: Pack, opts: Options) -> None:
+        self.pack = pack
+        self.device = opts.device
+        self.checkpointing = opts.grad_checkpointing
+        self.notes = {}
+
+        size = STRETCH.get(opts.device, STRETCH["other"])
+        if opts.attention == "dense":
+            size = len(pack.ends)
+        self.stretches = attention.stretches_of(pack.starts, pack.ends, size, opts.device)
+
+    @cached_property
+    def route(self) -> Route:  # type: ignore[override]
+        return self.on_device(recurrence.route_of(self.pack.ends))
+
+    def on_device(self, route: Route) -> Route:
+        return Route._make(upload(part, self.device) for part in route)
+
+    def mask(self) -> Tensor:
+        """(tokens, tokens): whether token i sees token j."""
+        starts, ends = upload(self.pack.starts, self.device), upload(self.pack.ends, self.device)
+        return attention.whole_mask(starts, ends)
+
+    def attend(
+        self,
+        layer: nn.Module,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        scale: float | None = None,
+        dropout: float = 0.0,
+    ) -> Tensor:
+        q, k = q.to(v.dtype), k.to(v.dtype)  # under autocast, rotating them may have made them fp32
+        attend = partial(
+            attention.by_stretches, stretches=self.stretches, scale=scale, dropout_p=dropout
+        )
+
+        # Each stretch copies its keys and its mask. A GPU has no room to keep the copies.
+        if torch.is_grad_enabled() and q.device.type != "cpu":
+            return checkpoint(attend, q, k, v, use_reentrant=False, preserve_rng_state=dropout > 0)
+        return attend(q, k, v)
+
+
+def call_layer(layer: nn.Module, *inputs: Any, **how: Any) -> Tensor:
+    return layer(*inputs, **how)
+
+
+# A layer's weights are inputs of the compiled code, so all layers of a kind share one compilation.
+compiled_layer = torch.compile(call_layer, dynamic=True)
+
+
+class Fixed(Tree):
+    """A padded pack for compiled layers. It holds only tensors, whose shapes follow its length."""
+
+    def __init__(self, layout: Sequence[Tensor], opts: Options, draws_at_random: bool) -> None:
+        starts, ends, *route = layout
+        self.route = Route._make(route) if route else None
+        self.checkpointing = opts.grad_checkpointing
+        self.draws_at_random = draws_at_random
+        self.notes = {}
+
+        self.mask: BlockMask | Tensor
+        if has_flex_attention(opts):
+            self.mask = attention.block_mask(starts, ends)
+        else:
+            self.mask = attention.whole_mask(starts, ends)
+
+    def attend(
+        self, layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, scale: float | None = None
+    ) -> Tensor:
+        q, k = q.to(v.dtype), k.to(v.dtype)
+        if isinstance(self.mask, Tensor):
+            return attention.by_mask(q, k, v, self.mask, scale=scale)
+        return attention.by_blocks(q, k, v, self.mask, scale)
+
+    def call(self, layer: nn.Module, *inputs: Any, **how: Any) -> Tensor:
+        return compiled_layer(layer, *inputs, **how, tree=self)
+
+
+def has_flex_attention(opts: Options) -> bool:
+    """On a CPU it has no backward pass."""
+    return opts.device.startswith("cuda") and opts.attention != "dense"

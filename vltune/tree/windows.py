@@ -1,0 +1,101 @@
+"""A tower's attention within each image, or each window of one, in as few calls as can be."""
+
+import weakref
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.nn.attention import varlen
+from torch.utils.checkpoint import checkpoint
+
+from vltune.errors import in_brief
+from vltune.options import Options
+from vltune.ranks import warn_once
+from vltune.tree import graphs
+from vltune.tree.attention import upload
+
+SMALL = 256  # windows up to this many patches are cheaper to pad than to run apart
+
+
+class Windows:
+    """The patches of some images, laid end to end. Each attends within a window of `lengths`."""
+
+    def __init__(self, lengths: list[int], opts: Options) -> None:
+        self.lengths = lengths
+        self.opts = opts
+
+    def run(self, block: nn.Module, *inputs: Tensor) -> Tensor:
+        """`block(*inputs, windows)`. A frozen tower takes the fast path when the decoder does."""
+        opts = self.opts
+        if torch.is_grad_enabled() and opts.grad_checkpointing:
+            return checkpoint(block, *inputs, self, use_reentrant=False)
+
+        fits_flash = opts.device.startswith("cuda") and opts.dtype != "fp32"
+        if torch.is_grad_enabled() or not (opts.fast and fits_flash and agrees.get(block, True)):
+            return block(*inputs, self)
+        try:
+            with graphs.compiling():
+                output = compiled_block(block, *inputs, self.flash)
+            if block not in agrees:
+                graphs.require_close("outputs", output, block(*inputs, self))
+        except Exception as error:  # the compiler and the card have errors of many kinds
+            warn_once(f"the tower takes the plain path, as the fast one failed ({in_brief(error)})")
+            agrees[block] = False
+            return block(*inputs, self)
+        agrees[block] = True
+        return output
+
+    @cached_property
+    def flash(self) -> "Flash":
+        starts = np.cumsum([0, *self.lengths], dtype=np.int32)
+        return Flash(upload(starts, self.opts.device), max(self.lengths))
+
+    @cached_property
+    def padding(self) -> tuple[Tensor, ...]:
+        """For windows padded to the longest: each place's source, the mask, and the way back."""
+        counts = torch.tensor(self.lengths)[:, None]
+        offsets = torch.arange(max(self.lengths))
+        is_real = offsets < counts  # (windows, longest)
+        sources = torch.where(is_real, counts.cumsum(0) - counts + offsets, 0)
+        plan = sources.flatten(), is_real[:, None, None], is_real.flatten().nonzero()[:, 0]
+        return tuple(upload(part, self.opts.device) for part in plan)
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        """From (patches, heads, size) to the same."""
+        lengths = self.lengths
+        if len(set(lengths)) == 1:
+            return as_a_batch(q, k, v, windows=len(lengths))
+        if max(lengths) <= SMALL:
+            sources, mask, real = self.padding
+            padded = (part.index_select(0, sources) for part in (q, k, v))
+            return as_a_batch(*padded, windows=len(lengths), mask=mask).index_select(0, real)
+        apart = zip(q.split(lengths), k.split(lengths), v.split(lengths), strict=True)
+        return torch.cat([as_a_batch(*parts) for parts in apart])
+
+
+def as_a_batch(*parts: Tensor, windows: int = 1, mask: Tensor | None = None) -> Tensor:
+    q, k, v = (part.unflatten(0, (windows, -1)).transpose(1, 2) for part in parts)
+    return F.scaled_dot_product_attention(q, k, v, mask).transpose(1, 2).flatten(0, 1)
+
+
+class Flash:
+    """The same windows for a compiled block on a GPU: one call, whatever their lengths."""
+
+    def __init__(self, starts: Tensor, longest: int) -> None:
+        self.starts = starts
+        self.longest = longest
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor) -> Any:
+        return varlen.varlen_attn(q, k, v, self.starts, self.starts, self.longest, self.longest)
+
+
+@torch.compile(dynamic=True)
+def compiled_block(block: nn.Module, *inputs: Any) -> Tensor:
+    return block(*inputs)
+
+
+# Whether a block, compiled, gave its plain result when it first ran.
+agrees = weakref.WeakKeyDictionary[nn.Module, bool]()
