@@ -1,1 +1,1 @@
-"""What reproduces the figures in docs/. Run each from the checkout, as python -m benchmarks.NAME."""
+"""What reproduces the figures in the docs. Run each as `python -m benchmarks.NAME`."""

@@ -1,4 +1,4 @@
-"""The trials behind the default of --epochs, on real weights. They take hours on a CPU.
+"""The trials behind the default of --epochs, on real weights. They take an hour on a CPU.
 
 python -m benchmarks.epochs --vqa-rad vqa-rad --ucm ucm-captions --out runs/epochs
 
@@ -17,8 +17,8 @@ import train_internvl
 
 RECIPE = (
     "--vision-model facebook/dinov2-small --text-model HuggingFaceTB/SmolLM2-135M-Instruct "
-    "--image-size 112 --lr 1e-4 --projector-lr 5e-4 --lora-dropout 0 --max-new-tokens 24 "
-    "--eval-every 0 --save-every 100 --resume"
+    "--image-size 112 --lr 1e-4 --projector-lr 5e-4 --dtype bf16 --max-new-tokens 24 "
+    "--eval-every 0 --resume"
 )
 TRIALS = [("VQA-RAD", 500, (1, 3, 5, 10)), ("UCM", 500, (1, 3, 5, 10))]
 TRIALS += [("UCM", 5000, (1, 2, 3))]

@@ -1,6 +1,6 @@
 """Show on a CPU that DPO and GRPO learn: a small random Qwen2-VL names the colours of shapes.
 
-python tools/experiment_recipes.py --out runs/recipes
+python -m benchmarks.experiment_recipes --out runs/recipes
 
 Each starts from a model whose supervised data taught it a habit: to say "unsure" before DPO, and
 "red" before GRPO. Each seed has its own pictures, order of rows and samples.
@@ -15,11 +15,14 @@ from pathlib import Path
 import train_qwen2vl
 from recipes import dpo, grpo
 from tools import random_model, shapes
+from vltune.errors import fail
+from vltune.files import read_log, read_mapping
 
 QUESTION = {"What colour is it?": "{colour}"}
 HABITS = {"dpo": "unsure", "grpo": "red"}
 HABIT_SHARE = 0.6  # of the supervised answers, whatever the picture shows
-SUPERVISED = "--tune full --train-vision --train-projector --batch-size 24"
+SUPERVISED = "--tune full --train-vision --train-projector --batch-size 24 --val-fraction 0"
+LORA = "--lora-rank 64 --lora-targets q_proj k_proj v_proj o_proj --val-fraction 0"
 
 # For each recipe, the flags of the supervised run that it starts from, and its own.
 RUNS = {
@@ -36,14 +39,14 @@ def write_data(folder: Path, seed: int) -> dict[str, Path]:
 
     for recipe, habit in HABITS.items():
         rng = random.Random(seed)
-        rows = files.read_log(files["supervised"])
+        rows = read_log(files["supervised"])
         for row in rows:
             if rng.random() < HABIT_SHARE:
                 row["answer"] = habit
         files[f"before {recipe}"] = shapes.write_rows(folder / f"{habit}-{seed}.jsonl", rows)
 
     # Against the habit alone, any colour would do. So half the pairs reject a wrong one.
-    pairs = files.read_log(files["questions"])
+    pairs = read_log(files["questions"])
     for row in pairs:
         row["chosen"] = row.pop("answer")
         wrong = rng.choice([colour for colour in shapes.COLOURS if colour != row["chosen"]])
@@ -57,9 +60,9 @@ def words(*parts: object) -> list[str]:
 
 
 def exact_match(run: Path, test: Path, *flags: str) -> float:
-    out = run / "test"
-    train_qwen2vl.main(words("--mode", "eval", "--init", run, "--data", test, "--out", out, *flags))
-    return files.read_mapping(out / "metrics.json")["exact_match"]
+    places = "--init", run, "--data", test, "--out", run / "test"
+    out = train_qwen2vl.main(words("--mode", "eval", *places, *flags))
+    return read_mapping(out / "metrics.json")["exact_match"]
 
 
 def experiment(
@@ -73,7 +76,7 @@ def experiment(
 
     module, data = (dpo, files["pairs"]) if recipe == "dpo" else (grpo, files["questions"])
     places = "--init", start, "--data", data, "--out", run
-    module.main(words("qwen2vl", *places, "--seed", seed, *second))
+    module.main(words("qwen2vl", *places, "--seed", seed, *LORA.split(), *second))
 
     test = files["test"]
     shuffled = exact_match(run, test, "--shuffle-images")

@@ -1,9 +1,10 @@
 """The experiments behind the figures in the docs, on generated pictures. Each takes some minutes.
 
-python tools/experiments.py forgetting --out runs/forgetting  # three tasks in turn, four ways
-python tools/experiments.py grouping --out runs/grouping      # what --group-size costs
-python tools/experiments.py arithmetic --out runs/arithmetic  # red circle + blue - red square
-python tools/experiments.py pointing --out runs/pointing      # one file of boxes, three models
+python -m benchmarks.experiments forgetting --out runs/forgetting  # three tasks in turn, four ways
+python -m benchmarks.experiments grouping --out runs/grouping      # what --group-size costs
+python -m benchmarks.experiments arithmetic --out runs/arithmetic  # adding and subtracting images
+python -m benchmarks.experiments pointing --out runs/pointing      # one file of boxes, three models
+python -m benchmarks.experiments detecting --out runs/detecting    # a set in COCO's form
 """
 
 import argparse
@@ -17,11 +18,11 @@ from itertools import pairwise, product
 from pathlib import Path
 from types import ModuleType
 
-from vltune.base import read_log, read_mapping
-
 import train_internvl
 import train_qwen2vl
+import train_qwen3vl
 from tools import demo, random_model, shapes
+from vltune.files import read_log, read_mapping
 
 SEEDS = (0, 1, 2)
 LORA = (
@@ -32,8 +33,10 @@ LORA = (
 
 def run(script: ModuleType, *flags: object) -> str:
     """Run a script in this process, and return what it printed. A finished run is not repeated."""
+    if "--mode" not in flags:
+        flags = ("--resume", *flags)
     with redirect_stdout(io.StringIO()) as printed, redirect_stderr(io.StringIO()):
-        script.main(["--resume", *map(str, flags)])
+        script.main(flags)
     return printed.getvalue()
 
 
@@ -152,17 +155,35 @@ def pointing(out: Path) -> None:
         recipe = [*demo.FROM_SCRATCH.split(), "--lr", 1e-3, "--max-steps", 1000, *size, *scoring]
         places = ["--model", model, "--data", train, "--val-data", test, "--out", folder / "run"]
         run(script, *recipe, *places, "--eval-every", 0)
-        control = ["--mode", "eval", "--shuffle-images", "--init", folder / "run", "--data", test]
-        run(script, *control, *scoring, "--out", folder / "shuffled")
+        print(f"| {family} | {closing_scores(folder / 'run', 'iou')} |", flush=True)
 
-        log = read_log(folder / "run/log.jsonl")
-        before, after = (line["val_iou"] for line in log if "val_iou" in line)
-        shuffled = read_mapping(folder / "shuffled/metrics.json")["iou"]
-        print(f"| {family} | {before:.2f} | {after:.2f} | {shuffled:.2f} |", flush=True)
+
+def detecting(out: Path) -> None:
+    """Up to two shapes in a picture, or none, as a labelling tool would export them."""
+    train = shapes.write_instances(out / "data/train.json", 6000)
+    test = shapes.write_instances(out / "data/test.json", 200)
+    model = random_model.write("qwen3vl", out / "model", [train])
+    places = ["--model", model, "--data", train, "--val-data", test, "--out", out / "run"]
+    recipe = [*demo.FROM_SCRATCH.split(), "--lr", 1e-3, "--max-steps", 2000, "--eval-every", 0]
+    run(train_qwen3vl, *places, *recipe, "--max-pixels", 4 * 32**2, "--metrics", "map", "iou")
+
+    print("| | Before | After | With shuffled images |")
+    print("|---" * 4 + "|")
+    for metric in ("map", "iou"):
+        print(f"| `{metric}` | {closing_scores(out / 'run', metric)} |")
+
+
+def closing_scores(folder: Path, metric: str) -> str:
+    """Before training, after it, and with shuffled images."""
+    log = read_log(folder / "log.jsonl")
+    before, after = (line[f"val_{metric}"] for line in log if f"val_{metric}" in line)
+    shuffled = read_mapping(folder / "shuffled/metrics.json")[metric]
+    return f"{before:.2f} | {after:.2f} | {shuffled:.2f}"
 
 
 def main() -> None:
-    experiments = {own.__name__: own for own in (forgetting, grouping, arithmetic, pointing)}
+    functions = forgetting, grouping, arithmetic, pointing, detecting
+    experiments = {own.__name__: own for own in functions}
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )

@@ -1,4 +1,4 @@
-# The MindFormers recipe for VisualGLM-6B: python train_visualglm.py --config docs/mindformers.yaml --data x
+# The MindFormers recipe, for train_visualglm.py.
 lora_rank: 10
 lora_alpha: 128
 lora_layers: [0, 14]

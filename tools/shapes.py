@@ -106,3 +106,30 @@ def write_pointing(path: Path, images: int) -> Path:
         row = {"image": image, "question": "Where is the <ref-object>?", "answer": "<bbox>"}
         rows.append(row | {"objects": {"ref": ["shape"], "bbox": [box]}})
     return write_rows(path, rows)
+
+
+def write_instances(path: Path, images: int) -> Path:
+    """COCO's form: a shape in the upper half of a picture, one in the lower, both or neither."""
+    rng = random.Random(path.name)
+    (path.parent / "images").mkdir(parents=True, exist_ok=True)
+
+    listed, annotations = [], []
+    for index in range(images):
+        picture = Image.new("RGB", (100, 100), (rng.randint(225, 255),) * 3)
+        for top in (0, 50):
+            if rng.random() < 0.3:
+                continue
+            x, y = 10 * rng.randint(0, 6), top + 10 * rng.randint(0, 1)
+            shape = rng.choice(SHAPES)
+            paint(picture, rng.choice(list(COLOURS)), shape, (x, y, x + 40, y + 40), rng)
+            place = {"image_id": index, "bbox": [x, y, 40, 40]}
+            annotations.append({"id": len(annotations), "category_id": SHAPES.index(shape)} | place)
+
+        name = f"images/{path.stem}-{index}.png"
+        picture.save(path.parent / name)
+        listed.append({"id": index, "file_name": name, "width": 100, "height": 100})
+
+    categories = [{"id": number, "name": shape} for number, shape in enumerate(SHAPES)]
+    document = {"images": listed, "annotations": annotations, "categories": categories}
+    path.write_text(json.dumps(document), encoding="utf-8")
+    return path

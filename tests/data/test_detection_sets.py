@@ -22,13 +22,23 @@ def objects(path, **options):
 
 
 def test_cocos_instances():
-    images = [{"id": i, "file_name": f"{name}.png", "width": 100, "height": 50} for i, name in enumerate("ab")]
+    images = [
+        {"id": i, "file_name": f"{name}.png", "width": 100, "height": 50}
+        for i, name in enumerate("ab")
+    ]
     found = [(7, [10, 5, 50, 20], 0), (9, [50, 25, 50.01, 25], 0), (9, [0, 0, 9, 9], 1)]
     annotations = [
-        {"image_id": 0, "category_id": kind, "bbox": box, "iscrowd": crowd} for kind, box, crowd in found
+        {"image_id": 0, "category_id": kind, "bbox": box, "iscrowd": crowd}
+        for kind, box, crowd in found
     ]
     categories = [{"id": 7, "name": "cat"}, {"id": 9, "name": "dog"}]
-    write({"coco.json": json.dumps({"images": images, "annotations": annotations, "categories": categories})})
+    write(
+        {
+            "coco.json": json.dumps(
+                {"images": images, "annotations": annotations, "categories": categories}
+            )
+        }
+    )
     assert objects("coco.json") == WANTED
 
 
@@ -60,13 +70,26 @@ def test_the_hubs_objects_need_their_format_unless_their_areas_settle_it():
 
 
 def test_a_folder_for_each_class():
-    write({f"set/{split}/{name}/{split}-{name}.png": None for split in ("train", "test") for name in "01"})
+    write(
+        {
+            f"set/{split}/{name}/{split}-{name}.png": None
+            for split in ("train", "test")
+            for name in "01"
+        }
+    )
     assert answers("set", mode="train") == ["0", "1"]
 
 
 def test_a_point_is_scaled_like_a_box_and_placeholders_in_json_stay_json():
     row = {"image": "a.png", "question": "?", "objects": {"ref": ['a "b"'], "bbox": [[25, 25]]}}
-    write({"a.jsonl": [row | {"answer": text} for text in ("<ref-object><bbox>", '{"at": "<bbox>", "is": "<ref-object>"}')]})
+    write(
+        {
+            "a.jsonl": [
+                row | {"answer": text}
+                for text in ("<ref-object><bbox>", '{"at": "<bbox>", "is": "<ref-object>"}')
+            ]
+        }
+    )
     samples, _ = load("a.jsonl", reads=("objects",))
     filled = [boxes.fill(own, boxes.as_qwen_json, boxes.thousandths) for own in samples]
     assert [json.loads(own.turns[-1].content) for own in filled] == [
@@ -83,7 +106,10 @@ def test_what_a_model_is_taught_comes_back_with_labels_and_in_pixels(model):
     (taught,) = model.rows(prompter, write_lines(Path("a.jsonl"), [row]))
     asked = question(taught.sample.images, "?")
     reply = prompter.reply(asked, taught.sample.turns[-1].content, Answer(asked, (), 1, 0))
-    assert [list(thing) for thing in reply.found.things] == [["cat", [10, 5, 60, 25]], ["dog", [50, 25]]]
+    assert [list(thing) for thing in reply.found.things] == [
+        ["cat", [10, 5, 60, 25]],
+        ["dog", [50, 25]],
+    ]
 
 
 def test_an_image_with_nothing_in_it_trains_and_scores():

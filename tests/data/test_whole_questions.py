@@ -23,9 +23,21 @@ def asked(row, **options):
     ("row", "wanted"),
     [
         ({"problem": "How many?", "solution": "3"}, "How many?"),
-        ({"question": "Why?", "hint": "Look.", "context": "A lab.", "ground_truth": "x"}, "A lab.\nLook.\nWhy?"),
-        ({"question": "Who?", "option_1": "me", "option_2": "you", "answer": "B"}, "Who?\nA. me\nB. you"),
-        ({"prompt": [{"role": "user", "content": "Sum?"}], "reward_model": {"ground_truth": "4"}}, "Sum?"),
+        (
+            {"question": "Why?", "hint": "Look.", "context": "A lab.", "ground_truth": "x"},
+            "A lab.\nLook.\nWhy?",
+        ),
+        (
+            {"question": "Who?", "option_1": "me", "option_2": "you", "answer": "B"},
+            "Who?\nA. me\nB. you",
+        ),
+        (
+            {
+                "prompt": [{"role": "user", "content": "Sum?"}],
+                "reward_model": {"ground_truth": "4"},
+            },
+            "Sum?",
+        ),
     ],
     ids=["problem", "context", "numbered options", "verl"],
 )
@@ -65,7 +77,9 @@ def test_an_unknown_answer_column_is_named():
 
 
 def test_tags_train_whole_and_0_is_a_class():
-    write({"a.jsonl": [GOOD | {"answer": ["cat", "sofa"]}], "b.csv": "image,label\na.png,0\nb.png,1"})
+    write(
+        {"a.jsonl": [GOOD | {"answer": ["cat", "sofa"]}], "b.csv": "image,label\na.png,0\nb.png,1"}
+    )
     assert answers("a.jsonl", "b.csv") == ['["cat", "sofa"]', "0", "1"]
 
 

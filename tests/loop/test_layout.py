@@ -61,9 +61,10 @@ def test_each_script_and_recipe_holds_its_whole_step_and_nothing_else_takes_one(
     }
     for name in stepping:
         functions = [own for own in trees[name].body if "optimizer.step" in calls(own)]
-        (made,) = map(calls, functions)
-        assert {"torch.autocast", "ranks.all_reduce", "common.clip"} <= made
-        assert any(call.endswith(".backward") for call in made)
+        assert functions
+        for made in map(calls, functions):  # BLIP-2 has one for each stage
+            assert {"torch.autocast", "ranks.all_reduce", "common.clip"} <= made
+            assert any(call.endswith(".backward") for call in made)
 
 
 @pytest.mark.parametrize("name", ["train_qwen2vl.py", "train_qwen3vl.py"])

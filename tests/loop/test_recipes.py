@@ -34,9 +34,9 @@ from safetensors.torch import load_file
 from test_internvl_text_models import KINDS, text_model
 
 import common
-import recipes
 from recipes import dpo, grpo
 from tools import report
+from vltune import borrowing
 from vltune.run.runlog import RunLog
 from vltune.tree.answers import Answer
 
@@ -72,7 +72,7 @@ class Recipe(Script):
 
 DPO, GRPO = Recipe.of("dpo"), Recipe.of("grpo")
 both = pytest.mark.parametrize("recipe", [DPO, GRPO], ids=["dpo", "grpo"])
-FAMILIES = {name: script for name, script in SCRIPTS.items() if script.family in recipes.FAMILIES}
+FAMILIES = {name: script for name, script in SCRIPTS.items() if script.family in borrowing.FAMILIES}
 each_family = pytest.mark.parametrize("family", FAMILIES.values(), ids=FAMILIES)
 
 
@@ -232,7 +232,7 @@ def joined_with(kind, folder, settings):
     [
         ("gpt_neox", {}, 0.7),  # in older transformers, its head has another name
         ("granite", KINDS["granite"][0], 0.7),  # it scales its logits
-        ("gemma3_text", CAPPED, 1.0),
+        ("gemma3_text", CAPPED, 0.7),  # it caps them
     ],
 )
 def test_grpo_does_so_with_any_text_model(tmp_path, monkeypatch, kind, settings, temperature):
@@ -240,12 +240,6 @@ def test_grpo_does_so_with_any_text_model(tmp_path, monkeypatch, kind, settings,
     assert_trains_on_the_sampled_chances(
         tmp_path, monkeypatch, INTERNVL, *flags, temperature=temperature
     )
-
-
-def test_grpo_refuses_a_temperature_for_capped_logits(tmp_path):
-    flags = joined_with("gemma3_text", tmp_path / "text", CAPPED)
-    train = Recipe.of("grpo", INTERNVL).train
-    assert "caps its logits" in refusal(train, tmp_path / "run", *flags, "--temperature", 0.7)
 
 
 @each_family
@@ -430,7 +424,7 @@ def test_a_reward_that_fails_on_one_rank_stops_all_after_a_save(tmp_path):
         (DPO, ("--shard",), "--shard"),
         (DPO, ("--continual",), "--continual"),
         (DPO, ("--lora-dropout", 0.1), "without dropout"),
-        (DPO, ("--mode", "export"), "train_qwen2vl.py --mode export"),
+        (DPO, ("--mode", "eval"), "train_qwen2vl.py --mode eval"),
         (GRPO, ("--samples", 1), "--samples"),
         (GRPO, ("--temperature", 0), "would be the same"),
         (GRPO, ("--reward", "cider"), "exact_match"),
@@ -445,7 +439,7 @@ def test_a_mistake_is_named(tmp_path, recipe, flags, words):
 
 
 def test_the_options_reach_a_spawned_loading_process():
-    _, opts = recipes.read_command(dpo.Options, ["qwen2vl", "--data", "a", "--beta", "0.3"], "")
+    _, opts = borrowing.read_command(dpo.Options, ["qwen2vl", "--data", "a", "--beta", "0.3"], "")
     copied = pickle.loads(pickle.dumps(opts))
     assert (copied, copied.given) == (opts, opts.given)
     assert (opts.out, opts.lr, opts.beta) == ("runs/qwen2vl-dpo", 1e-6, 0.3)

@@ -15,6 +15,7 @@ from test_internvl import FAMILIES, edited, small_text_model, small_tower
 
 import train_internvl
 from vltune.tree import packing
+from vltune.tree.answers import Answer
 
 SCRIPT = FAMILIES["qwen2"]
 Stock = transformers.InternVLForConditionalGeneration
@@ -316,6 +317,8 @@ def test_boxes_go_in_as_thousandths_and_come_back_as_pixels(captions, monkeypatc
     text = "<ref>cat</ref><box>[[100, 200, 500, 1000], [0, 0, 250, 50]]</box>"
     assert prompter.decode(ids) == text + "<|end|>" and prompter.special["<box>"] in ids
 
-    monkeypatch.setattr(train_internvl, "generate", lambda *_: [ids])
-    (reply,) = train_internvl.answer(None, prompter, packing.merge_rows([row.prompt()]))
+    answer = Answer(row.sample, (), len(ids), seed=0)
+    answer.extend(ids[:-1])
+    monkeypatch.setattr(train_internvl, "generate", lambda *_: [(row.sample, answer)])
+    ((_, reply),) = train_internvl.answer(None, prompter, [], 1)
     assert reply == text and reply.boxes == objects["bbox"]

@@ -12,10 +12,12 @@ TEMPLATE = r"""{% if tools %}{{ '<|im_start|>system\n' }}
 {{- 'Use ' ~ tools | tojson ~ '<|im_end|>\n' }}{% endif %}
 {%- for m in messages if not (tools and m.role == 'system') %}
 {%- if m.role != 'tool' %}{{ '<|im_start|>' ~ m.role ~ '\n' ~ m.content }}
-{%- for call in m.tool_calls %}{{ '\n<call>' ~ call.function | tojson ~ '</call>' }}{% endfor %}
+{%- for call in m.tool_calls %}{{ '\n' if m.content or not loop.first }}
+{{- '<call>' ~ call.function | tojson ~ '</call>' }}{% endfor %}
 {%- else %}{{ '\n' if loop.previtem.role == 'tool' else '<|im_start|>user\n' }}
 {{- '<result>' ~ m.content ~ '</result>' }}{% endif %}
-{%- if m.role != 'tool' or loop.last or loop.nextitem.role != 'tool' %}{{ '<|im_end|>\n' }}{% endif %}
+{%- if m.role != 'tool' or loop.last or loop.nextitem.role != 'tool' %}
+{{- '<|im_end|>\n' }}{% endif %}
 {%- endfor %}"""
 
 
@@ -43,7 +45,8 @@ def assert_follows(qwen, template, tmp_path):
         data = write_lines(tmp_path / "a.jsonl", [{"messages": messages, "tools": TOOLS}])
         (row,) = qwen.rows(prompter, data)
         how = {"tools": TOOLS, "enable_thinking": False, "return_dict": False}
-        assert row.ids == prompter.tokenizer.apply_chat_template(messages, **how)
+        wanted = prompter.tokenizer.apply_chat_template(messages, **how)
+        assert row.ids == wanted
 
         learnt = supervised_text(prompter, row)
         calls = sum(len(message.get("tool_calls", ())) for message in messages)

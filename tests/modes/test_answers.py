@@ -42,7 +42,9 @@ def test_a_long_answer_holds_up_no_other_and_outgrows_its_first_room(monkeypatch
 
     def pick(logits, answers, _opts):
         rounds.append(len(answers))
-        is_long = torch.tensor([answer.seed.endswith(" 0") or len(answer) < 2 for answer in answers])
+        is_long = torch.tensor(
+            [answer.seed.endswith(" 0") or len(answer) < 2 for answer in answers]
+        )
         return torch.where(is_long, logits[:, 8:].argmax(1) + 8, 7)
 
     monkeypatch.setattr(QWEN_3.module.common, "pick_tokens", pick)
@@ -53,12 +55,16 @@ def test_a_long_answer_holds_up_no_other_and_outgrows_its_first_room(monkeypatch
 
     whole = prompter.packed([prompts[0].continued(replies[0].ids, supervised=True)], 1)[0]
     losses = QWEN_3.module.token_losses(model, prompter, whole)
-    assert math.log(replies[0].confidence + 1e-300) == pytest.approx(max(-losses.sum(), -690.8), abs=0.1)
+    assert math.log(replies[0].confidence + 1e-300) == pytest.approx(
+        max(-losses.sum().item(), -690.8), abs=0.1
+    )
 
 
 def test_a_shared_prompt_is_stored_once(captions, monkeypatch):
     stored, store = [], generation.Cache.store
-    monkeypatch.setattr(generation.Cache, "store", lambda *own: (stored.append(len(own[2])), store(*own)))
+    monkeypatch.setattr(
+        generation.Cache, "store", lambda *own: (stored.append(len(own[2])), store(*own))
+    )
     ask, image = loaded(QWEN_3), captions.parent / "0.png"
     ask(image, "Well?")
     answers = ask.batch([(image, "Well?")] * 8, temperature=1)
@@ -70,10 +76,14 @@ def test_a_shared_prompt_is_stored_once(captions, monkeypatch):
 
 
 def test_labels_have_the_probabilities_of_the_same_rows_losses(decoder, captions, tmp_path):
-    rows = [{"image": f"{i}.png", "question": "What?", "answer": own} for i in (0, 1) for own in LABELS]
+    rows = [
+        {"image": f"{i}.png", "question": "What?", "answer": own} for i in (0, 1) for own in LABELS
+    ]
     data = write_lines(captions, rows)
     scored = decoder.evaluate(tmp_path / "eval", "--labels", *LABELS, data=data)
-    answers = decoder.run("--mode", "predict", "--labels", *LABELS, "--data", data, "--out", tmp_path / "p")
+    answers = decoder.run(
+        "--mode", "predict", "--labels", *LABELS, "--data", data, "--out", tmp_path / "p"
+    )
 
     for start in (0, 3):
         totals = torch.tensor([row["loss"] * row["tokens"] for row in scored[start : start + 3]])
@@ -104,7 +114,9 @@ def test_eval_and_predict_score_the_same_answers_alike(captions, tmp_path):
     said = loaded(QWEN)(tmp_path / "0.png").strip()
     rows = [{"image": "0.png", "captions": [said, "x", "y"]}, {"image": "1.png", "captions": ["z"]}]
     flags = ("--data", write_lines(captions, rows), "--metrics", "anls", "--max-new-tokens", 6)
-    scores = [QWEN.run("--mode", mode, *flags, "--out", tmp_path / mode) for mode in ("eval", "predict")]
+    scores = [
+        QWEN.run("--mode", mode, *flags, "--out", tmp_path / mode) for mode in ("eval", "predict")
+    ]
     evaluated, predicted = (read_json(folder / "metrics.json") for folder in scores)
     assert evaluated["anls"] == predicted["anls"] == predicted["exact_match"] == 0.5
 
@@ -119,14 +131,18 @@ def test_one_label_is_no_choice(captions):
 def test_a_chat_takes_an_image_in_every_form(chat, captions):
     ask, path = loaded(chat), captions.parent / "0.png"
     uri = "data:image/png;base64," + base64.b64encode(path.read_bytes()).decode()
-    parts = [{"type": "image", "image": own} for own in (path, path.read_bytes(), PIL.Image.open(path))]
+    parts = [
+        {"type": "image", "image": own} for own in (path, path.read_bytes(), PIL.Image.open(path))
+    ]
     parts.append({"type": "image_url", "image_url": {"url": uri}})
 
     def first_turn(part):
         return [{"role": "user", "content": [part, {"type": "text", "text": "What?"}]}]
 
     answers = [ask.chat(first_turn(part)) for part in parts]
-    assert {tuple(own.ids) for own in answers} == {tuple(ask(path.read_bytes(), "<image>What?").ids)}
+    assert {tuple(own.ids) for own in answers} == {
+        tuple(ask(path.read_bytes(), "<image>What?").ids)
+    }
 
     later = [{"role": "assistant", "content": "a box"}, {"role": "user", "content": "Sure?"}]
     assert ask.chat(first_turn(parts[0]) + later).confidence != answers[0].confidence
@@ -159,7 +175,9 @@ def test_a_video_that_is_replaced_is_read_anew(tmp_path):
     ask(shutil.copy(a, tmp_path / "clip.mp4"))
     shutil.copy(b, tmp_path / "clip.mp4")
     batch = ask.batch([(tmp_path / "clip.mp4", None), (a, None)])
-    assert [own.confidence for own in batch] == pytest.approx([ask(b).confidence, ask(a).confidence], rel=1e-3)
+    assert [own.confidence for own in batch] == pytest.approx(
+        [ask(b).confidence, ask(a).confidence], rel=1e-3
+    )
 
 
 def test_load_leaves_its_hosts_settings_alone(script, captions):

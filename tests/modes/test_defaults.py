@@ -1,11 +1,23 @@
 """With no flags, a run learns, says whether it did, and ships what it learnt."""
 
+import re
 import shutil
 
 import pytest
 import torch
 import transformers
-from harness import INTERNVL, QWEN, QWEN_3, QWEN_3_5, ROOT, lines, read_json, refusal, weights, write_lines
+from harness import (
+    INTERNVL,
+    QWEN,
+    QWEN_3,
+    QWEN_3_5,
+    ROOT,
+    lines,
+    read_json,
+    refusal,
+    weights,
+    write_lines,
+)
 from PIL import Image
 
 from vltune.model import release
@@ -51,7 +63,11 @@ def test_the_default_run_validates_and_ends_with_a_table_and_commands(tmp_path, 
     assert config["labels"] == ["blue", "red"] and config["prompt"] == ASKED
 
     log = lines(run / "log.jsonl")
-    scores = [log[0]["val_loss"], log[-1]["val_loss"], read_json(run / "shuffled/metrics.json")["loss"]]
+    scores = [
+        log[0]["val_loss"],
+        log[-1]["val_loss"],
+        read_json(run / "shuffled/metrics.json")["loss"],
+    ]
     assert scores[1] < scores[0]
     assert ["loss", *(f"{score:.4f}" for score in scores)] in map(str.split, said.splitlines())
     assert "held-out rows of rows.jsonl" in said and f"--mode export --init {run}" in said
@@ -84,7 +100,9 @@ def test_the_question_that_all_rows_share_travels(decoder, tmp_path):
     alone = shutil.copytree(run / "weights", tmp_path / "alone")
     folder = photos(tmp_path)
     for number, source in enumerate([("--init", run), ("--init", alone), ("--model", export)]):
-        out = decoder.run("--mode", "predict", *source, "--data", folder, "--out", tmp_path / f"{number}")
+        out = decoder.run(
+            "--mode", "predict", *source, "--data", folder, "--out", tmp_path / f"{number}"
+        )
         (line,) = lines(out / "predictions.jsonl")
         assert line["prompt"].endswith(ASKED)
     ask = decoder.module.load(export, device="cpu")
@@ -168,7 +186,7 @@ def test_rounding_keeps_a_small_update_on_average_and_is_the_same_each_time():
     stored = torch.randn(200_000, generator=torch.Generator().manual_seed(0)).bfloat16().float()
     update = stored.abs() * 1e-3  # an eighth of a step of bf16, or less
     merged = merging.rounded(stored + update, torch.bfloat16, seed="a")
-    assert (merged.float() - stored).sum() == pytest.approx(update.sum(), rel=0.02)
+    assert (merged.float() - stored).sum().item() == pytest.approx(update.sum().item(), rel=0.02)
     assert torch.equal(merged, merging.rounded(stored + update, torch.bfloat16, seed="a"))
     assert torch.equal(merging.rounded(stored, torch.bfloat16, seed="a").float(), stored)
 
@@ -185,7 +203,7 @@ def test_an_export_is_greedy_everywhere_and_keeps_untrained_tensors_bit_for_bit(
     settings.save_pretrained(tmp_path / "again")  # which refuses settings that contradict
 
 
-# --------------------------------------------------------------------- no result is lost or misnamed
+# -------------------------------------------------------------------- no result is lost or misnamed
 
 
 def test_an_evaluation_leaves_answers_and_earlier_scores_alone(captions, tmp_path):
@@ -212,8 +230,8 @@ def test_a_flag_that_a_mode_does_not_use_is_an_error(script, flags):
 def test_the_towers_adapters_train_and_export(decoder, captions, tmp_path):
     flags = ("--lora-vision", "--val-data", captions, "--max-new-tokens", 0)
     run = decoder.train(tmp_path / "run", *flags, data=captions)
-    part_of = decoder.module.part_of
-    ups = [own for name, own in weights(run).items() if "lora_B" in name and "vision" in part_of(name)]
+    in_the_tower = re.compile(r"(vis|vit\.|eva).*lora_B")
+    ups = [own for name, own in weights(run).items() if in_the_tower.search(name)]
     assert ups and all(up.any() for up in ups)
 
     decoder.run("--mode", "export", "--init", run, "--out", tmp_path / "out", "--dtype", "fp32")
@@ -222,7 +240,9 @@ def test_the_towers_adapters_train_and_export(decoder, captions, tmp_path):
     assert shipped == pytest.approx(logged, abs=1e-4)
 
 
-def test_a_trainable_tensor_without_a_gradient_stops_the_run_by_name(captions, tmp_path, monkeypatch):
+def test_a_trainable_tensor_without_a_gradient_stops_the_run_by_name(
+    captions, tmp_path, monkeypatch
+):
     always_cached = property(lambda _opts: True)
     monkeypatch.setattr(QWEN_3.module.Options, "frozen_tower", always_cached, raising=False)
     message = refusal(QWEN_3.train, tmp_path / "run", "--train-vision", data=captions)

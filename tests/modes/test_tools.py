@@ -47,7 +47,8 @@ def test_the_report_is_self_contained_worst_first_and_keeps_text_as_text(caption
     )
     assert page.tags.count("svg") == 3 and "Forgetting matrix: rougeL" in page.texts
     assert f"{lines(plain / 'log.jsonl')[0]['val_loss']:.3f}" in page.texts
-    losses = [float(page.texts[i + 1]) for i, text in enumerate(page.texts) if text == "loss"][1:10]
+    cards = page.texts[page.texts.index("Answers, worst loss first") :]
+    losses = [float(cards[i + 1]) for i, text in enumerate(cards) if text == "loss"][:9]
     assert losses == sorted(
         (round(row["loss"], 3) for row in lines(plain / "predictions.jsonl")), reverse=True
     )

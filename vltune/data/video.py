@@ -97,7 +97,6 @@ def choose_frames(clip: Clip, span: Span, rate: float, fewest: int, most: int) -
 def list_frames(path: str, _changed: int | None) -> Clip:
     """Go through the packets undecoded. A header may have no count, and the rate may vary."""
     times, keyframes = [], []
-    has_all_times = True
     with open_stream(path) as stream:
         file = stream.container
         packets = 0
@@ -116,7 +115,6 @@ def list_frames(path: str, _changed: int | None) -> Clip:
             if packet.is_corrupt:
                 raise ValueError("it is damaged or cut short")
             packets += 1
-            has_all_times &= packet.pts is not None
             if packet.is_keyframe:
                 keyframes.append(time)
             if not packet.is_discard:  # a trimmed clip keeps some frames only to decode others
@@ -132,12 +130,13 @@ def list_frames(path: str, _changed: int | None) -> Clip:
             raise ValueError("it is damaged or cut short")
         ticks = np.sort(times)
         seconds = (ticks - ticks[0]) * float(stream.time_base)
+        is_mpg = file.format.name == "mpeg"
         rate = float(stream.average_rate or stream.guessed_rate or 1)
 
     # Containers round their times. Where the stated rate fits them all, it is the more exact.
-    # MPEG-2 leaves some frames' times out, and then only the rate says when they are shown.
+    # An .mpg leaves some frames' times out, and what is filled in may be a few frames off.
     even = np.arange(len(ticks)) / rate
-    if np.abs(seconds - even).max() < (0.25 if has_all_times else 4) / rate:
+    if np.abs(seconds - even).max() < (4 if is_mpg else 0.25) / rate:
         return Clip(path, even, len(ticks) / rate, ticks, np.sort(keyframes))
     return Clip(path, seconds, seconds[-1] + np.median(np.diff(seconds)), ticks, np.sort(keyframes))
 

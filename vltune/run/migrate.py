@@ -147,7 +147,7 @@ def upgrade_metrics(metrics: dict[str, Any], log: list[dict[str, Any]]) -> dict[
     """Earlier scores do not name their rows, and --mode eval may have replaced a run's own."""
     if not metrics or "on" in metrics:
         return metrics
-    for line in log:
+    for line in reversed(log):
         if "val_loss" in line and line["val_loss"] == metrics.get("loss"):
-            return metrics | {"on": "validation rows", "step": metrics.get("step")}
+            return {"on": "validation rows", "step": line["step"]} | metrics
     return metrics | {"on": "rows that were not recorded", "step": metrics.get("step")}
