@@ -407,11 +407,9 @@ def build(
     if opts.stage == 2:
         text |= {"config": config.text_config, "keep": UNQUANTISED}
         loader = any_model.language_class(config.text_config)
-        language = any_model.load_pretrained(
-            loader, opts=opts, dtype=dtype, quantize=quantize, **text
-        )
-        model.language_model = language
-        model.has_plain_head = any_model.has_plain_head(language)
+        text |= {"opts": opts, "dtype": dtype, "quantize": quantize}
+        model.language_model = any_model.load_pretrained(loader, **text)
+        model.has_plain_head = any_model.has_plain_head(model.language_model)
     return model
 
 
@@ -729,9 +727,8 @@ def open_cache(model: Any, prompter: Prompter) -> None:
         return
     frozen = model.vision_model.parameters()
     pixels = config.pixels, opts.image_size
-    prompter.cache.open(
-        opts, frozen, [__file__, common.__file__], config.vision_config.to_dict(), pixels
-    )
+    code = [__file__, common.__file__]
+    prompter.cache.open(opts, frozen, code, config.vision_config.to_dict(), pixels)
 
 
 def qformer(
@@ -1412,9 +1409,8 @@ def stage_2_train(opts: Options, prompter: Prompter, run: Run) -> None:
         optimizer.zero_grad(set_to_none=False)  # the gradients stay in their one buffer
 
         logged_loss = step_loss if supervised else None
-        run.end_step(
-            batch, loss=logged_loss, loss_lm=step_loss, lr=opts.lr * share, grad_norm=grad_norm
-        )
+        each = {"loss_lm": step_loss}
+        run.end_step(batch, loss=logged_loss, **each, lr=opts.lr * share, grad_norm=grad_norm)
         if bad_steps == (20 if opts.dtype == "fp16" else 5):  # fp16 takes some to find its scale
             fail(f"{bad_steps} steps in a row were not finite; lower --lr, or try bf16 or fp32")
         for samples in run.to_evaluate():
@@ -1580,9 +1576,8 @@ def merged_model(opts: Options, config: Any) -> tuple[Any, dict[str, Tensor]]:
         dtype = stored.get(stock_name(config, name), weight).dtype
         merged[weight] = trained.merged(name, weight.detach().to(dtype))
     trained.require_all_used()
-    return model, {
-        name: merged[own] for name, own in tuning.named_weights(model, tied=True).items()
-    }
+    named = tuning.named_weights(model, tied=True)
+    return model, {name: merged[weight] for name, weight in named.items()}
 
 
 def export(opts: Options, prompter: Prompter) -> None:

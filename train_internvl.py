@@ -404,9 +404,8 @@ def load_model(opts: Options) -> tuple[Model, Tuned]:
     model = build(load_config(opts), opts, *release.storage(opts))
     text = model.language_model
     names = {module: name for name, module in model.named_modules()}
-    adapters.untie(
-        model, learnt, names[text.get_input_embeddings()], names[text.get_output_embeddings()]
-    )
+    embeddings, head = names[text.get_input_embeddings()], names[text.get_output_embeddings()]
+    adapters.untie(model, learnt, embeddings, head)  # only if --init trained them apart
     if opts.grad_checkpointing:
         any_model.checkpoint_layers(model.vision_tower)
         if any_model.hindrance(text):  # the others' layers are run by a tree, which does this
@@ -504,9 +503,8 @@ def write_boxes(groups: list[boxes.Group]) -> str:
 
 def tile_grid(width: int, height: int, most: int, size: int) -> tuple[int, int]:
     """The columns and rows of tiles that are nearest in shape to the image."""
-    grids = [
-        (across, down) for across in range(1, most + 1) for down in range(1, most // across + 1)
-    ]
+    counts = range(1, most + 1)
+    grids = [(across, down) for across in counts for down in counts if across * down <= most]
     best, least_error = (1, 1), math.inf
     for columns, rows in sorted(grids, key=math.prod):
         error = abs(width / height - columns / rows)
@@ -578,9 +576,8 @@ class Prompter(prompting.Prompter):
 
     def load_tokenizer(self, config: Any) -> int | None:
         """Any other. Returns its end token."""
-        self.tokenizer = tokenizer = vocabulary.load_tokenizer(
-            self.folder, config=config.text_config
-        )
+        tokenizer = vocabulary.load_tokenizer(self.folder, config=config.text_config)
+        self.tokenizer = tokenizer
         vocabulary.require_rows(self.folder, tokenizer.vocab_size, config.text_config.vocab_size)
         self.special = tokenizer.get_added_vocab()
         own = filter(None, [tokenizer.bos_token, tokenizer.eos_token, tokenizer.pad_token])
@@ -615,9 +612,8 @@ class Prompter(prompting.Prompter):
             return self.tokenizer.decode(ids)
 
         def between_added_tokens(run: list[int]) -> str:
-            return vocabulary.text_of(self.tokenizer, self.plain("a") + run)[
-                1:
-            ]  # keeps a first space
+            after_a_letter = self.plain("a") + run  # or a first space would be dropped
+            return vocabulary.text_of(self.tokenizer, after_a_letter)[1:]
 
         return self.added.decode(ids, between_added_tokens)
 
@@ -811,9 +807,8 @@ def open_cache(model: Model, prompter: Prompter) -> None:
     if not opts.train_projector:
         frozen += model.multi_modal_projector.parameters()
     pixels = prompter.size, [prompter.settings[name] for name in PIXELS]
-    prompter.cache.open(
-        opts, frozen, [__file__, common.__file__], model.vision_tower.config.to_dict(), pixels
-    )
+    code = [__file__, common.__file__]
+    prompter.cache.open(opts, frozen, code, model.vision_tower.config.to_dict(), pixels)
 
 
 def train(opts: Options, prompter: Prompter, run: Run) -> None:

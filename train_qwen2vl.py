@@ -77,9 +77,7 @@ class Options(options.Options):
     prompt: str = "Describe this image."  # for an image without a question; by default the data's
     min_pixels: Count | None = None  # smaller images grow; by default the checkpoint's limit
     max_pixels: Count | None = None  # larger ones shrink; by default that too, up to 1024 tokens
-    box_style: Literal["tokens", "json"] | None = (
-        None  # by default as the model's authors write them
-    )
+    box_style: Literal["tokens", "json"] | None = None  # by default as the model's authors do
     max_length: Count = 8192  # longer rows are skipped
 
     tune: Literal["lora", "moelora", "full", "frozen"] = "lora"  # how the language model trains
@@ -267,9 +265,8 @@ class Tower(nn.Module):
         # In the rotary embedding, half of a head's pairs go by row and half by column.
         rates = frequencies(10000, self.width // config.num_heads // 4, x.device)
         rows_and_columns = upload(places[order].reshape(-1, 2), x.device)
-        angles = (rows_and_columns[:, :, None] * rates).flatten(1)[
-            :, None
-        ]  # (patches, 1, size / 2)
+        angles = rows_and_columns[:, :, None] * rates
+        angles = angles.flatten(1)[:, None]  # (patches, 1, size / 2)
         cos, sin = angles.cos(), angles.sin()
 
         for depth, block in enumerate(self.blocks):
@@ -314,7 +311,7 @@ class Layer(nn.Module):
 
 
 class Model(nn.Module):
-    passes: Passes  # runs `decoder`, on a GPU as CUDA graphs
+    passes: Passes  # runs `decoder`, with --compile as CUDA graphs
     task: Tensor | None = None  # with MoE-LoRA, the number of the task whose gates are in use
 
     def __init__(self, config: Any) -> None:
@@ -917,10 +914,13 @@ def task_of(opts: Options, own: int) -> int:
 
 
 def train_one_or_all(opts: Options, prompter: Prompter, run: Run) -> None:
-    (train_in_turn if opts.continual else train)(opts, prompter, run)
+    if opts.continual:
+        train_in_turn(opts, run)
+    else:
+        train(opts, prompter, run)
 
 
-def train_in_turn(opts: Options, _prompter: Prompter, whole: Run) -> None:
+def train_in_turn(opts: Options, whole: Run) -> None:
     """Each task is a plain run in a folder of its own, from the weights of the one before."""
     out, data = whole.out, whole.data
     names = opts.task_names or name_tasks(opts.data)
@@ -946,13 +946,10 @@ def train_in_turn(opts: Options, _prompter: Prompter, whole: Run) -> None:
             cache_dir = opts.cache_dir or str(out / "cache")
             one = opts.but(init=starts[task], out=folders[task], cache_dir=cache_dir)
             common.seed(opts.seed)
+            prompter = Prompter(one)
+            unvalidated = Data(own, Scored(), trained_on=data.trained_on)
             with RunLog(one) as log:
-                prompter = Prompter(one)
-                train(
-                    one,
-                    prompter,
-                    Run(prompter, Data(own, Scored(), trained_on=data.trained_on), log),
-                )
+                train(one, prompter, Run(prompter, unvalidated, log))
             whole.log.skips.add(list(log.skips.all))
 
         gc.collect()  # one model at a time

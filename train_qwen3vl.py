@@ -440,7 +440,7 @@ class Layer(nn.Module):
 
 
 class Model(nn.Module):
-    passes: Passes  # runs `decoder`, on a GPU as CUDA graphs
+    passes: Passes  # runs `decoder`, with --compile as CUDA graphs
 
     def __init__(self, config: Any) -> None:
         super().__init__()

@@ -247,7 +247,7 @@ def image_encoder(config: Any) -> common.Group:
 
 
 class Model(common.Group):
-    passes: Passes  # runs `decoder`, on a GPU as CUDA graphs
+    passes: Passes  # runs `decoder`, with --compile as CUDA graphs
 
     def __init__(self, config: Any) -> None:
         super().__init__()

@@ -262,7 +262,7 @@ class Layer(nn.Module):
 
 
 class Model(nn.Module):
-    passes: Passes  # runs `decoder`, on a GPU as CUDA graphs
+    passes: Passes  # runs `decoder`, with --compile as CUDA graphs
 
     def __init__(self, config: Any) -> None:
         super().__init__()
@@ -906,9 +906,8 @@ def caption_loss(model: Model, prompter: Prompter, rows: list[Row]) -> Tensor:
     # Unlike CLIP, the original does not exponentiate its scale.
     image_vectors = F.normalize(torch.stack(images))
     text_vectors = F.normalize(torch.stack(texts))
-    logits = (
-        model.get_parameter("logit_scale") * image_vectors @ text_vectors.T
-    ).float()  # (rows, rows)
+    scale = model.get_parameter("logit_scale")
+    logits = (scale * image_vectors @ text_vectors.T).float()  # (rows, rows)
     targets = torch.arange(len(rows), device=logits.device)
     return (F.cross_entropy(logits, targets) + F.cross_entropy(logits.T, targets)) / 2
 

@@ -133,9 +133,8 @@ def arithmetic(out: Path) -> None:
             for path, thing in terms.items():
                 colour, shape = thing.split()
                 shapes.draw(colour, shape, rng).save(path)
-            answers[
-                run(train_internvl, *ask, "--image", *terms, "--weights", 1, 1, -1).strip()
-            ] += 1
+            answer = run(train_internvl, *ask, "--image", *terms, "--weights", 1, 1, -1)
+            answers[answer.strip()] += 1
         print(f"{pool}: of 50 answers, where chance is 1 in 12, {dict(answers)}")
 
 

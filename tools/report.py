@@ -163,8 +163,8 @@ def comparison(runs: Sequence[Path]) -> str:
 
     metrics = [summary.read_metrics(run) for run in runs]
     names = dict.fromkeys(name for own in metrics for name in score_names(own))
-    rows += [[name, *(own.get(name) for own in metrics)] for name in ("on", "rows", "step", *names)]
-    return table("Runs", ["", *runs], rows)
+    scores = [[key, *(own.get(key) for own in metrics)] for key in ("on", "rows", "step", *names)]
+    return table("Runs", ["", *runs], rows + scores)
 
 
 def forgetting(run: Path) -> str:

@@ -113,7 +113,8 @@ def write_instances(path: Path, images: int) -> Path:
     rng = random.Random(path.name)
     (path.parent / "images").mkdir(parents=True, exist_ok=True)
 
-    listed, annotations = [], []
+    listed = []
+    annotations: list[dict[str, Any]] = []
     for index in range(images):
         picture = Image.new("RGB", (100, 100), (rng.randint(225, 255),) * 3)
         for top in (0, 50):

@@ -88,7 +88,7 @@ class Options:
 
     device: str = "auto"  # any torch device; auto is cuda, else mps, else cpu
     dtype: Literal["auto", "bf16", "fp16", "fp32"] = "auto"  # auto is half precision on a GPU
-    compile: bool | None = None  # compiled layers in CUDA graphs; by default for a long job
+    compile: bool | None = None  # the fast path: compiled layers, replayed as CUDA graphs
     grad_checkpointing: bool = False  # recompute activations; by default if memory is short
     pack_tokens: Count | None = None  # tokens in a forward pass; by default what fits the GPU
     share_prefix: bool = True  # compute the common start of rows once

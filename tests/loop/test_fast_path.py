@@ -7,6 +7,8 @@ from harness import QWEN, QWEN_3, QWEN_3_5, VISUALGLM, lines, random_pack, relat
 from torch._dynamo.utils import counters
 from torch.nn.attention import flex_attention
 
+from vltune.options import Options
+from vltune.run import defaults
 from vltune.tree import attention, graphs, passes, trees
 
 RECIPE = ("--batch-size", 3, "--max-steps", 5, "--train-projector", "--lora-dropout", 0)
@@ -185,3 +187,24 @@ def test_recorded_rounds_give_the_plain_answers_as_rows_come_and_go(
     fast = lines(script_.run(*flags, "--out", tmp_path / "fast", "--compile") / "predictions.jsonl")
     assert [row["prediction"] for row in fast] == [row["prediction"] for row in plain]
     assert len(replays) > 20 and "plain path" not in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("has_passed", "steps", "flags", "is_fast"),
+    [
+        (False, 1000, {}, False),
+        (False, 1, {"compile": True}, True),
+        (True, 1000, {}, True),
+        (True, 10, {}, False),
+        (True, 1000, {"compile": False}, False),
+        (True, 1000, {"shard": True}, False),
+    ],
+)
+def test_it_is_the_default_only_for_long_runs_and_once_it_has_passed_on_a_gpu(
+    has_passed, steps, flags, is_fast, monkeypatch
+):
+    monkeypatch.setattr(graphs, "can_compile", lambda _opts: True)
+    monkeypatch.setattr(graphs, "HAS_PASSED_ON_A_GPU", has_passed)
+    opts = Options(**flags)
+    defaults.settle_speed(opts, steps)
+    assert opts.fast == is_fast

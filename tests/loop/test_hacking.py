@@ -122,4 +122,4 @@ def test_an_error_in_an_edit_keeps_its_traceback(slip, error, edit, tmp_path):
 
 def test_the_map_names_every_module():
     named = set(re.findall(r"`(\w+)`", PAGE.partition("## A map")[2]))
-    assert {file.stem for file in ROOT.glob("vltune/[!_]*.py")} - named == set()
+    assert {file.stem for file in ROOT.glob("vltune/**/[!_]*.py")} - named == set()

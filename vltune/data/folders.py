@@ -105,10 +105,8 @@ def choose_files(folder: Path, inside: list[str], answered: bool) -> list[str]:
         return instances
     if media and (not answered or has_class_folders(media)):
         return media
-    wanted = (
-        "annotation file, x.txt beside x.jpg, or folder for each class" if answered else "image"
-    )
-    fail(f"{folder} holds no {wanted}; give the file itself")
+    with_answers = "annotation file, x.txt beside x.jpg, or folder for each class"
+    fail(f"{folder} holds no {with_answers if answered else 'image'}; give the file itself")
 
 
 def has_class_folders(files: list[str]) -> bool:
@@ -234,18 +232,15 @@ def listed_records(
 
     for split, names in listed.items():
         if not splits or split == wanted:
-            yield from (
-                (*row[:3], split) for row in folder_records(path, names, chosen, answered, ())
-            )
+            for file, number, record, _ in folder_records(path, names, chosen, answered, ()):
+                yield file, number, record, split
             continue
         if wanted and split_named(split) == split_named(wanted):
             split = f"another {split}"
         for name in choose_files(path, names, answered=False):
-            rows = (
-                [(1, None)]
-                if is_media(name)
-                else file_records(path / name, chosen, answered, False)
-            )
+            rows: Rows = iter([(1, None)])
+            if not is_media(name):
+                rows = file_records(path / name, chosen, answered, is_wanted=False)
             yield from ((str(path / name), number, None, split) for number, _ in rows)
 
 

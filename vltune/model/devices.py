@@ -45,10 +45,9 @@ def choose_dtype(opts: Options) -> Any:
         return opts.dtype
     if opts.device == "cpu":
         return "fp32"
-    has_bf16 = (
-        opts.device.startswith("cuda") and torch.cuda.get_device_capability(opts.device)[0] >= 8
-    )
-    return "bf16" if has_bf16 else "fp16"
+    if opts.device.startswith("cuda") and torch.cuda.get_device_capability(opts.device)[0] >= 8:
+        return "bf16"
+    return "fp16"
 
 
 def own_index(device: str) -> int | None:

@@ -179,9 +179,8 @@ def needed(opts: Options, sizes: Sizes, tokens: int, checkpointing: bool, ranks:
     logits = min(tokens, LOSS_CHUNK) * sizes.vocabulary * 12  # in fp32, and twice in the backward
     kept = kept_bytes(opts, sizes, tokens, checkpointing)
     if opts.fast and not sizes.is_padded:  # the graphs' pool holds a padded pack, for good
-        kept = (
-            kept_bytes(opts, sizes, passes.padded_length(tokens), checkpointing) + BESIDE_THE_POOL
-        )
+        padded = passes.padded_length(tokens)
+        kept = kept_bytes(opts, sizes, padded, checkpointing) + BESIDE_THE_POOL
     return weight_bytes(opts, sizes, ranks) + kept + logits
 
 

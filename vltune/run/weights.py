@@ -140,10 +140,9 @@ def step_of(opts: Options) -> int | None:
     """The same for the weights in use: those of --init, of an export, or a release's at step 0."""
     if opts.init or not opts.model:
         return trained_step(opts.init)
-    is_joined = getattr(opts, "vision_model", None) and getattr(opts, "text_model", None)
-    config = (
-        {} if is_joined else read_optional(model_folder(opts.model, opts.revision) / "config.json")
-    )
+    if getattr(opts, "vision_model", None) and getattr(opts, "text_model", None):
+        return 0  # --model is not read
+    config = read_optional(model_folder(opts.model, opts.revision) / "config.json")
     return config.get("vltune_step", None if "vltune_options" in config else 0)
 
 

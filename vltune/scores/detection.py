@@ -65,9 +65,8 @@ def iou(record: dict[str, Any]) -> float:
             radius = NEAR * math.hypot(*record.get("image_size", (1000, 1000)))
             scores = (1 - np.linalg.norm(a[:, None] - b[None], axis=-1) / (2 * radius)).clip(0)
 
-        names, right_names = (
-            np.array([thing.label or "" for thing in own]) for own in (ours, theirs)
-        )
+        names = np.array([thing.label or "" for thing in ours])
+        right_names = np.array([thing.label or "" for thing in theirs])
         scores = scores * ((names[:, None] == right_names) | (right_names == ""))
         total += sum(scores[pair] for pair in metrics.paired(scores))
     return float(total / max(len(found), len(wanted))) if found or wanted else 1.0

@@ -204,12 +204,9 @@ def one_for_each_row(records: Sequence[Record]) -> list[Record]:
     """An evaluation has a line for each caption in a row's list, and each holds all of them."""
     distinct: dict[object, Record] = {}
     for place, record in enumerate(records):
-        is_one_of_several = "row" in record and len(references_of(record)) > 1
-        key = (
-            (record.get("file"), record["row"], record.get("prompt"))
-            if is_one_of_several
-            else place
-        )
+        key: object = place
+        if "row" in record and len(references_of(record)) > 1:
+            key = record.get("file"), record["row"], record.get("prompt")
         distinct.setdefault(key, record)
     return list(distinct.values())
 

@@ -21,6 +21,7 @@ from torch.fx.experimental import _config as shapes_config
 from vltune.options import Options
 
 TOLERANCE = 0.1  # Half precision moves a result by a few percent, and a wrong mask by far more.
+HAS_PASSED_ON_A_GPU = False  # Until `make gpu-check` has, the fast path waits for --compile.
 
 
 class Disagreement(RuntimeError):
@@ -44,8 +45,8 @@ def can_compile(opts: Options) -> bool:
 
 
 def is_default(opts: Options) -> bool:
-    """Whether a long job takes the fast path without --compile. Sharded runs have met no GPU."""
-    return opts.compile is None and not opts.shard and can_compile(opts)
+    """Whether a long job takes the fast path without --compile."""
+    return HAS_PASSED_ON_A_GPU and opts.compile is None and not opts.shard and can_compile(opts)
 
 
 def why_not(opts: Options) -> str:
@@ -54,7 +55,7 @@ def why_not(opts: Options) -> str:
         return "--no-compile says"
     if is_default(opts):
         return "this run is too short to repay --compile"
-    return "--compile is no default on this card, or with --shard"
+    return "--compile was not given"
 
 
 @contextmanager
