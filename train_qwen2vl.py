@@ -14,6 +14,8 @@ python train_qwen2vl.py --mode export --init runs/qwen2vl --out merged
 # pass: several rows in one sequence, without padding or a batch axis. A start that rows share, such
 # as an image, is there only once, so a pack is a *tree*, and each token sees only its own row.
 # A *batch* is one rank's packs in a step.
+#
+# For a first reading: Attention, Layer and Model; Prompter.row; token_losses; and train.
 
 # common comes first, as it says what to install if something is missing.
 if not __package__:
@@ -108,6 +110,7 @@ class Options(options.Options):
     weight_decay: Amount = 0.0  # on matrices only
     grad_clip: Amount = 1.0  # largest gradient norm; 0 for no limit
 
+    # These are no flags. They tell vltune/ about this script.
     family = "qwen2vl"
     reads = ("objects",)  # what a row may hold besides images and text
     only_in = {"train": "continual replay"}
@@ -293,6 +296,8 @@ class Attention(nn.Module):
         q = self.q_proj(x).unflatten(1, (-1, self.size))  # (tokens, heads, size)
         k = self.k_proj(x).unflatten(1, (-1, self.size))
         v = self.v_proj(x).unflatten(1, (-1, self.size))
+
+        # softmax(q k^T / sqrt(size)) v, over each token and those before it in its own row.
         seen = tree.attend(self, rotate(q, cos, sin), rotate(k, cos, sin), v)
         return self.o_proj(seen.flatten(1))
 
@@ -342,7 +347,7 @@ class Model(nn.Module):
         angles = self.angles(positions)
         cos, sin = angles.cos(), angles.sin()
         for layer in self.model.language_model.layers:
-            x = tree.run(layer, x, cos, sin)
+            x = tree.run(layer, x, cos, sin)  # layer(...), perhaps checkpointed or compiled
         return self.model.language_model.norm(x)
 
 
@@ -633,6 +638,8 @@ def hidden_states(model: Model, prompter: Prompter, pack: Pack, tree: Tree | Non
     x = model.model.language_model.embed_tokens(pack.ids.clamp(min=0))  # slots are below 0
     if pack.pictures:
         x = pack.fill(x, image_features(model, prompter, pack.pictures))
+
+    # This calls model.decoder, with the pack's tree.
     return model.passes.run(pack, x, pack.positions.T, tree=tree)
 
 
@@ -658,15 +665,18 @@ def token_losses(model: Model, prompter: Prompter, pack: Pack, temperature: floa
 def generate(
     model: Model, prompter: Prompter, packs: Iterable[Pack], rows: int
 ) -> Iterator[tuple[Sample, Answer]]:
-    """Each round adds a token to every unfinished row. As rows end, those of later packs join."""
+    """Each round adds a token to every unfinished row. As rows end, those of later packs join.
+
+    `tips` are the rows' growing ends. It keeps their KV cache, in which each row has a seat.
+    """
     opts = prompter.opts
     tips = Tips(model.passes, packs, rows, opts, prompter.stops)
     while tips.unfinished():
-        for pack, tree in tips.arrivals():
+        for pack, tree in tips.arrivals():  # read new prompts into the cache
             tips.join(tree, hidden_states(model, prompter, pack, tree))
         logits = model.lm_head(tips.hidden)  # (rows, vocabulary)
         yield from tips.grow(logits, common.pick_tokens(logits, tips.answers, opts))
-        if tips.seated:
+        if tips.seated:  # run the decoder on the new tokens
             use_gates_for(tips.seated[0].sample, model, opts)
             tips.advance(model.model.language_model.embed_tokens(tips.ids), tips.positions)
 

@@ -15,6 +15,8 @@ python train_qwen3vl.py --mode export --init runs/qwen3vl --out merged
 # pass: several rows in one sequence, without padding or a batch axis. A start that rows share, such
 # as an image, is there only once, so a pack is a *tree*, and each token sees only its own row.
 # A *batch* is one rank's packs in a step.
+#
+# For a first reading: Attention, Layer and Model; Prompter.row; token_losses; and train.
 
 # common comes first, as it says what to install if something is missing.
 if not __package__:
@@ -102,6 +104,7 @@ class Options(options.Options):
     weight_decay: Amount = 0.0  # on matrices only
     grad_clip: Amount = 1.0  # largest gradient norm; 0 for no limit
 
+    # These are no flags. They tell vltune/ about this script.
     family = "qwen3vl"
     reads = ("objects", "videos", "reasoning", "tools")  # in a row, besides images and text
 
@@ -316,6 +319,8 @@ class Attention(nn.Module):
 
         q = rotate(self.q_norm(q), cos, sin)
         k = rotate(self.k_norm(k), cos, sin)
+
+        # softmax(q k^T / sqrt(size)) v, over each token and those before it in its own row.
         seen = tree.attend(self, q, k, v)
         if self.is_gated:
             seen = seen * gate.sigmoid()
@@ -355,7 +360,7 @@ class GatedDeltaNet(nn.Module):
         # A convolution mixes each token's query, key and value with the last few in its row.
         recent = tree.recent(self, self.in_proj_qkv(x), self.taps)
         weights = self.conv1d.weight[:, 0].float().T  # (taps, channels)
-        mixed: Any = sum(own * weight for own, weight in zip(recent, weights, strict=True))
+        mixed: Any = sum(tap * weight for tap, weight in zip(recent, weights, strict=True))
         q, k, v = F.silu(mixed).to(recent[0].dtype).split(self.widths, dim=1)
         q, k = self.as_heads(q), self.as_heads(k)  # (tokens, heads, size)
         v = v.unflatten(1, (self.heads, -1))
@@ -456,15 +461,15 @@ class Model(nn.Module):
     def angles(self, positions: Tensor) -> Tensor:
         """M-RoPE, from (tokens, 3) positions to (tokens, 1, pairs).
 
-        A head's pairs take turns to go by time, row and column. The slowest all go by time.
+        A head's pairs are interleaved: time, row, column, time, and so on. The last all go by time.
         """
         rope = self.config.rope_parameters
         pairs = int(self.config.head_dim * rope.get("partial_rotary_factor", 1)) // 2
         _, by_row, by_column = rope["mrope_section"]
-        own = positions[:, :1].repeat(1, pairs)
-        own[:, 1 : 3 * by_row : 3] = positions[:, 1:2]
-        own[:, 2 : 3 * by_column : 3] = positions[:, 2:3]
-        return (own * frequencies(rope["rope_theta"], pairs, own.device))[:, None]
+        per_pair = positions[:, :1].repeat(1, pairs)
+        per_pair[:, 1 : 3 * by_row : 3] = positions[:, 1:2]
+        per_pair[:, 2 : 3 * by_column : 3] = positions[:, 2:3]
+        return (per_pair * frequencies(rope["rope_theta"], pairs, positions.device))[:, None]
 
     @sharding.one_forward
     def decoder(self, tree: Tree, x: Tensor, positions: Tensor, *deepstack: Tensor) -> Tensor:
@@ -472,7 +477,7 @@ class Model(nn.Module):
         angles = self.angles(positions)
         cos, sin = angles.cos(), angles.sin()
         for depth, layer in enumerate(self.model.language_model.layers):
-            x = tree.run(layer, x, cos, sin)
+            x = tree.run(layer, x, cos, sin)  # layer(...), perhaps checkpointed or compiled
             if depth < len(deepstack):
                 x = x + deepstack[depth]
         return self.model.language_model.norm(x)
@@ -532,7 +537,7 @@ def sizes(opts: Options) -> memory.Sizes:
     width = (1 + len(model.model.visual.deep)) * config.text_config.hidden_size
     found = memory.Sizes.of(model, part_of, image_tokens, feature_width=width)
 
-    # Each head has a norm of its own, which keeps its input: 4 bytes a number, and 2 more.
+    # The heads' norms keep their input for the backward pass, in fp32 and in half: 6 bytes.
     normed = [a for a in found.decoder.linears if a.name.endswith(("q_proj", "k_proj", "qkv"))]
     found.also_kept = 6 * sum(linear.outputs for linear in normed)
     return found
@@ -630,7 +635,7 @@ class Prompter(prompting.Prompter):
         self.statistics = release.pixel_statistics(self.folder, release.CLIP_MEAN, release.CLIP_STD)
         self.video_settings = processors.video_settings(self.folder)
         self.template = load_template(opts)
-        self.habits = chatml.habits_of(self.template)
+        self.habits = chatml.habits_of(self.template)  # how this release treats thoughts and space
         self.box_scale = boxes.thousandths
 
         # Each branch of a tree costs a recurrent layer a whole chunk.
@@ -712,7 +717,7 @@ class Prompter(prompting.Prompter):
             text = sample.turns[0].content
         if sample.tools:
             return chatml.system_with_tools(self.template, text, sample.tools, self.opts.thinking)
-        if self.habits.strips:
+        if self.habits.trims_space:
             text = text.strip()
         if self.opts.thinking and self.habits.effort:
             text = f"{self.habits.effort}\n\n{text}".strip()
@@ -722,7 +727,7 @@ class Prompter(prompting.Prompter):
         """An answer in two parts: what is given to the model, and what it learns to say."""
         content = sample.turns[turn].content
         thought = sample.thoughts[turn].strip("\n") if sample.thoughts else ""
-        if self.habits.strips:
+        if self.habits.trims_space:
             content, thought = content.strip(), thought.strip()
 
         is_current = all(later.role != "user" for later in sample.turns[turn:])
@@ -847,6 +852,8 @@ def hidden_states(model: Model, prompter: Prompter, pack: Pack, tree: Tree | Non
         features, *levels = image_features(model, prompter, pack.pictures)
         x = pack.fill(x, features)
         deepstack = [pack.fill(torch.zeros_like(x), level) for level in levels]
+
+    # This calls model.decoder, with the pack's tree.
     return model.passes.run(pack, x, pack.positions.T, *deepstack, tree=tree)
 
 
@@ -872,15 +879,18 @@ def token_losses(model: Model, prompter: Prompter, pack: Pack, temperature: floa
 def generate(
     model: Model, prompter: Prompter, packs: Iterable[Pack], rows: int
 ) -> Iterator[tuple[Sample, Answer]]:
-    """Each round adds a token to every unfinished row. As rows end, those of later packs join."""
+    """Each round adds a token to every unfinished row. As rows end, those of later packs join.
+
+    `tips` are the rows' growing ends. It keeps their KV cache, in which each row has a seat.
+    """
     opts = prompter.opts
     tips = Tips(model.passes, packs, rows, opts, prompter.stops)
     while tips.unfinished():
-        for pack, tree in tips.arrivals():
+        for pack, tree in tips.arrivals():  # read new prompts into the cache
             tips.join(tree, hidden_states(model, prompter, pack, tree))
         logits = model.lm_head(tips.hidden)  # (rows, vocabulary)
         yield from tips.grow(logits, common.pick_tokens(logits, tips.answers, opts))
-        if tips.seated:
+        if tips.seated:  # run the decoder on the new tokens
             tips.advance(model.model.language_model.embed_tokens(tips.ids), tips.positions)
 
 
@@ -1000,6 +1010,7 @@ def train(opts: Options, prompter: Prompter, run: Run) -> None:
 # ------------------------------------------------------------------------------------------- export
 
 # For a checkpoint that has lost its chat template: Qwen3-VL Instruct's rules, or Qwen3.5's.
+# It is for other software to prompt with. What trains is written by `Prompter.row`.
 CHATML = r"""{%- for message in messages -%}
 {%- set text -%}
 {%- if message.content is string -%}{{- message.content -}}

@@ -630,7 +630,10 @@ def token_losses(model: Model, prompter: Prompter, pack: Pack, temperature: floa
 def generate(
     model: Model, prompter: Prompter, packs: Iterable[Pack], rows: int
 ) -> Iterator[tuple[Sample, Answer]]:
-    """Each round adds a token to every unfinished row. As rows end, those of later packs join."""
+    """Each round adds a token to every unfinished row. As rows end, those of later packs join.
+
+    `tips` are the rows' growing ends. It keeps their KV cache, in which each row has a seat.
+    """
     opts = prompter.opts
     tips = Tips(model.passes, packs, rows, opts, prompter.stops)
     while tips.unfinished():

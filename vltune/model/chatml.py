@@ -29,7 +29,7 @@ class Habits(NamedTuple):
     can_think: bool  # the last answer starts with a think block, if only an empty one
     must_think: bool  # no prompt closes that block for it: Qwen3-VL's Thinking releases
     keeps_thoughts: bool  # the earlier answers keep their blocks: 3.8
-    strips: bool  # answers and the system prompt lose the space around them: 3.5 and later
+    trims_space: bool  # around answers and the system prompt: 3.5 and later
     effort: str  # what opens the system prompt when thinking is on: 3.8
 
 
@@ -50,7 +50,7 @@ def habits_of(template: str) -> Habits:
         can_think="LAST THOUGHT" in whole or must_think,
         must_think=must_think,
         keeps_thoughts="FIRST THOUGHT" in whole,
-        strips=" SYSTEM " not in whole,
+        trims_space=" SYSTEM " not in whole,
         effort=whole.partition("SYSTEM")[0].partition("system\n")[2].strip(),
     )
 

@@ -87,7 +87,7 @@ def resumed_options(out: Path, cls: type[Options], given: dict[str, Any]) -> dic
 def output_folder(cls: type[Options], given: dict[str, Any]) -> str:
     """Modes that do not train write beside a run's files or a folder's answers, not over them."""
     out, mode = given.get("out", cls.out), given.get("mode", "train")
-    if mode == "predict" and "out" not in given:
+    if mode in ("eval", "predict") and "out" not in given:
         return os.path.join(out, mode)
     if mode not in ("eval", "check", "predict"):
         return out

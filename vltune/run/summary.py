@@ -73,4 +73,5 @@ def next_commands(opts: Options, program: str, weights_from: Path) -> list[str]:
         predict += ' --prompt "YOUR QUESTION"'
     if opts.labels:
         predict += f" --labels {shlex.join(opts.labels)}"
-    return [command("eval", "--data test.jsonl"), predict, command("export", "--out merged")]
+    score = command("eval", f"--data test.jsonl --out {shlex.quote(str(Path(opts.out, 'eval')))}")
+    return [score, predict, command("export", "--out merged")]
