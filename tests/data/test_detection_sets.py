@@ -126,3 +126,12 @@ def test_coordinates_typed_in_another_scale_stop_the_run():
     check = ("--mode", "check", "--data", "a.jsonl", "--out", "out")
     assert "`objects`" in refusal(QWEN_3.run, *check)
     assert len(lines(QWEN_3.run(*check, "--no-check-coordinates") / "samples.jsonl")) == 1
+
+
+def test_a_class_without_a_name_is_never_learnt():
+    Path("set").mkdir()
+    for name, kind in (("a", 0), ("b", 1)):
+        Path(f"{name}.png").rename(f"set/{name}.png")
+        write({f"set/{name}.txt": f"{kind} 0.35 0.3 0.5 0.4"})
+    write({"data.yaml": "train: set\nnames:\n  0: cat\n  1:\n"})
+    assert objects("data.yaml") == [WANTED[0][:1]]

@@ -15,7 +15,7 @@ def is_instances(document: dict[str, Any]) -> bool:
 
 def rows_of(document: dict[str, Any]) -> list[Any]:
     """A row for each image, also for one with nothing in it. A crowd is no object to find."""
-    names = {str(row.get("id")): row.get("name") for row in document["categories"]}
+    names = {str(row.get("id")): row.get("name") or None for row in document["categories"]}
     on_image = defaultdict(list)
     for annotation in document["annotations"]:
         if str(annotation.get("iscrowd")) not in ("1", "True"):
@@ -30,7 +30,7 @@ def rows_of(document: dict[str, Any]) -> list[Any]:
         if image.get("width") and image.get("height"):
             objects["size"] = [image["width"], image["height"]]
         row = {"image": image.get("file_name"), "image_id": image.get("id"), "objects": objects}
-        rows.append(BadRow("a box's category_id is not in `categories`") if None in labels else row)
+        rows.append(BadRow("a box's category has no name in `categories`") if None in labels else row)
     return rows + [
         BadRow(f"image_id {name} has boxes, and is not in `images`") for name in on_image
     ]

@@ -129,7 +129,7 @@ def decoded(value: Any) -> Any:
 def as_seconds(value: Any) -> float | None:
     """A time such as 75, 75.5 or 1:15."""
     text = as_text(value).strip()
-    if not re.fullmatch(r"((\d+:){0,2}\d+([.,]\d*)?(e[-+]?\d+)?)?", text):
+    if not re.fullmatch(r"((\d+:){0,2}\d+([.,]\d*)?([eE][-+]?\d+)?)?", text):
         raise BadRow(
             f"{text[:30]!r} is no time in a video; give seconds, or --columns start=none end=none"
         )

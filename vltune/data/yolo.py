@@ -66,6 +66,9 @@ def read_records(file: Path) -> Iterator[tuple[str, int, Any, str]]:
     names = settings["names"]
     if isinstance(names, list):
         names = {str(number): name for number, name in enumerate(names)}
+    if not isinstance(names, dict):
+        fail(f"the `names` in {file} must list the classes")
+    names = {number: name for number, name in names.items() if name}
     starts = [file.parent / (settings.get("path") or ""), file.parent]
 
     number = 0
