@@ -30,7 +30,8 @@ def rows_of(document: dict[str, Any]) -> list[Any]:
         if image.get("width") and image.get("height"):
             objects["size"] = [image["width"], image["height"]]
         row = {"image": image.get("file_name"), "image_id": image.get("id"), "objects": objects}
-        rows.append(BadRow("a box's category has no name in `categories`") if None in labels else row)
-    return rows + [
-        BadRow(f"image_id {name} has boxes, and is not in `images`") for name in on_image
-    ]
+        rows.append(BadRow("a box has no name in `categories`") if None in labels else row)
+
+    for name in on_image:
+        rows.append(BadRow(f"image_id {name} has boxes, and is not in `images`"))
+    return rows
