@@ -424,7 +424,6 @@ def test_a_reward_that_fails_on_one_rank_stops_all_after_a_save(tmp_path):
         (DPO, ("--shard",), "--shard"),
         (DPO, ("--continual",), "--continual"),
         (DPO, ("--lora-dropout", 0.1), "without dropout"),
-        (DPO, ("--mode", "eval"), "train_qwen2vl.py --mode eval"),
         (GRPO, ("--samples", 1), "--samples"),
         (GRPO, ("--temperature", 0), "would be the same"),
         (GRPO, ("--reward", "cider"), "exact_match"),
@@ -436,6 +435,10 @@ def test_a_reward_that_fails_on_one_rank_stops_all_after_a_save(tmp_path):
 )
 def test_a_mistake_is_named(tmp_path, recipe, flags, words):
     assert words in refusal(recipe.train, tmp_path, *flags)
+
+
+def test_a_recipe_leaves_the_export_to_its_script():
+    assert "train_qwen2vl.py --mode export" in refusal(dpo.main, ["qwen2vl", "--mode", "export"])
 
 
 def test_the_options_reach_a_spawned_loading_process():

@@ -394,14 +394,15 @@ def test_an_image_smaller_than_a_patch_is_refused(tmp_path):
     assert "one patch" in refusal(BLIP_1.train, tmp_path / "run", "--image-size", 4)
 
 
-@pytest.mark.parametrize("stage", [BLIP_1, BLIP_2], ids=["1", "2"])
-def test_captions_train_whole_unless_a_length_is_given(stage, captions):
-    data = write_lines(captions, [{"image": "0.png", "caption": "a red circle " * 13}])
+@pytest.mark.parametrize(("stage", "times"), [(BLIP_1, 8), (BLIP_2, 13)], ids=["1", "2"])
+def test_captions_train_whole_unless_a_length_is_given(stage, times, captions):
+    """They are longer than LAVIS's 32 tokens, and fit the 64 positions of the tiny Q-Former."""
+    data = write_lines(captions, [{"image": "0.png", "caption": "a red circle " * times}])
     (whole,), (cut,) = (
         stage.rows(stage.prompter(*own), data) for own in ((), ("--max-length", 20))
     )
     said = stage.prompter().decode([label for label in whole.labels if label >= 0])
-    assert said.count("circle") == 13
+    assert said.count("circle") == times and sum(label >= 0 for label in whole.labels) > 32
     assert sum(label >= 0 for label in cut.labels) <= 20
 
 
