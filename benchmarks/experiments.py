@@ -164,7 +164,8 @@ def detecting(out: Path) -> None:
     model = random_model.write("qwen3vl", out / "model", [train])
     places = ["--model", model, "--data", train, "--val-data", test, "--out", out / "run"]
     recipe = [*demo.FROM_SCRATCH.split(), "--lr", 1e-3, "--max-steps", 2000, "--eval-every", 0]
-    run(train_qwen3vl, *places, *recipe, "--max-pixels", 4 * 32**2, "--metrics", "map", "iou")
+    scoring = ["--metrics", "map", "iou", "--max-new-tokens", 128]
+    run(train_qwen3vl, *places, *recipe, *scoring, "--max-pixels", 4 * 32**2)
 
     print("| | Before | After | With shuffled images |")
     print("|---" * 4 + "|")
