@@ -314,10 +314,20 @@ def tower_class(config: Any) -> Any:
     return getattr(transformers, type(config).__name__.replace("Config", "Model"))
 
 
+def as_dinov2_is_released(name: str) -> str:
+    """transformers renamed its layers after version 5.17. All versions read the release's names."""
+    for new, old in (("q", "query"), ("k", "key"), ("v", "value")):
+        name = name.replace(f"attention.{new}_proj", f"attention.attention.{old}")
+    return name.replace("attention.o_proj", "attention.output.dense")
+
+
 def load_tower(config: Any, folder: Path | None, opts: Options, dtype: Any, **how: Any) -> Any:
     """A vision encoder, less the classifier, pooler or text half that may be stored with it."""
     if config.model_type == "vit":
         how["add_pooling_layer"] = False
+    if config.model_type == "dinov2" and not folder:
+        stored = how["state_dict"].items()
+        how["state_dict"] = {as_dinov2_is_released(name): tensor for name, tensor in stored}
     spare = "^(classifier|pooler|text_|visual_projection|logit_)" if folder else "$^"
     cls = tower_class(config)
     return load_pretrained(cls, folder, opts, dtype, spare=spare, config=config, **how)
