@@ -20,7 +20,7 @@ RECIPE = (
     "--image-size 112 --lr 1e-4 --projector-lr 5e-4 --dtype bf16 --max-new-tokens 24 "
     "--eval-every 0 --resume"
 )
-TRIALS = [("VQA-RAD", 500, [1, 3, 5, 10]), ("UCM", 500, [1, 3, 5, 10]), ("UCM", 5000, [1, 2])]
+TRIALS = [("VQA-RAD", 500, [1, 3, 5, 10]), ("UCM", 5000, [1, 2])]
 HELD_OUT = 300
 
 

@@ -75,7 +75,7 @@ def test_the_default_run_validates_and_ends_with_a_table_and_commands(tmp_path, 
 
 def test_smaller_sets_get_more_epochs():
     epochs = [defaults.epochs_for(rows) for rows in (1, 500, 5000, 100_000)]
-    assert epochs == sorted(epochs, reverse=True) and epochs[1] > 1 == epochs[3]
+    assert epochs == [5, 5, 2, 1]
 
 
 @pytest.mark.parametrize("name", ["qwen", "internvl"])

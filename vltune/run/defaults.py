@@ -12,14 +12,15 @@ from vltune.run.validation import Data
 from vltune.scores import scoring
 from vltune.tree import graphs
 
-ROWS_WANTED = 5000  # small sets repeat until about so many rows have trained: docs/results.md
+ENOUGH_ROWS = 10_000  # for a single epoch
 MOST_EPOCHS = 5
 MOST_LABELS = 20
 LONG_ENOUGH = {"train": 150, "predict": 4000}  # steps or rows that repay the fast path's start
 
 
 def epochs_for(rows: int) -> int:
-    return min(math.ceil(ROWS_WANTED / rows), MOST_EPOCHS)
+    """5 for 500 rows and 2 for 5,000, as the trials in docs/results.md suggest."""
+    return min(math.ceil(math.sqrt(ENOUGH_ROWS / rows)), MOST_EPOCHS)
 
 
 def room_for_answers(samples: Sequence[Sample], prompter: Prompter) -> int:
