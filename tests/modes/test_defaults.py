@@ -238,6 +238,8 @@ def test_the_towers_adapters_train_and_export(decoder, captions, tmp_path):
     logged = [row["loss"] for row in lines(run / "predictions.jsonl")]
     shipped = decoder.losses(tmp_path / "eval", "--model", tmp_path / "out", data=captions)
     assert shipped == pytest.approx(logged, abs=1e-4)
+    reloaded = decoder.losses(tmp_path / "again", "--init", run, data=captions)
+    assert reloaded == pytest.approx(logged, abs=1e-4)
 
 
 def test_a_trainable_tensor_without_a_gradient_stops_the_run_by_name(
