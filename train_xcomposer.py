@@ -65,7 +65,7 @@ SYSTEM = None  # the authors train without one
 
 @dataclass
 class Options(options.Options):
-    """The defaults are the authors' recipe. --help also lists those that all scripts share."""
+    """The authors' recipe, but for the epochs. --help also lists what all scripts share."""
 
     model: str = "internlm/internlm-xcomposer2-vl-7b"  # hub id or folder, as released
     out: str = "runs/xcomposer"  # the run folder

@@ -90,6 +90,8 @@ def read_command(
         )
     if given.get("continual"):
         fail("the recipes take no --continual; train on each task in turn, with --init")
+    if given.get("schedule", "cosine") != "cosine":
+        fail("the recipes have only the cosine schedule; leave out --schedule")
     if given.get("lora_dropout"):
         fail("the recipes train without dropout; leave out --lora-dropout")
     return script_named(name), recalling.resolve(cls, given | {"lora_dropout": 0.0})

@@ -423,6 +423,7 @@ def test_a_reward_that_fails_on_one_rank_stops_all_after_a_save(tmp_path):
         (DPO, ("--beta", 0), "--beta"),
         (DPO, ("--shard",), "--shard"),
         (DPO, ("--continual",), "--continual"),
+        (Recipe.of("dpo", SCRIPTS["visualglm"]), ("--schedule", "annealing"), "only the cosine"),
         (DPO, ("--lora-dropout", 0.1), "without dropout"),
         (GRPO, ("--samples", 1), "--samples"),
         (GRPO, ("--temperature", 0), "would be the same"),
