@@ -5,6 +5,7 @@ import json
 import pytest
 import torch
 from harness import (
+    BLIP_2,
     QWEN,
     QWEN_3,
     QWEN_3_5,
@@ -40,7 +41,8 @@ def test_losses_agree_with_the_cpu(script, dtype, tolerance, tmp_path):
 @pytest.mark.parametrize(("dtype", "tolerance"), [("bf16", 0.1), ("fp16", 0.05)])
 def test_losses_agree_with_the_authors(decoder, dtype, tolerance, tmp_path):
     samples = json.loads((decoder.folder / "expected.json").read_text())["samples"]
-    found = decoder.losses(tmp_path, *CUDA, "--dtype", dtype)
+    as_theirs = ("--caption-length", 32) if decoder is BLIP_2 else ()
+    found = decoder.losses(tmp_path, *CUDA, *as_theirs, "--dtype", dtype)
     assert found == pytest.approx([sample["loss"] for sample in samples], abs=tolerance)
 
 

@@ -158,6 +158,22 @@ def test_a_fast_path_that_fails_its_check_changes_nothing(
     assert "on the plain path" in said and ("differ" if fault == "wrong" else "no kernel") in said
 
 
+def test_a_layer_that_fails_under_checkpointing_leaves_nothing_behind(
+    replays, uncompiled, captions, tmp_path, monkeypatch
+):
+    errors = []
+
+    def attend(*_):
+        errors.append(RuntimeError("no kernel for this card"))  # the compiler's live on too
+        raise errors[-1]
+
+    flags = (*RECIPE, "--grad-checkpointing")
+    plain = QWEN_3.train(tmp_path / "plain", *flags, data=captions)
+    monkeypatch.setattr(trees.Fixed, "attend", attend)
+    run = QWEN_3.train(tmp_path / "run", *flags, "--compile", data=captions)
+    assert errors and steps(run) == steps(plain)
+
+
 def test_what_cannot_be_recorded_runs_compiled(
     replays, uncompiled, captions, gradients, tmp_path, monkeypatch, capsys
 ):

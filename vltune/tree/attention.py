@@ -101,7 +101,30 @@ def block_mask(starts: Tensor, ends: Tensor) -> BlockMask:
     return BlockMask((len(ends), len(ends)), *lists, BLOCK_SIZE=(BLOCK, BLOCK), mask_mod=sees)  # type: ignore[misc]
 
 
-def by_blocks(q: Tensor, k: Tensor, v: Tensor, mask: BlockMask, scale: float | None) -> Tensor:
+def has_little_shared_memory(device: torch.device) -> bool:
+    """GeForce, A10, L4 and L40 cards have 100 kB for a kernel, and an A100 has 167."""
+    if device.type != "cuda":
+        return False
+    return torch.cuda.get_device_properties(device).shared_memory_per_block_optin < 160_000
+
+
+def small_tiles(head_bytes: int) -> Any:
+    """Kernel options for such cards, where torch's own overflow on heads as wide as Qwen3.5's."""
+    if head_bytes <= 256:
+        return None
+    side = 32 if head_bytes <= 512 else 16
+    sides = (
+        "fwd_BLOCK_M",
+        "fwd_BLOCK_N",
+        *(f"bwd_BLOCK_{own}" for own in ("M1", "N1", "M2", "N2")),
+    )
+    return dict.fromkeys(sides, side) | {"fwd_num_stages": 2, "bwd_num_stages": 1}
+
+
+def by_blocks(
+    q: Tensor, k: Tensor, v: Tensor, mask: BlockMask, scale: float | None, is_cramped: bool
+) -> Tensor:
+    tiles = small_tiles(q.shape[-1] * q.itemsize) if is_cramped else None
     q, k, v = (part.transpose(0, 1)[None] for part in (q, k, v))  # (1, heads, tokens, size)
-    output: Any = flex(q, k, v, block_mask=mask, scale=scale, enable_gqa=True)
+    output: Any = flex(q, k, v, block_mask=mask, scale=scale, enable_gqa=True, kernel_options=tiles)
     return output[0].transpose(0, 1)

@@ -6,6 +6,7 @@ forward and the backward pass at each length are then recorded as CUDA graphs.
 
 import math
 import time
+import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -48,6 +49,12 @@ def layout_of(pack: Pack, length: int, is_recurrent: bool) -> list[Tensor]:
 def local(tensor: Any) -> Tensor:
     """A tensor's numbers on this rank, which under --shard are a slice."""
     return tensor.detach().to_local() if hasattr(tensor, "placements") else tensor.detach()
+
+
+def cleared_up(error: Exception) -> str:
+    """An error in brief. Its frames go: in torch 2.11, a checkpoint in one would stay open."""
+    traceback.clear_frames(error.__traceback__)
+    return in_brief(error)
 
 
 class Passes:
@@ -95,7 +102,7 @@ class Passes:
             except Exception as error:  # the compiler and the card have errors of many kinds
                 if self.opts.shard:  # the other ranks are in the middle of this pass
                     raise
-                self.take("plain", f"as the fast path failed ({in_brief(error)})")
+                self.take("plain", f"as the fast path failed ({cleared_up(error)})")
         return self.decoder(Plain(pack, self.opts), *inputs)
 
     def take(self, way: str, reason: str) -> None:
@@ -234,7 +241,7 @@ class Passes:
             for name, ours, theirs in zip(names, found, wanted, strict=True):
                 graphs.require_close(name, ours, theirs)
         except Exception as error:  # the compiler and the card have errors of many kinds
-            return in_brief(error)
+            return cleared_up(error)
         return ""
 
     def results(self, run: Decoder, inputs: Sequence[Tensor], weights: list[Any]) -> list[Tensor]:

@@ -118,6 +118,7 @@ class Fixed(Tree):
         self.route = Route._make(route) if route else None
         self.checkpointing = opts.grad_checkpointing
         self.draws_at_random = draws_at_random
+        self.is_cramped = attention.has_little_shared_memory(ends.device)
         self.notes = {}
 
         self.mask: BlockMask | Tensor
@@ -132,7 +133,7 @@ class Fixed(Tree):
         q, k = q.to(v.dtype), k.to(v.dtype)
         if isinstance(self.mask, Tensor):
             return attention.by_mask(q, k, v, self.mask, scale=scale)
-        return attention.by_blocks(q, k, v, self.mask, scale)
+        return attention.by_blocks(q, k, v, self.mask, scale, self.is_cramped)
 
     def call(self, layer: nn.Module, *inputs: Any, **how: Any) -> Tensor:
         return compiled_layer(layer, *inputs, **how, tree=self)
