@@ -73,6 +73,8 @@ class Passes:
         self.opts = opts
         self.is_recurrent = is_recurrent
         self.hindrance = hindrance
+        if opts.quantize == "8bit":
+            self.hindrance = "8-bit layers wait for the device in every product"
         self.dropouts = [own for own in model.modules() if isinstance(own, nn.Dropout) and own.p]
 
         self.way = ""  # "plain", "compiled" or "recorded", from the first pass that trains
@@ -140,8 +142,20 @@ class Passes:
         with graphs.compiling():
             if self.way == "compiled" or is_busy:
                 return on_a_fixed_tree(*layout, *inputs)[:tokens]
-            recording = self.recording(on_a_fixed_tree, layout, inputs)
+            with self.on_tensor_cores():
+                recording = self.recording(on_a_fixed_tree, layout, inputs)
         return graphs.Replay.apply(recording, *layout, *inputs)[:tokens]
+
+    @contextmanager
+    def on_tensor_cores(self) -> Iterator[None]:
+        """The recurrence multiplies in fp32. Beside half precision, TF32's digits are enough."""
+        before = torch.get_float32_matmul_precision()
+        if self.is_recurrent and self.opts.device.startswith("cuda") and self.opts.dtype != "fp32":
+            torch.set_float32_matmul_precision("high")
+        try:
+            yield
+        finally:
+            torch.set_float32_matmul_precision(before)
 
     def recording(self, function: Decoder, layout: list[Tensor], inputs: list[Tensor]) -> Recording:
         """The graphs for tensors like these, which are recorded when first needed."""
@@ -206,10 +220,6 @@ class Passes:
             unrecordable = "--shard cannot be recorded"
         elif opts.grad_checkpointing and self.dropouts:
             unrecordable = "dropout under checkpointing cannot be recorded"
-
-        # The recurrence multiplies in fp32, which tensor cores do at about fp16's precision.
-        if self.is_recurrent and opts.device.startswith("cuda") and opts.dtype != "fp32":
-            torch.set_float32_matmul_precision("high")
 
         began = time.monotonic()
         with self.on_trial(weights):
