@@ -172,7 +172,7 @@ class Passes:
             self.forget()
             self.recorder = Recorder(self.opts.device)
             self.longest = length
-            torch.cuda.empty_cache()
+        torch.cuda.empty_cache()  # while it records, the allocator cannot free anything for the pool
 
         buffers = [part.clone() for part in layout]
         for number, part in enumerate(inputs):

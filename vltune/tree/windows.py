@@ -8,7 +8,6 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.nn.attention import varlen
 from torch.utils.checkpoint import checkpoint
 
 from vltune.errors import in_brief
@@ -34,18 +33,18 @@ class Windows:
             return checkpoint(block, *inputs, self, use_reentrant=False)
 
         fits_flash = opts.device.startswith("cuda") and opts.dtype != "fp32"
-        if torch.is_grad_enabled() or not (opts.fast and fits_flash and agrees.get(block, True)):
+        if torch.is_grad_enabled() or not (opts.fast and fits_flash) or type(block) in failed:
             return block(*inputs, self)
         try:
             with graphs.compiling():
                 output = compiled_block(block, *inputs, self.flash)
-            if block not in agrees:
+            if block not in checked:
                 graphs.require_close("outputs", output, block(*inputs, self))
         except Exception as error:  # the compiler and the card have errors of many kinds
             warn_once(f"the tower takes the plain path, as the fast one failed ({in_brief(error)})")
-            agrees[block] = False
+            failed.add(type(block))
             return block(*inputs, self)
-        agrees[block] = True
+        checked.add(block)
         return output
 
     @cached_property
@@ -89,7 +88,10 @@ class Flash:
         self.longest = longest
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor) -> Any:
-        return varlen.varlen_attn(q, k, v, self.starts, self.starts, self.longest, self.longest)
+        # torch's own `varlen_attn` may choose cuDNN, which builds a plan for each new shape.
+        lengths = self.starts, self.starts, self.longest, self.longest
+        usual = {"dropout_p": 0.0, "is_causal": False, "return_debug_mask": False}
+        return torch.ops.aten._flash_attention_forward(q, k, v, *lengths, **usual)[0]
 
 
 @torch.compile(dynamic=True)
@@ -97,5 +99,5 @@ def compiled_block(block: nn.Module, *inputs: Any) -> Tensor:
     return block(*inputs)
 
 
-# Whether a block, compiled, gave its plain result when it first ran.
-agrees = weakref.WeakKeyDictionary[nn.Module, bool]()
+checked = weakref.WeakSet[nn.Module]()  # blocks that, compiled, have given their plain result
+failed: set[type] = set()  # one block's failure counts for all, or each would be compiled in vain
