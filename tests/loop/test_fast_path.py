@@ -1,5 +1,7 @@
 """All of the fast path that a CPU can run. A graph is faked by a call on the same buffers."""
 
+from contextlib import nullcontext
+
 import numpy as np
 import pytest
 import torch
@@ -9,7 +11,7 @@ from torch.nn.attention import flex_attention
 
 from vltune.options import Options
 from vltune.run import defaults
-from vltune.tree import attention, graphs, passes, trees
+from vltune.tree import agreement, attention, graphs, passes, trees
 
 RECIPE = ("--batch-size", 3, "--max-steps", 5, "--train-projector", "--lora-dropout", 0)
 
@@ -156,6 +158,27 @@ def test_a_fast_path_that_fails_its_check_changes_nothing(
     assert steps(run) == steps(plain)
     said = capsys.readouterr().out
     assert "on the plain path" in said and ("differ" if fault == "wrong" else "no kernel") in said
+
+
+def test_one_wrong_token_among_many_fails_the_check():
+    wanted = torch.randn(4096, 64, generator=torch.Generator().manual_seed(0))
+    found = wanted.clone()
+    found[7] = wanted[8]
+    opts = Options(dtype="bf16")
+    with pytest.raises(agreement.Disagreement):
+        agreement.require_close("outputs", found, wanted, opts, agreement.nudged(wanted, opts))
+
+
+@pytest.mark.parametrize(
+    ("error", "of_a_nudge", "agrees"),
+    [(0.15, 0.1, True), (0.15, 0.01, False), (1, 0.9, False), (np.nan, 0.1, False)],
+    ids=["magnified rounding", "more than rounding", "hopeless", "not a number"],
+)
+def test_the_check_allows_what_rounding_does_to_the_model(error, of_a_nudge, agrees):
+    wanted = torch.ones(8)
+    found, if_nudged = wanted * (1 + error), wanted * (1 - of_a_nudge)
+    with nullcontext() if agrees else pytest.raises(agreement.Disagreement):
+        agreement.require_close("gradients", found, wanted, Options(dtype="bf16"), if_nudged)
 
 
 def test_a_layer_that_fails_under_checkpointing_leaves_nothing_behind(

@@ -105,7 +105,8 @@ def has_little_shared_memory(device: torch.device) -> bool:
     """GeForce, A10, L4 and L40 cards have 100 kB for a kernel, and an A100 has 167."""
     if device.type != "cuda":
         return False
-    return torch.cuda.get_device_properties(device).shared_memory_per_block_optin < 160_000
+    card: Any = torch.cuda.get_device_properties(device)
+    return card.shared_memory_per_block_optin < 160_000
 
 
 def small_tiles(head_bytes: int) -> Any:

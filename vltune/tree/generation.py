@@ -17,7 +17,7 @@ from vltune.data.samples import Sample
 from vltune.errors import in_brief
 from vltune.options import Options
 from vltune.ranks import warn_once
-from vltune.tree import answers, graphs, kv_cache
+from vltune.tree import agreement, answers, graphs, kv_cache
 from vltune.tree.answers import Answer
 from vltune.tree.attention import BLOCK, upload
 from vltune.tree.graphs import Recorder
@@ -237,13 +237,16 @@ class Tips:
 
     def record(self, inputs: Sequence[Tensor]) -> None:
         """Record a round for this cache, and keep it if it gives the plain round's result."""
-        passes = self.passes
+        passes, cache, opts = self.passes, self.cache, self.opts
+        x, *others = inputs
         try:
-            recorded = RecordedRound(passes.decoder, self.cache, inputs)
-            with kv_cache.unchanged_states(self.cache):
-                wanted = passes.decoder(self.cache, *inputs)
-            with kv_cache.unchanged_states(self.cache):
-                graphs.require_close("outputs", recorded(*inputs), wanted)
+            recorded = RecordedRound(passes.decoder, cache, inputs)
+            with kv_cache.unchanged_states(cache):
+                if_nudged = passes.decoder(cache, agreement.nudged(x, opts), *others)
+            with kv_cache.unchanged_states(cache):
+                wanted = passes.decoder(cache, *inputs)
+            with kv_cache.unchanged_states(cache):
+                agreement.require_close("outputs", recorded(*inputs), wanted, opts, if_nudged)
         except Exception as error:  # the compiler and the card have errors of many kinds
             passes.replays_agree = False
             warn_once(f"generation takes the plain path, as its graph failed ({in_brief(error)})")

@@ -20,20 +20,7 @@ from torch.fx.experimental import _config as shapes_config
 
 from vltune.options import Options
 
-TOLERANCE = 0.1  # Half precision moves a result by a few percent, and a wrong mask by far more.
 HAS_PASSED_ON_A_GPU = False  # Until `make gpu-check` has, the fast path waits for --compile.
-
-
-class Disagreement(RuntimeError):
-    """The fast path does not give the plain path's numbers."""
-
-
-def require_close(what: str, found: Tensor, wanted: Tensor, tolerance: float = TOLERANCE) -> None:
-    if wanted.itemsize >= 4 and not torch.is_autocast_enabled(wanted.device.type):
-        tolerance /= 10
-    error = (found.float() - wanted.float()).norm() / wanted.float().norm().clamp(min=1e-30)
-    if not error <= tolerance:
-        raise Disagreement(f"its {what} differ from the plain path's by {error:.1%}")
 
 
 def can_compile(opts: Options) -> bool:

@@ -20,7 +20,7 @@ from torch import Tensor, nn
 from vltune.errors import in_brief
 from vltune.options import Options
 from vltune.ranks import gather, say
-from vltune.tree import graphs, recurrence
+from vltune.tree import agreement, graphs, recurrence
 from vltune.tree.attention import BLOCK, upload
 from vltune.tree.graphs import Recorder, Recording
 from vltune.tree.packing import Pack
@@ -172,7 +172,7 @@ class Passes:
             self.forget()
             self.recorder = Recorder(self.opts.device)
             self.longest = length
-        torch.cuda.empty_cache()  # while it records, the allocator cannot free anything for the pool
+        torch.cuda.empty_cache()  # while recording, the allocator can free nothing for the pool
 
         buffers = [part.clone() for part in layout]
         for number, part in enumerate(inputs):
@@ -223,12 +223,13 @@ class Passes:
 
         began = time.monotonic()
         with self.on_trial(weights):
-            plain = Plain(pack, opts.but(grad_checkpointing=True))
-            wanted = self.results(partial(self.decoder, plain), inputs, weights)
+            plain = partial(self.decoder, Plain(pack, opts.but(grad_checkpointing=True)))
+            wanted = self.results(plain, inputs, weights)
+            nudged = self.results(plain, [agreement.nudged(inputs[0], opts), *inputs[1:]], weights)
             self.output_like = wanted[0][:0].clone()
             for way in ["compiled"] if unrecordable else ["recorded", "compiled"]:
                 self.take(way, "")
-                failure = self.failure(pack, inputs, weights, wanted)
+                failure = self.failure(pack, inputs, weights, wanted, nudged)
                 if not failure:
                     break
                 unrecordable = unrecordable or f"recording failed ({failure})"
@@ -242,20 +243,25 @@ class Passes:
             self.take(way, f"{checked}; {unrecordable}" if unrecordable else checked)
 
     def failure(
-        self, pack: Pack, inputs: Sequence[Tensor], weights: list[Any], wanted: list[Tensor]
+        self,
+        pack: Pack,
+        inputs: Sequence[Tensor],
+        weights: list[Any],
+        wanted: list[Tensor],
+        nudged: list[Tensor],
     ) -> str:
         """What is wrong with the present way, or nothing."""
         try:
             found = self.results(lambda *own: self.fast(pack, own), inputs, weights)
             names = ("outputs", "inputs' gradients", "weights' gradients")
-            for name, ours, theirs in zip(names, found, wanted, strict=True):
-                graphs.require_close(name, ours, theirs)
+            for name, ours, theirs, if_nudged in zip(names, found, wanted, nudged, strict=True):
+                agreement.require_close(name, ours, theirs, self.opts, if_nudged)
         except Exception as error:  # the compiler and the card have errors of many kinds
             return cleared_up(error)
         return ""
 
     def results(self, run: Decoder, inputs: Sequence[Tensor], weights: list[Any]) -> list[Tensor]:
-        """The outputs, and the gradients of a random loss on them."""
+        """The outputs, and the gradients of a random loss on them, as two vectors."""
         for weight in weights:
             local(weight.grad).zero_()
         inputs = [part.detach().requires_grad_(part.requires_grad) for part in inputs]
@@ -268,7 +274,7 @@ class Passes:
         for weight in weights:
             gradient = local(weight.grad).flatten()
             sampled.append(gradient[:: max(1, len(gradient) // COMPARED)])
-        return [output.detach(), inputs[0].grad, torch.cat(sampled)]  # type: ignore[list-item]
+        return [output.detach(), inputs[0].grad.flatten(), torch.cat(sampled)]  # type: ignore[union-attr]
 
     @contextmanager
     def on_trial(self, weights: list[Any]) -> Iterator[None]:

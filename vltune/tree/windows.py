@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 from vltune.errors import in_brief
 from vltune.options import Options
 from vltune.ranks import warn_once
-from vltune.tree import graphs
+from vltune.tree import agreement, graphs
 from vltune.tree.attention import upload
 
 SMALL = 256  # windows up to this many patches are cheaper to pad than to run apart
@@ -39,7 +39,7 @@ class Windows:
             with graphs.compiling():
                 output = compiled_block(block, *inputs, self.flash)
             if block not in checked:
-                graphs.require_close("outputs", output, block(*inputs, self))
+                agreement.require_close("outputs", output, block(*inputs, self), opts)
         except Exception as error:  # the compiler and the card have errors of many kinds
             warn_once(f"the tower takes the plain path, as the fast one failed ({in_brief(error)})")
             failed.add(type(block))
