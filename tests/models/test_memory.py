@@ -119,6 +119,7 @@ def test_smaller_packs_are_chosen_before_checkpointing_and_a_flag_wins(data, tmp
         return own.pack_tokens, own.grad_checkpointing
 
     assert fitted(80) == (16384, False)
+    assert fitted(80, fast=True) == (8192, False)
     assert fitted(80, grad_checkpointing=True) == (4096, True)
     assert fitted(24) == (4096, False)
     assert fitted(16) == (2048, False)

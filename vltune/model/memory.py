@@ -15,6 +15,7 @@ from vltune.tree import passes
 
 PACK_SIZES = (4096, 2048, 1024)
 LARGE_PACK_SIZES = (16384, 8192)
+RECORDED_PACK_SIZE = 8192  # a graph has no launches to outweigh, and its memory is kept for good
 LOSS_CHUNK = 1024  # supervised tokens whose logits exist at one time
 QUANTISED_BYTES: dict[str | None, float] = {"4bit": 0.5, "8bit": 1.0}
 SCALE_BYTES = 4 / 64  # a 4-bit weight's share of a scale, which every rank keeps whole
@@ -189,7 +190,8 @@ def choose(opts: Options, sizes: Sizes, free: float, ranks: int = 1) -> tuple[in
     # A fast card computes a small pack in less time than Python takes to launch its kernels.
     is_linear = not sizes.is_padded and opts.attention != "dense"
     if is_linear and not (opts.grad_checkpointing or opts.pack_tokens):
-        for tokens in LARGE_PACK_SIZES:
+        is_recorded = opts.fast and not opts.shard
+        for tokens in [RECORDED_PACK_SIZE] if is_recorded else LARGE_PACK_SIZES:
             if needed(opts, sizes, tokens, False, ranks) < 0.75 * free:  # only with room to spare
                 return tokens, False
 
