@@ -7,12 +7,15 @@ It needs no network and no released weights. What it prints is also in runs/gpu-
 
 import argparse
 import importlib.util
+import io
+import re
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Iterator, Sequence
+from contextlib import redirect_stdout
 from pathlib import Path
 
 import torch
@@ -27,6 +30,7 @@ from vltune.errors import fail
 
 ROOT = Path(__file__).resolve().parents[1]
 MODEL = "Qwen3-VL-2B"
+ABOUT_THE_PATH = r"the decoder runs .*|warning: .* takes the plain path.*"
 
 
 def run_tests() -> tuple[bool, str]:
@@ -45,18 +49,26 @@ def run_tests() -> tuple[bool, str]:
 
 def compare_paths(model: Path, data: Path, folder: Path) -> Iterator[str]:
     """A Markdown table. The speed is that of the last epoch, in which the cache is full."""
-    yield "| Flag | Whole run, s | Rows a second | Last loss | Peak GB |"
-    yield "|---" * 5 + "|"
+    yield "| Flag | Whole run, s | Rows a second | Last loss | Peak GB | It said |"
+    yield "|---" * 6 + "|"
+    recipe = ["--model", model, "--data", data, "--epochs", 3, "--log-every", 1]
+    recipe += ["--val-fraction", 0.1, "--max-new-tokens", 8]  # so that it generates too
     for flag in ("--no-compile", "--compile"):
-        recipe = ["--data", data, "--epochs", 3, "--val-fraction", 0, "--log-every", 1]
         began = time.monotonic()
-        run = script.main(["--model", model, *recipe, flag, "--out", folder / flag[2:]])
+        with redirect_stdout(io.StringIO()) as printed:
+            run = script.main([*recipe, flag, "--out", folder / flag[2:]])
         seconds = time.monotonic() - began
 
-        log = files.read_log(run / "log.jsonl")
+        log = [line for line in files.read_log(run / "log.jsonl") if "lr" in line]
         speed = statistics.median(line["samples_per_s"] for line in log if line["epoch"] > 2)
         loss, memory = log[-1]["loss"], log[-1]["peak_memory_gb"]
-        yield f"| `{flag}` | {seconds:.0f} | {speed:.0f} | {loss:.3f} | {memory:.1f} |"
+        said = "; ".join(re.findall(ABOUT_THE_PATH, printed.getvalue()))
+        yield f"| `{flag}` | {seconds:.0f} | {speed:.0f} | {loss:.3f} | {memory:.1f} | {said} |"
+
+
+def stayed_fast(said: str) -> bool:
+    """A run that falls back ends well too, so only what it says can tell."""
+    return "as CUDA graphs" in said and not re.search("(on|takes) the plain path", said)
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -86,6 +98,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     print("", *lines, sep="\n")
     if not passed:
         fail("some CUDA tests failed; their output is above")
+    if torch.cuda.get_device_capability()[0] >= 8 and not stayed_fast(lines[-1]):
+        fail(f"{MODEL} left the fast path; the table says why")
 
 
 if __name__ == "__main__":

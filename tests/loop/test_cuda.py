@@ -47,12 +47,13 @@ def test_losses_agree_with_the_authors(decoder, dtype, tolerance, tmp_path):
 
 
 @needs_ampere
-@pytest.mark.parametrize("size", [64, 256])
-def test_flex_attention_equals_the_mask_on_random_trees(size):
+@pytest.mark.parametrize(("size", "small_tiles"), [(64, False), (256, False), (256, True)])
+def test_flex_attention_equals_the_mask_on_random_trees(size, small_tiles):
     for pack in map(random_pack, range(10)):
         length = passes.padded_length(len(pack.ids))
         layout = [part.cuda() for part in passes.layout_of(pack, length, is_recurrent=False)]
         tree = trees.Fixed(layout, Options(device="cuda"), draws_at_random=False)
+        tree.is_cramped |= small_tiles
         assert_equals_the_mask(tree, pack, size, torch.float16, 5e-3, "cuda", length)
 
 

@@ -93,6 +93,14 @@ def test_the_gpu_checks_table_has_both_paths(captions, tmp_path):
     plain, fast = plain.split(" | "), fast.split(" | ")
     assert "--no-compile" in plain[0] and float(fast[2]) > 0
     assert float(fast[3]) == pytest.approx(float(plain[3]), abs=0.01)
+    assert "with compiled layers" in fast[5] and not gpu_check.stayed_fast(fast[5])
+
+
+def test_the_gpu_check_notices_a_later_fall_back():
+    start = "the decoder runs as CUDA graphs, checked against the plain path in 9 s"
+    assert gpu_check.stayed_fast(start)
+    for later in ("the decoder runs on the plain path", "generation takes the plain path"):
+        assert not gpu_check.stayed_fast(f"{start}; {later}, as it failed")
 
 
 def test_wandb_gets_the_logged_losses_offline(tmp_path, monkeypatch):
