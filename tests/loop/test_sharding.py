@@ -65,11 +65,18 @@ def test_full_tuning_of_everything_on_three_ranks_matches_one_process(chat, unev
     compare(chat, (*FULL, "--train-vision", "--grad-checkpointing"), 3, uneven, tmp_path)
 
 
+shards_bytes = pytest.mark.skipif(
+    torch.__version__ < "2.13", reason="this torch shards only floats"
+)
+
+
+@shards_bytes
 def test_qlora_matches_one_process(chat, uneven, tmp_path):
     pytest.importorskip("bitsandbytes")
     compare(chat, (*STEADY, "--quantize", "4bit"), 2, uneven, tmp_path)
 
 
+@shards_bytes
 def test_qlora_in_half_precision_is_close_to_one_process(captions, tmp_path):
     pytest.importorskip("bitsandbytes")
     flags = (*STEADY, "--quantize", "4bit", "--dtype", "bf16")
