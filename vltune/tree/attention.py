@@ -110,16 +110,13 @@ def has_little_shared_memory(device: torch.device) -> bool:
 
 
 def small_tiles(head_bytes: int) -> Any:
-    """Kernel options for such cards, where torch's own overflow on heads as wide as Qwen3.5's."""
+    """Kernel options for such cards. torch's own tiles do not fit heads as wide as Qwen3.5's."""
     if head_bytes <= 256:
         return None
     side = 32 if head_bytes <= 512 else 16
-    sides = (
-        "fwd_BLOCK_M",
-        "fwd_BLOCK_N",
-        *(f"bwd_BLOCK_{own}" for own in ("M1", "N1", "M2", "N2")),
-    )
-    return dict.fromkeys(sides, side) | {"fwd_num_stages": 2, "bwd_num_stages": 1}
+    forward = {f"fwd_BLOCK_{axis}": side for axis in ("M", "N")}
+    backward = {f"bwd_BLOCK_{axis}": side for axis in ("M1", "N1", "M2", "N2")}
+    return forward | backward | {"fwd_num_stages": 2, "bwd_num_stages": 1}
 
 
 def by_blocks(
