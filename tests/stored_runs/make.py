@@ -2,7 +2,7 @@
 
 cd CHECKOUT_OF_A_RELEASE && PYTHONPATH=. python THIS_FILE FOLDER
 
-It ran on the commit that released format 2. What it wrote is never edited.
+It ran on the commit that released format 3. What it wrote is never edited.
 """
 
 import importlib
@@ -15,13 +15,13 @@ import sys
 import tempfile
 from pathlib import Path
 
-from PIL import Image
-
 ROOT = Path(__file__).resolve().parents[2]
-DATA = ROOT / "tests/stored_runs/data"
+DATA = ROOT / "tests/stored_runs/data"  # pictures of one colour, which every Pillow resizes alike
 LORA = "--tune lora --lora-rank 2 --lora-dropout 0 --lr 1e-2"
 ROWS = f"--data {DATA}/rows.jsonl"
 TASKS = f"--data {DATA}/rows.jsonl {DATA}/other.jsonl"
+VAL_TASKS = TASKS.replace("--data", "--val-data")
+REWARD = f"--reward {DATA}/reward.py:variety"
 
 # The program, the checkpoint, the ranks and the flags. k and v have one shape, so a mix-up of
 # their moments would load.
@@ -46,30 +46,14 @@ RUNS = {
     "sharded": ("train_qwen3vl", "qwen3vl", 2, f"{ROWS} {LORA} --shard --batch-size 2"),
     "two-ranks": ("train_internvl", "internvl/qwen2", 2, f"{ROWS} --tune full --batch-size 2"),
     "dpo": ("recipes.dpo", "qwen3vl", 1, f"qwen3vl --data {DATA}/pairs.jsonl {LORA}"),
+    "grpo": ("recipes.grpo", "qwen3vl", 1, f"qwen3vl {ROWS} {LORA} {REWARD} --samples 4"),
+    "continual": ("train_qwen2vl", "qwen2vl", 1, f"{TASKS} {VAL_TASKS} {LORA} --continual"),
 }
 SHORT = "--max-steps 4 --batch-size 4 --log-every 1 --max-new-tokens 4 --cache-gb 0 --device cpu"
 
 
-def write_data():
-    """Each picture is one colour, which every version of Pillow resizes alike."""
-    DATA.mkdir(exist_ok=True)
-    rows = []
-    for number, colour in enumerate(["red", "green", "blue", "yellow", "black", "pink"]):
-        Image.new("RGB", (60 + 10 * number, 60), colour).save(DATA / f"{colour}.png")
-        image = {"image": f"{colour}.png"}
-        rows.append(image | {"question": "What colour is it?", "answer": f"It is {colour}."})
-        rows.append(image | {"question": "Describe it.", "answer": f"a {colour} box {number}"})
-    other = [row | {"answer": row["answer"].upper()} for row in rows[::2]]
-    pairs = [{"image": row["image"], "question": row["question"]} for row in rows]
-    pairs = [
-        a | {"chosen": b["answer"], "rejected": "no"} for a, b in zip(pairs, rows, strict=True)
-    ]
-    for name, own in {"rows": rows, "other": other, "pairs": pairs}.items():
-        (DATA / f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in own))
-
-
 def child(program, stop, *flags):
-    log_class = importlib.import_module("vltune.runlog").RunLog
+    log_class = importlib.import_module("vltune.run.runlog").RunLog
     usual = log_class.step
 
     def step(log, number, **values):
@@ -95,15 +79,15 @@ def column(file, key):
 
 def store(name, folder):
     program, fixture, ranks, flags = RUNS[name]
-    family = "qwen3vl " * (name == "dpo")
+    family = "qwen3vl " * program.startswith("recipes")
     script = importlib.import_module("train_qwen3vl" if family else program)
     out = Path(tempfile.mkdtemp(), name)
     model = ROOT / "tests/fixtures" / fixture / "checkpoint"
 
-    def losses():
+    def losses(run=out):
         scores = Path(tempfile.mkdtemp())
         task = "--task other" * (name == "moelora")
-        script.main(f"--mode eval {ROWS} --init {out} --out {scores} {task}".split())
+        script.main(f"--mode eval {ROWS} --init {run} --out {scores} {task}".split())
         return column(scores / "predictions.jsonl", "loss")
 
     flags = flags.removeprefix(family)
@@ -113,7 +97,7 @@ def store(name, folder):
         text = file.read_text().replace(str(ROOT), "{ROOT}")
         file.write_text(text.replace(str(out), name))
 
-    found = {"stored": losses()}
+    found = {"stored": losses(out / "task-0" if name == "continual" else out)}
     run(program, f"{family}--resume --out {out}", ranks)
     found["steps"] = column(out / "log.jsonl", "loss")
     found["rates"] = column(out / "log.jsonl", "lr")
@@ -121,10 +105,21 @@ def store(name, folder):
     return found | {"finished": losses()}
 
 
+def store_joined_export(folder):
+    """The one of the format before, trained on and exported again."""
+    main, scratch = importlib.import_module("train_internvl").main, Path(tempfile.mkdtemp())
+    earlier, export = ROOT / "tests/stored_runs/format_2/joined-export", folder / "joined-export"
+    main(f"{SHORT} {ROWS} {LORA} --model {earlier} --out {scratch}/run".split())
+    main(f"--mode export --init {scratch}/run --out {export}".split())
+    main(f"--mode eval {ROWS} --model {export} --out {scratch}/eval".split())
+    losses = column(scratch / "eval/predictions.jsonl", "loss")
+    export.with_suffix(".json").write_text(json.dumps(losses) + "\n")
+
+
 if __name__ == "__main__" and sys.argv[1] == "child":
     child(*sys.argv[2:])
 elif __name__ == "__main__":
-    write_data()
     target = Path(sys.argv[1])
     expected = {name: store(name, target) for name in RUNS}
     (target / "losses.json").write_text(json.dumps(expected, indent=1) + "\n")
+    store_joined_export(target)

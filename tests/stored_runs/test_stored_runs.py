@@ -11,11 +11,11 @@ import PIL
 import pytest
 from harness import INTERNVL, QWEN, QWEN_3, ROOT, launch, lines, read_json, refusal, steps
 
-from recipes import dpo
+from recipes import dpo, grpo
 from tools import report
 
 HERE = ROOT / "tests/stored_runs"
-LOSSES = {n: read_json(HERE / f"format_{n}/losses.json") for n in (1, 2)}
+LOSSES = {n: read_json(HERE / f"format_{n}/losses.json") for n in (1, 2, 3)}
 ROWS = HERE / "data/rows.jsonl"
 
 
@@ -42,8 +42,8 @@ class Resuming:
 
 
 def resume(script, run):
-    if run.name == "dpo":
-        dpo.main([script.family, "--resume", "--out", run, "--device", "cpu"])
+    if recipe := {"dpo": dpo, "grpo": grpo}.get(run.name):
+        recipe.main([script.family, "--resume", "--out", run, "--device", "cpu"])
     elif run.name in ("sharded", "two-ranks"):
         launch(Resuming(script), ["--resume", "--out", run], ranks=2)
     else:
@@ -74,10 +74,11 @@ def test_a_stored_run_evaluates_exports_and_resumes_with_its_own_recipe(version,
             row["loss"] for row in lines(plain_run(script, *flags, *source) / "predictions.jsonl")
         ]
 
-    assert losses("--init", run, *task) == expected["stored"]
-    export = ("--mode", "export", "--init", run, "--out", tmp_path / "merged", "--dtype", "fp32")
+    saved = run / "task-0" if name == "continual" else run
+    assert losses("--init", saved, *task) == expected["stored"]
+    export = ("--mode", "export", "--init", saved, "--out", tmp_path / "merged", "--dtype", "fp32")
     assert losses("--model", plain_run(script, *export, *task)) == expected["stored"]
-    report.main([str(run), "--out", str(tmp_path / "page.html")])
+    report.main([str(saved), "--out", str(tmp_path / "page.html")])
 
     resume(script, run)
     assert steps(run) == expected["steps"]
@@ -90,17 +91,10 @@ def test_a_stored_run_evaluates_exports_and_resumes_with_its_own_recipe(version,
 
 @pytest.mark.parametrize("version", [2, 3])
 def test_a_script_that_orders_its_modules_otherwise_resumes_with_the_right_moments(
-    version, stopped_after, tmp_path, monkeypatch
+    version, tmp_path, monkeypatch
 ):
     """k_proj and v_proj have one shape, so their moments would load in each other's place."""
-    if version == 2:
-        run, _ = stored(2, "qwen3vl", tmp_path)
-        wanted = LOSSES[2]["qwen3vl"]["steps"]
-    else:
-        wanted = steps(QWEN_3.train(tmp_path / "whole", "--max-steps", 4, "--lr", 1e-2))
-        with stopped_after(2):
-            QWEN_3.train(run := tmp_path / "run", "--max-steps", 4, "--lr", 1e-2)
-
+    run, _ = stored(version, "qwen3vl", tmp_path)
     usual = QWEN_3.module.Attention.__init__
 
     def with_keys_last(attention, config):
@@ -109,7 +103,7 @@ def test_a_script_that_orders_its_modules_otherwise_resumes_with_the_right_momen
 
     monkeypatch.setattr(QWEN_3.module.Attention, "__init__", with_keys_last)
     resume(QWEN_3, run)
-    assert steps(run) == pytest.approx(wanted, abs=1e-4)
+    assert steps(run) == pytest.approx(LOSSES[version]["qwen3vl"]["steps"], abs=1e-4)
 
 
 def test_rows_that_a_mended_fault_reads_otherwise_are_named_as_the_cause(tmp_path):
@@ -122,7 +116,7 @@ def test_rows_that_a_mended_fault_reads_otherwise_are_named_as_the_cause(tmp_pat
     assert "mended" in message and f"--init {run}" in message
 
 
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", LOSSES)
 def test_a_stored_export_opens_trains_on_and_exports(version, tmp_path):
     export = HERE / f"format_{version}/joined-export"
     wanted = pytest.approx(read_json(export.with_suffix(".json")), abs=1e-4)
