@@ -10,16 +10,18 @@ try:
     import numpy as np
     import torch
     import torch.nn.functional as F
-    from PIL import Image, ImageOps
+    from PIL import Image
     from torch import Tensor, nn
     from torch.utils.checkpoint import checkpoint
 
-    from vltune.data import images
+    from vltune.data.images import open_image as open_image
+    from vltune.data.images import standardise as standardise
     from vltune.errors import fail
     from vltune.model import memory, sharding
-    from vltune.options import Options
+    from vltune.model.sharding import grad_scaler as grad_scaler
+    from vltune.options import DTYPES as DTYPES
     from vltune.ranks import say
-    from vltune.tree.answers import Answer
+    from vltune.tree.answers import pick_tokens as pick_tokens
 except ModuleNotFoundError as missing:
     raise SystemExit(
         f"error: {missing.name} is not installed. Run `pip install -e .` in vltune's checkout,\n"
@@ -139,37 +141,6 @@ def grouped_linear(x: Tensor, weights: Tensor, stops: Tensor) -> Tensor:
 # ------------------------------------------------------------------------------------------- images
 
 
-def open_image(path: str, blend: bool = True) -> Image.Image:
-    """An upright RGB image, with any transparency on white, or on black if that would hide it.
-
-    Without `blend` only wholly transparent pixels turn white, and the others keep their colour.
-    """
-    with images.open_header(path) as file:
-        image = ImageOps.exif_transpose(file)
-
-    # Scans with more than 8 bits are stretched over 0 to 255.
-    if image.mode.startswith(("I", "F")):
-        values = np.nan_to_num(np.asarray(image, dtype=np.float32))
-        low, high = values.min(), values.max()
-        if low == high:
-            low, high = 0, 65535
-        stretched = (values - low) / (high - low) * 255
-        image = Image.fromarray(stretched.round().clip(0, 255).astype(np.uint8))
-
-    if image.has_transparency_data:
-        image = image.convert("RGBA")
-        alpha = image.getchannel("A")
-        if not blend:
-            alpha = alpha.point(lambda value: 255 if value else 0)
-        on_white = Image.composite(image, Image.new("RGBA", image.size, "white"), alpha)
-        if on_white.convert("L").getextrema()[0] == 255 and alpha.getbbox():  # a white icon
-            return Image.composite(image, Image.new("RGBA", image.size, "black"), alpha).convert(
-                "RGB"
-            )
-        image = on_white
-    return image if image.mode == "RGB" else image.convert("RGB")
-
-
 def resize(image: Image.Image, width: int, height: int) -> Tensor:
     """Bicubic, to (3, height, width) bytes, which reach the device four times as fast as floats."""
     resized = image.resize((width, height), Image.Resampling.BICUBIC)
@@ -189,38 +160,3 @@ def fitted_size(width: int, height: int, side: int, least: Any, most: Any) -> tu
         growth = math.sqrt(least / (height * width))
         columns, rows = (math.ceil(own * growth / side) for own in (width, height))
     return columns * side, rows * side
-
-
-def standardise(pixels: Tensor, mean: Sequence[float], std: Sequence[float]) -> Tensor:
-    """From bytes of shape (..., 3, height, width) to what a tower expects."""
-    channels = zip(pixels.unbind(-3), mean, std, strict=True)
-    return torch.stack([(channel / 255 - m) / s for channel, m, s in channels], dim=-3)
-
-
-# --------------------------------------------------------------------------------------- generation
-
-
-def pick_tokens(logits: Tensor, answers: Sequence[Answer], opts: Options) -> Tensor:
-    """The next token of each answer, from (answers, vocabulary) logits."""
-    if opts.temperature < 1e-6:
-        return logits.argmax(-1)
-    chances = (logits.float() / opts.temperature).softmax(-1)
-
-    # Top-k and top-p need the tokens in order, but only the first ones, which as a rule are few.
-    vocabulary = chances.shape[-1]
-    tokens = None
-    if opts.top_k:
-        chances, tokens = chances.topk(min(opts.top_k, vocabulary))
-        chances = chances / chances.sum(-1, keepdim=True)
-    elif opts.top_p < 1:
-        top = chances.topk(min(256, vocabulary))
-        chances, tokens = top if top.values.sum(-1).min() > opts.top_p else chances.topk(vocabulary)
-    if opts.top_p < 1:
-        chances = chances * (chances.cumsum(-1) - chances <= opts.top_p)
-
-    # One random number a row, and the token at which the running sum passes it.
-    sums = chances.cumsum(-1)
-    draws = torch.tensor([[1 - answer.draw()] for answer in answers])
-    draws = draws.to(sums.device, non_blocking=True) * sums[:, -1:]
-    places = torch.searchsorted(sums, draws).clamp(max=sums.shape[-1] - 1)
-    return (places if tokens is None else tokens.gather(-1, places))[:, 0]

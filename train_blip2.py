@@ -114,6 +114,7 @@ class Options(options.Options):
     max_new_tokens: Whole = 30  # longest generated answer; 0 generates none
 
     family = "blip2"
+    image_flags = ("image_size",)
     only_in = {"train": "augment", "train eval": "rerank"}
 
     # An export keeps the `exported` options as its defaults. --init also brings the `recalled`.
@@ -1123,7 +1124,7 @@ def stage_1_train(opts: Options, prompter: Prompter, run: Run) -> None:
     # Start at step 0, or with --resume where the last save left off.
     run.plan_cache(tuned)
     open_cache(model, prompter)
-    run.start(tuned, optimizer, scaler)
+    run.start(tuned, optimizer, scaler, partial(image_features, model, prompter))
     for samples in run.to_evaluate():
         run.record(evaluate(model, prompter, samples))
 
@@ -1358,7 +1359,7 @@ def stage_2_train(opts: Options, prompter: Prompter, run: Run) -> None:
     # Start at step 0, or with --resume where the last save left off.
     run.plan_cache(tuned)
     open_cache(model, prompter)
-    run.start(tuned, optimizer, scaler)
+    run.start(tuned, optimizer, scaler, partial(image_features, model, prompter))
     for samples in run.to_evaluate():
         run.record(evaluate(model, prompter, samples))
 
@@ -1642,6 +1643,7 @@ SCRIPT = cli.Script(
     sizes=sizes,
     load_model=load_model,
     open_cache=open_cache,
+    image_features=image_features,
     token_losses=token_losses,
     answer=answer,
     evaluate=evaluate,

@@ -106,6 +106,7 @@ class Options(options.Options):
     grad_clip: Amount = 1.0  # largest gradient norm; 0 for no limit
 
     family = "internvl"
+    image_flags = ("max_tiles", "image_size")
     reads = ("objects",)  # what a row may hold besides images and text
     only_in = {"train ask": "image weights"}
 
@@ -830,7 +831,7 @@ def train(opts: Options, prompter: Prompter, run: Run) -> None:
     # Start at step 0, or with --resume where the last save left off.
     run.plan_cache(tuned)
     open_cache(model, prompter)
-    run.start(tuned, optimizer, scaler)
+    run.start(tuned, optimizer, scaler, partial(image_features, model, prompter))
     for samples in run.to_evaluate():
         probe(model, prompter, run)
         run.record(evaluate(model, prompter, samples))
@@ -1136,6 +1137,7 @@ SCRIPT = cli.Script(
     sizes=sizes,
     load_model=load_model,
     open_cache=open_cache,
+    image_features=image_features,
     token_losses=token_losses,
     answer=answer,
     evaluate=evaluate,

@@ -112,6 +112,7 @@ class Options(options.Options):
 
     # These are no flags. They tell vltune/ about this script.
     family = "qwen2vl"
+    image_flags = ("max_pixels",)
     reads = ("objects",)  # what a row may hold besides images and text
     only_in = {"train": "continual replay"}
 
@@ -726,7 +727,7 @@ def train(opts: Options, prompter: Prompter, run: Run) -> None:
     # Start at step 0, or with --resume where the last save left off.
     run.plan_cache(tuned)
     open_cache(model, prompter)
-    run.start(tuned, optimizer, scaler)
+    run.start(tuned, optimizer, scaler, partial(image_features, model, prompter))
     for samples in run.to_evaluate():
         run.record(evaluate(model, prompter, samples))
 
@@ -959,7 +960,7 @@ def train_in_turn(opts: Options, whole: Run) -> None:
             prompter = Prompter(one)
             unvalidated = Data(own, Scored(), trained_on=data.trained_on)
             with RunLog(one) as log:
-                train(one, prompter, Run(prompter, unvalidated, log))
+                train(one, prompter, Run(prompter, unvalidated, log, sizes))
             whole.log.skips.add(list(log.skips.all))
 
         gc.collect()  # one model at a time
@@ -1044,6 +1045,7 @@ SCRIPT = cli.Script(
     sizes=sizes,
     load_model=load_model,
     open_cache=open_cache,
+    image_features=image_features,
     token_losses=token_losses,
     answer=answer,
     evaluate=evaluate,

@@ -673,7 +673,7 @@ def train(opts: Options, prompter: Prompter, run: Run) -> None:
     # Start at step 0, or with --resume where the last save left off.
     run.plan_cache(tuned)
     open_cache(model, prompter)
-    run.start(tuned, optimizer, scaler)
+    run.start(tuned, optimizer, scaler, partial(image_features, model, prompter))
     for samples in run.to_evaluate():
         run.record(evaluate(model, prompter, samples))
 
@@ -758,6 +758,7 @@ SCRIPT = cli.Script(
     sizes=sizes,
     load_model=load_model,
     open_cache=open_cache,
+    image_features=image_features,
     token_losses=token_losses,
     answer=answer,
     evaluate=evaluate,

@@ -189,7 +189,7 @@ def train(script: Any, opts: Any, prompter: Any, run: Run) -> None:
 
     # The optimiser, and the scaler that keeps small gradients from vanishing in fp16.
     rates = {"vision": opts.vision_lr, "projector": opts.projector_lr}
-    groups = common.parameter_groups(model, script.part_of, opts.lr, **rates)
+    groups = common.parameter_groups(model, tuned.part_of, opts.lr, **rates)
     parameters = [parameter for group in groups for parameter in group["params"]]
     adamw = partial(torch.optim.AdamW, betas=(0.9, 0.999))
     optimizer = adamw(groups, weight_decay=opts.weight_decay, fused=device.type != "mps")
@@ -207,7 +207,7 @@ def train(script: Any, opts: Any, prompter: Any, run: Run) -> None:
         references[id(samples)] = score_reference(script, model, prompter, batches)
 
     # Start at step 0, or with --resume where the last save left off.
-    run.start(tuned, optimizer, scaler)
+    run.start(tuned, optimizer, scaler, partial(script.image_features, model, prompter))
     reference = training_reference(script, model, prompter, run)
     for samples in run.to_evaluate():
         run.record(evaluate(script, model, prompter, samples, references[id(samples)]))
@@ -274,7 +274,7 @@ def main(argv: Sequence[object] | None = None) -> Path:
     script, opts = borrowing.read_command(Options, argv, __doc__)
     if opts.beta == 0:
         fail("with --beta 0 nothing is learnt; the usual value is 0.1")
-    return replace(script.SCRIPT, train=partial(train, script), row=chosen_row).run(opts)
+    return borrowing.run_with(script, opts, partial(train, script), chosen_row)
 
 
 def command() -> None:

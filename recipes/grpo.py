@@ -243,7 +243,7 @@ def train(script: Any, reward: Reward, opts: Any, prompter: Any, run: Run) -> No
 
     # The optimiser, and the scaler that keeps small gradients from vanishing in fp16.
     rates = {"vision": opts.vision_lr, "projector": opts.projector_lr}
-    groups = common.parameter_groups(model, script.part_of, opts.lr, **rates)
+    groups = common.parameter_groups(model, tuned.part_of, opts.lr, **rates)
     parameters = [parameter for group in groups for parameter in group["params"]]
     adamw = partial(torch.optim.AdamW, betas=(0.9, 0.999))
     optimizer = adamw(groups, weight_decay=opts.weight_decay, fused=device.type != "mps")
@@ -253,7 +253,7 @@ def train(script: Any, reward: Reward, opts: Any, prompter: Any, run: Run) -> No
     # Start at step 0, or with --resume where the last save left off.
     run.plan_cache(tuned)
     script.open_cache(model, prompter)
-    run.start(tuned, optimizer, scaler)
+    run.start(tuned, optimizer, scaler, partial(script.image_features, model, prompter))
     for samples in run.to_evaluate():
         run.record(evaluate(script, model, prompter, samples, reward))
 
@@ -342,7 +342,7 @@ def main(argv: Sequence[object] | None = None) -> Path:
     script, opts = borrowing.read_command(Options, argv, __doc__)
     settle(opts)
     loop = partial(train, script, load_reward(opts.reward))
-    return replace(script.SCRIPT, train=loop, row=encode).run(opts)
+    return borrowing.run_with(script, opts, loop, encode)
 
 
 def command() -> None:

@@ -1,5 +1,6 @@
 """How a recipe borrows a script: it finds it, adds to its options, and puts its own loop in."""
 
+import copy
 import importlib.util
 import sys
 from collections.abc import Sequence
@@ -17,7 +18,7 @@ from vltune.errors import fail
 from vltune.options import Options
 from vltune.run import recalling
 
-FAMILIES = ("qwen2vl", "qwen3vl", "internvl", "visualglm", "xcomposer")
+FAMILIES = ("smolvlm", "qwen2vl", "qwen3vl", "internvl", "visualglm", "xcomposer")
 
 
 @cache
@@ -36,7 +37,7 @@ def script_named(name: str) -> Any:
     module: ModuleType = importlib.util.module_from_spec(spec)
     sys.modules[file.stem] = module
     spec.loader.exec_module(module)
-    if not hasattr(module, "hidden_states"):
+    if not hasattr(module, "Tree"):
         fail(f"the recipes do not train {name}, as it has no token tree")
     return module
 
@@ -94,7 +95,14 @@ def read_command(
         fail("the recipes have only the cosine schedule; leave out --schedule")
     if given.get("lora_dropout"):
         fail("the recipes train without dropout; leave out --lora-dropout")
-    return script_named(name), recalling.resolve(cls, given | {"lora_dropout": 0.0})
+    return script_named(name).SCRIPT, recalling.resolve(cls, given | {"lora_dropout": 0.0})
+
+
+def run_with(script: Any, opts: Options, train: Any, row: Any) -> Path:
+    """Run a script's modes with a recipe's loop, and its way to make a row."""
+    borrowed = copy.copy(script)
+    borrowed.train, borrowed.row = train, row
+    return borrowed.run(opts)
 
 
 def without_dropout(model: nn.Module) -> None:

@@ -19,6 +19,7 @@ from typing import Any
 import yaml
 
 from vltune.errors import BadRow, fail
+from vltune.progress import Bar
 from vltune.ranks import gather, rank, world_size
 
 
@@ -167,9 +168,14 @@ def of_each_file(measure: Callable[[str], Any], paths: Iterable[str]) -> dict[st
     distinct = list(dict.fromkeys(paths))
     own = distinct[rank() :: world_size()]
     blocks = [own[start : start + 256] for start in range(0, len(own), 256)]
-    with ThreadPoolExecutor(8) as pool:  # a network file system is slow to open a file
-        measured = pool.map(lambda block: [measure(path) for path in block], blocks)
-        shares = gather([value for block in measured for value in block])
+    values = []
+
+    # A network file system is slow to open a file.
+    with ThreadPoolExecutor(8) as pool, Bar("reading file", len(own)) as bar:
+        for measured in pool.map(lambda block: [measure(path) for path in block], blocks):
+            values += measured
+            bar.update(len(measured))
+    shares = gather(values)
     return {path: shares[i % len(shares)][i // len(shares)] for i, path in enumerate(distinct)}
 
 

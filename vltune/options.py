@@ -87,7 +87,7 @@ class Options:
     top_p: Fraction = 1.0  # sample among the likeliest tokens that add up to p
 
     device: str = "auto"  # any torch device; auto is cuda, else mps, else cpu
-    dtype: Literal["auto", "bf16", "fp16", "fp32"] = "auto"  # auto is half precision on a GPU
+    dtype: Literal["auto", "bf16", "fp16", "fp32"] = "auto"  # auto is the fastest on the device
     compile: bool | None = None  # the fast path: compiled layers, replayed as CUDA graphs
     grad_checkpointing: bool = False  # recompute activations; by default if memory is short
     pack_tokens: Count | None = None  # tokens in a forward pass; by default what fits the GPU
@@ -120,12 +120,14 @@ class Options:
     max_steps: Count | None = None
     batch_size: Count = 16
     grad_accum: Count = 1
+    lr: Amount | None = None
 
     family: ClassVar[str] = ""  # names the script in the runs that it writes
     objective: ClassVar[str] = "supervised"  # a recipe has another
     reads: ClassVar[tuple[str, ...]] = ()  # what rows may hold besides images and text
     exported: ClassVar[tuple[str, ...]] = ()  # what an export and weights/ keep as their defaults
     recalled: ClassVar[tuple[str, ...]] = ()  # what --init brings besides those
+    image_flags: ClassVar[tuple[str, ...]] = ()  # those that set an image's size
     decisive: ClassVar[tuple[str, ...]] = ()  # shared options that --resume must not change
     own_scores: ClassVar[tuple[str, ...]] = ()  # what --best may name besides the usual metrics
     only_in: ClassVar[dict[str, str]] = {}  # the modes of a script's own flags, as in ONLY_IN

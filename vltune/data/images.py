@@ -1,13 +1,17 @@
-"""What can be known about an image file without decoding it."""
+"""Image files: what their headers tell, and their pixels."""
 
 import importlib.util
 import io
+import random
 import re
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 
-from PIL import Image
+import numpy as np
+import torch
+from PIL import Image, ImageOps
+from torch import Tensor
 
 from vltune.errors import BadRow
 
@@ -75,6 +79,10 @@ def open_header(path: str) -> Iterator[Image.Image]:
             f"cannot read image {path}: it is over the limit of {limit:,} pixels"
         ) from None
     except Image.UnidentifiedImageError:
+        if path.lower().endswith(VIDEO_TYPES):
+            raise BadRow(
+                f"{path} is a video and no image; only train_qwen3vl.py takes a `video`"
+            ) from None
         raise BadRow(f"cannot read image {path}: it is damaged, or no kind of image") from None
     except Exception as error:  # each decoder has its own errors
         if "out of memory" in str(error):
@@ -89,3 +97,50 @@ def upright_size(path: str) -> tuple[int, int]:
         if is_on_its_side and file.format != "TIFF":  # Pillow gives those their upright size
             return file.height, file.width
         return file.size
+
+
+def some_sizes(paths: Sequence[str], most: int) -> list[tuple[int, int]]:
+    """The stored sizes of a fixed sample of the images. A bad one is left for its row to report."""
+    distinct = list(dict.fromkeys(paths))
+    sizes = []
+    for path in random.Random(0).sample(distinct, min(most, len(distinct))):
+        with suppress(BadRow), open_header(path) as file:
+            sizes.append(file.size)
+    return sizes
+
+
+def open_image(path: str, blend: bool = True) -> Image.Image:
+    """An upright RGB image, with any transparency on white, or on black if that would hide it.
+
+    Without `blend` only wholly transparent pixels turn white, and the others keep their colour.
+    """
+    with open_header(path) as file:
+        image = ImageOps.exif_transpose(file)
+
+    # Scans with more than 8 bits are stretched over 0 to 255.
+    if image.mode.startswith(("I", "F")):
+        values = np.nan_to_num(np.asarray(image, dtype=np.float32))
+        low, high = values.min(), values.max()
+        if low == high:
+            low, high = 0, 65535
+        stretched = (values - low) / (high - low) * 255
+        image = Image.fromarray(stretched.round().clip(0, 255).astype(np.uint8))
+
+    if image.has_transparency_data:
+        image = image.convert("RGBA")
+        alpha = image.getchannel("A")
+        if not blend:
+            alpha = alpha.point(lambda value: 255 if value else 0)
+        on_white = Image.composite(image, Image.new("RGBA", image.size, "white"), alpha)
+        if on_white.convert("L").getextrema()[0] == 255 and alpha.getbbox():  # a white icon
+            return Image.composite(image, Image.new("RGBA", image.size, "black"), alpha).convert(
+                "RGB"
+            )
+        image = on_white
+    return image if image.mode == "RGB" else image.convert("RGB")
+
+
+def standardise(pixels: Tensor, mean: Sequence[float], std: Sequence[float]) -> Tensor:
+    """From bytes of shape (..., 3, height, width) to what a tower expects."""
+    channels = zip(pixels.unbind(-3), mean, std, strict=True)
+    return torch.stack([(channel / 255 - m) / s for channel, m, s in channels], dim=-3)

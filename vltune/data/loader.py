@@ -3,7 +3,6 @@
 import math
 import random
 import signal
-import sys
 import traceback
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -12,10 +11,10 @@ from typing import Any
 
 import numpy as np
 import torch
-from tqdm import tqdm
 
 from vltune.data.samples import Sample, group_by_image
 from vltune.options import Options
+from vltune.progress import Bar
 from vltune.ranks import rank, world_size
 
 
@@ -107,10 +106,11 @@ def train_batches(
 
 def eval_batches(
     samples: Sequence[Sample], prepare: Any, opts: Options, shuffle: bool = False
-) -> Iterable[Any]:
-    """`prepare` of each of this rank's batches."""
+) -> Iterator[Any]:
+    """`prepare` of each of this rank's batches. A bar moves on as their packs are taken."""
     order = eval_order(samples, opts, shuffle)
     few_workers = opts.but(workers=min(opts.workers or 0, len(order) - 1) if order else 0)
     batches = load(samples, order, partial(prepare, training=False), few_workers)
-    is_watched = rank() == 0 and sys.stderr.isatty()
-    return tqdm(batches, "evaluating", len(order), leave=False, disable=not is_watched)
+    with Bar("evaluating row", sum(map(len, order))) as bar:
+        for batch, places in zip(batches, order, strict=True):
+            yield batch._replace(packs=bar.over(batch.packs, len(places)))

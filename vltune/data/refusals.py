@@ -43,7 +43,7 @@ def refuse_the_unseen(row: Fields, sample: Sample, reads: Collection[str]) -> No
         raise BadRow(NO_PLACE_FOR_REASONING)
     if boxes.has_placeholders(sample) and "objects" not in reads:
         raise BadRow(
-            "this script cannot fill <ref-object> and <bbox> from `objects`; "
+            "the row has boxes or points (`objects`), which this script does not take; "
             "use a Qwen script or InternVL's"
         )
     if not sample.media:

@@ -19,6 +19,7 @@ from vltune.options import DTYPES, Options
 from vltune.ranks import gather, say
 
 PATIENCE = datetime.timedelta(hours=6)  # for a rank that downloads, saves or answers for long
+UNSEEN = {"delay": 10}  # a bar shows only after so many seconds
 
 
 def choose_device(opts: Options) -> str:
@@ -40,11 +41,19 @@ def choose_device(opts: Options) -> str:
     return name
 
 
+def cpu_has_bf16() -> bool:
+    """With these instructions bf16 is several times as fast as fp32, and without them slower."""
+    has = torch.cpu.get_capabilities()
+    has_instructions = bool(has.get("avx512_bf16") or has.get("amx_bf16"))
+    has_kernels = torch.backends.mkldnn.is_available()
+    return has_instructions and has_kernels and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+
+
 def choose_dtype(opts: Options) -> Any:
     if opts.dtype != "auto" or opts.mode == "export":  # an export keeps the stored type
         return opts.dtype
     if opts.device == "cpu":
-        return "fp32"
+        return "bf16" if cpu_has_bf16() else "fp32"
     if opts.device.startswith("cuda") and torch.cuda.get_device_capability(opts.device)[0] >= 8:
         return "bf16"
     return "fp16"
@@ -75,17 +84,15 @@ def inference(opts: Options) -> Iterator[None]:
 
 @contextmanager
 def quiet_libraries() -> Iterator[None]:
-    """transformers' loading report is replaced by strict loading."""
-    logging = transformers.logging
-    level, had_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
-    logging.set_verbosity_error()
-    logging.disable_progress_bar()
+    """transformers' loading report is replaced by strict loading. The hub keeps its bars."""
+    level = transformers.logging.get_verbosity()
+    transformers.logging.set_verbosity_error()
+    hook = transformers.logging.set_tqdm_hook(lambda bar, args, how: bar(*args, **how | UNSEEN))
     try:
         yield
     finally:
-        logging.set_verbosity(level)
-        if had_bars:
-            logging.enable_progress_bar()
+        transformers.logging.set_verbosity(level)
+        transformers.logging.set_tqdm_hook(hook)
 
 
 def usual_workers(device: str) -> int:

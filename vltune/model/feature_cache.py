@@ -24,6 +24,7 @@ from vltune.tree.packing import Picture
 
 ONCE = "once-"  # starts the key of an image that is not worth keeping
 MOST_PENDING = 256  # entries on their way to the disk
+PLUMBING = sorted(Path(__file__).parents[1].rglob("*.py"))
 
 writer = ThreadPoolExecutor(1, "feature-cache")  # the training thread never waits for the disk
 pending: dict[str, Future[None]] = {}
@@ -62,6 +63,7 @@ class FeatureCache:
         self.folder: Path | None = None
         self.tower = ""  # a digest of all that the features depend on, besides the image
         self.space = 0.0  # bytes that this rank may still add
+        self.is_full = False  # an entry has found no room
         self.reserve = 0  # bytes to leave free on the disk
         self.wanted: set[str] | None = None  # the files that will be read again, if not all
         self.unused: list[Path] = []  # entries of other towers, the oldest last
@@ -84,19 +86,24 @@ class FeatureCache:
             self.wanted = {path for path, count in reads.items() if count > 1}
             self.wanted.update(path for sample in val for path in sample.media)
 
+    def wants(self, sample: Sample) -> bool:
+        """Whether a sample has images, and they are worth keeping."""
+        return bool(sample.media) and (self.wanted is None or self.wanted.issuperset(sample.media))
+
     def open(
         self, opts: Options, frozen: Iterable[Tensor], code: list[str], *settings: object
     ) -> None:
-        """Entries are named after the weights, the files of `code`, the settings and the image.
+        """Entries are named after the weights, the code, the settings and the image.
 
-        So none can be stale.
+        So none can be stale. The code is the files of `code`, and all of vltune/.
         """
         if opts.cache_dir:
             self.wanted = None  # another run may read them
         if not opts.cache_gb or self.wanted == set():
             return
         machine = opts.dtype, opts.device.split(":")[0], versions()
-        digest = hashlib.sha1(repr((settings, machine, list(map(content_digest, code)))).encode())
+        digests = [content_digest(str(file)) for file in [*code, *PLUMBING]]
+        digest = hashlib.sha1(repr((settings, machine, digests)).encode())
         for weight in frozen:
             digest.update(weight.detach().cpu().reshape(-1).view(torch.uint8).numpy().data)
         self.tower = digest.hexdigest()[:16]
@@ -129,7 +136,8 @@ class FeatureCache:
             return None
         return self.folder / f"{self.tower}-{key}.features"
 
-    def get(self, key: str) -> Tensor | None:
+    def picture(self, key: str) -> Picture | None:
+        """The picture with its features, if they are here."""
         file = self.file(key)
         if file is None:
             return None
@@ -139,19 +147,28 @@ class FeatureCache:
             content = file.read_bytes()
             checksum, body = content[:4], content[4:]
             if body and checksum == zlib.crc32(body).to_bytes(4):
-                return safetensors.torch.load(body)["features"]
+                entry = safetensors.torch.load(body)
+                tokens, rows, columns = entry["layout"].tolist()
+                return Picture(key, tokens, None, entry["features"], (rows, columns))
         return None
 
-    def put(self, key: str, features: Tensor) -> None:
+    def get(self, key: str) -> Tensor | None:
+        picture = self.picture(key)
+        return picture.features if picture else None
+
+    def put(self, picture: Picture, features: Tensor) -> None:
         """Start writing an entry, if there is space for it."""
-        file, size = self.file(key), features.nbytes + 128
+        file, size = self.file(picture.key), features.nbytes + 256
         while file and self.space < size and self.unused:
             with suppress(OSError):
                 oldest = self.unused.pop()
                 freed = oldest.stat().st_size
                 oldest.unlink()
                 self.space += freed
-        if file is None or self.space < size:
+        if file is None:
+            return
+        if self.space < size:
+            self.is_full = True
             return
         self.space -= size
 
@@ -163,20 +180,25 @@ class FeatureCache:
             arrived.record()
         if len(pending) >= MOST_PENDING:
             pending.pop(next(iter(pending))).result()
-        pending[str(file)] = writer.submit(self.write, file, features, arrived, device)
+        entry = {"features": features, "layout": torch.tensor([picture.tokens, *picture.grid])}
+        pending[str(file)] = writer.submit(self.write, file, entry, arrived, device)
 
-    def write(self, file: Path, features: Tensor, arrived: Any, device: torch.device) -> None:
+    def write(
+        self, file: Path, entry: dict[str, Tensor], arrived: Any, device: torch.device
+    ) -> None:
         if arrived:
             torch.cuda.set_device(device)  # a new thread is on the first card, whatever its rank
             arrived.synchronize()
-        if not torch.stack(features.aminmax()).isfinite().all():
+        if not torch.stack(entry["features"].aminmax()).isfinite().all():
             return
-        body = safetensors.torch.save({"features": features})
+        body = safetensors.torch.save(entry)
         with suppress(OSError):  # a torn entry fails its checksum, and is computed again
             disk = shutil.disk_usage(file.parent)
             margin = min(disk.total // 10, 2**28)  # for logs and scores
             if disk.free - len(body) > self.reserve + margin:
                 file.write_bytes(zlib.crc32(body).to_bytes(4) + body)
+                return
+        self.is_full = True
 
     def features(
         self, pictures: list[Picture], tower: Callable[..., Iterable[Tensor]], device: str
@@ -189,17 +211,18 @@ class FeatureCache:
                 continue
             cached = self.get(picture.key) if picture.features is None else picture.features
             if cached is None:
-                misses[picture.key] = picture.pixels
+                misses[picture.key] = picture
             else:
                 found[picture.key] = cached.to(device, non_blocking=True)
 
         # On a CPU batching gains nothing, and an image alone gives the same bits in every run.
-        keys = list(misses)
-        size = 1 if device == "cpu" else max(1, len(keys))
-        for start in range(0, len(keys), size):
-            some = keys[start : start + size]
+        missed = list(misses.values())
+        size = 1 if device == "cpu" else max(1, len(missed))
+        for start in range(0, len(missed), size):
+            some = missed[start : start + size]
             with torch.no_grad():
-                for key, features in zip(some, tower([misses[key] for key in some]), strict=True):
-                    found[key] = features
-                    self.put(key, features)
+                encoded = tower([picture.pixels for picture in some])
+            for picture, features in zip(some, encoded, strict=True):
+                found[picture.key] = features
+                self.put(picture, features)
         return [found[picture.key] for picture in pictures]

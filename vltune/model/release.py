@@ -19,6 +19,7 @@ from vltune.errors import fail
 from vltune.files import read_mapping, read_optional
 from vltune.model import quantizing
 from vltune.options import DTYPES, Options
+from vltune.progress import Bar
 
 CLIP_MEAN = (0.48145466, 0.4578275, 0.40821073)
 CLIP_STD = (0.26862954, 0.26130258, 0.27577711)
@@ -29,12 +30,23 @@ stored_at = WeakTensorKeyDictionary()  # the file and the name of each tensor th
 # -------------------------------------------------------------------------------------------- files
 
 
+class LateBar(huggingface_hub.utils.tqdm):
+    """The hub's bar, which shows only if there is something to wait for."""
+
+    def __init__(self, *args: Any, **how: Any) -> None:
+        super().__init__(*args, **how | {"delay": 2})
+
+
 @cache
 def snapshot(name: str, revision: str | None, patterns: tuple[str, ...]) -> Path:
     """The folder of a hub model's files that match the patterns. The hub is asked once."""
     try:
         folder = huggingface_hub.snapshot_download(
-            name, revision=revision, allow_patterns=list(patterns), ignore_patterns="*/*"
+            name,
+            revision=revision,
+            allow_patterns=list(patterns),
+            ignore_patterns="*/*",  # such as onnx/, with the same weights several times over
+            tqdm_class=LateBar,
         )
     except Exception as error:  # the hub's client has many
         # Offline, a cache that lacks a README is called incomplete. What we need is checked later.
@@ -225,17 +237,19 @@ def fill(model: nn.Module, stored: dict[str, Tensor], opts: Options, spare: str)
 
     dtype, _ = storage(opts)
     device = None if opts.shard else opts.device  # sharding.spread places it later
-    for first, *others in places.values():
-        tensor = mapped_anew(stored.pop(first))
-        if tensor.ndim < 2:
-            # Norms and biases stay in fp32. Uncopied, each would keep its whole shard mapped.
-            tensor = tensor.to(torch.float32, copy=True)
-        elif not opts.shard:
-            tensor = tensor.to(dtype)
-        owner, _, name = first.rpartition(".")
-        quantizing.put_weight(model.get_submodule(owner), name, tensor, device)
-        for owner, _, name in (other.rpartition(".") for other in others):
-            setattr(model.get_submodule(owner), name, model.get_parameter(first))
+    with Bar("loading tensor", len(places)) as bar:
+        for first, *others in places.values():
+            tensor = mapped_anew(stored.pop(first))
+            if tensor.ndim < 2:
+                # Norms and biases stay in fp32. Uncopied, each would keep its whole shard mapped.
+                tensor = tensor.to(torch.float32, copy=True)
+            elif not opts.shard:
+                tensor = tensor.to(dtype)
+            owner, _, name = first.rpartition(".")
+            quantizing.put_weight(model.get_submodule(owner), name, tensor, device)
+            for owner, _, name in (other.rpartition(".") for other in others):
+                setattr(model.get_submodule(owner), name, model.get_parameter(first))
+            bar.update()
     vars(model)["keeps_vectors_in_fp32"] = True
 
 

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from vltune.files import atomic
+from vltune.progress import Bar
 from vltune.ranks import rank
 
 
@@ -50,8 +51,10 @@ def write_tensors(
         for name in names:
             fetch(name)
         return
-    with atomic(path) as file:
+    megabytes = sum(tensor.nbytes for tensor in layout.values()) / 1e6
+    with atomic(path) as file, Bar(f"writing {path.name}, MB", megabytes) as bar:
         file.write(safetensors_header(layout, **metadata))
         for name in names:
             tensor = fetch(name).detach().to(layout[name].dtype).cpu().contiguous()
             file.write(tensor.reshape(-1).view(torch.uint8).numpy().data)
+            bar.update(tensor.nbytes / 1e6)

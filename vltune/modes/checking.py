@@ -3,7 +3,6 @@
 import itertools
 import math
 import re
-import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -19,6 +18,7 @@ from vltune.files import atomic, json_line
 from vltune.model import memory
 from vltune.modes import pages
 from vltune.options import Options
+from vltune.progress import Bar
 from vltune.ranks import say
 from vltune.run.runlog import RunLog
 from vltune.tree import packing
@@ -70,21 +70,19 @@ def try_rows(samples: Sequence[Sample], encode: Encode, log: RunLog) -> Tried:
         usable.add(id(sample))  # the row's own sample may be a copy, with its boxes filled in
         return row
 
-    last_said = time.monotonic()
-    for group in group_by_image(samples):
-        for start in range(0, len(group), 64):  # rows that are encoded together share their image
-            some = [samples[place] for place in group[start : start + 64]]
-            rows, bad = packing.encode_rows(some, attempt)
+    # Rows that are encoded together share their image.
+    groups = group_by_image(samples)
+    parts = [group[start : start + 64] for group in groups for start in range(0, len(group), 64)]
+    with Bar("checking row", len(samples)) as bar:
+        for part in parts:
+            rows, bad = packing.encode_rows([samples[place] for place in part], attempt)
             skipped += bad
             for row in rows:
                 tried.lengths.append(len(row.ids))
                 tried.supervised += sum(label != IGNORE for label in row.labels[1:])
                 for picture in row.pictures:
                     tried.pictures[picture.key] = size_of(picture), picture.tokens
-
-        if time.monotonic() > last_said + 30:
-            say(f"{len(tried.lengths) + len(skipped)} of {len(samples)} rows checked")
-            last_said = time.monotonic()
+            bar.update(len(part))
 
     for path in {path for sample in samples if id(sample) in usable for path in sample.images}:
         with open_header(path) as file:
@@ -162,7 +160,7 @@ def plan_images(opts: Options, tried: Sequence[Tried], sizes: memory.Sizes) -> I
         return
     numbers = sizes.feature_width * sum(tokens for _, tokens in pictures.values())
     gigabytes = 2 * numbers / 1e9
-    line = f"cache: {gigabytes:.3g} GB in half precision, as on a GPU, and twice that in fp32"
+    line = f"cache: {gigabytes:.3g} GB in half precision, and twice that in fp32"
     if gigabytes > opts.cache_gb:
         line += f"; --cache-gb {opts.cache_gb:g} holds {opts.cache_gb / gigabytes:.0%} of it"
     yield line

@@ -13,20 +13,31 @@ from vltune.data import loader
 from vltune.data.samples import Sample
 from vltune.errors import fail
 from vltune.files import atomic
-from vltune.model import sharding
+from vltune.model import devices, feature_cache, sharding
+from vltune.model.memory import Sizes
 from vltune.model.prompting import Prompter
 from vltune.model.tuning import Tuned
 from vltune.options import Options
+from vltune.progress import Bar
 from vltune.ranks import gather, rank, say, world_size
-from vltune.run import checkpoints, runs, summary
+from vltune.run import checkpoints, forecast, runs, summary
 from vltune.run.runlog import RunLog
 from vltune.run.stopping import StopSignal
 from vltune.run.validation import Data
 from vltune.scores import scoring
 from vltune.scores.scoring import Evaluation
-from vltune.tree.packing import Batch
+from vltune.tree import packing
+from vltune.tree.packing import Batch, Picture
 
 JUDGED_AFTER = 3  # steps with images. By then every weight that trains must have had a gradient
+
+Tower = Callable[[list[Picture]], object]  # a script's `image_features`, which caches them
+
+
+def pictures_of(prompter: Prompter, samples: list[Sample]) -> list[Picture]:
+    """Those that the cache lacks. A bad row is left for its step to report."""
+    rows, _ = packing.encode_rows(samples, prompter.row)
+    return [picture for row in rows for picture in row.pictures if picture.features is None]
 
 
 def rows_per_step(opts: Options) -> int:
@@ -40,12 +51,20 @@ def steps_for(opts: Options, rows: int) -> int:
 class Run:
     """One training run. Making it checks that --resume goes on with the same one."""
 
-    def __init__(self, prompter: Prompter, data: Data, log: RunLog, program: str = "") -> None:
+    def __init__(
+        self,
+        prompter: Prompter,
+        data: Data,
+        log: RunLog,
+        sizes: Callable[[Any], Sizes],
+        program: str = "",
+    ) -> None:
         """`program` is how the user starts the script, for the commands that come next."""
         self.opts = opts = prompter.opts
         self.prompter = prompter
         self.data = data
         self.log = log
+        self.sizes = sizes
         self.program = program
         self.out = Path(opts.out)
         self.step = 0
@@ -59,12 +78,14 @@ class Run:
         reserve = 2 * checkpoints.save_size(tuned, self.opts)
         self.prompter.cache.plan(self.data.train, self.data.val.samples, rows, reserve)
 
-    def start(self, tuned: Tuned, optimizer: Any, scaler: Any) -> None:
+    def start(self, tuned: Tuned, optimizer: Any, scaler: Any, tower: Tower) -> None:
         """Start at step 0, or with --resume where the last save left off."""
         self.tuned = tuned
         self.saver = checkpoints.Saver(self.prompter, tuned, optimizer, scaler)
         self.step = self.saver.resume()
         self.watch = Watch(tuned, self.data.train, self.opts)
+        self.announce()
+        self.fill_cache(tower)
 
         self.log.start(self.config, self.step, self.steps, len(self.data.train))
         if rank() == 0:
@@ -72,6 +93,48 @@ class Run:
                 file.write("\n".join(sorted(self.data.trained_on)).encode())
         self.stop = StopSignal()
         self.log.callback(self.stop.restore_handlers)
+
+    def announce(self) -> None:
+        """Say what the run does, and if that will take hours."""
+        opts, train = self.opts, self.data.train
+        rows = rows_per_step(opts)
+        epochs = self.steps / math.ceil(len(train) / rows)
+        say(forecast.describe(opts, self.tuned, self.steps, rows, epochs))
+
+        left = self.steps - self.step
+        evaluations = 3 + (left // opts.eval_every if opts.eval_every else 0)
+        val_rows = evaluations * len(self.data.val.samples)
+        self.forecast = forecast.Forecast(opts, left)
+        self.forecast.count(self.prompter, partial(self.sizes, opts), train, left * rows, val_rows)
+
+    def fill_cache(self, tower: Tower) -> None:
+        """The tower's first pass, as a phase of its own. So the steps all take about as long."""
+        opts, cache, train = self.opts, self.prompter.cache, self.data.train
+        if cache.folder is None or self.step == self.steps:
+            return
+
+        # The images in the steps that are left, of which two epochs have all.
+        rows = rows_per_step(opts)
+        stop = min(self.steps, self.step + 2 * math.ceil(len(train) / rows))
+        order = loader.step_order(train, opts, rows, range(self.step, stop))
+        places = sorted({place for step in gather(list(order)) for own in step for place in own})
+        samples = [*self.data.val.samples, *(train[place] for place in places)]
+        by_media = {sample.media: sample for sample in samples if cache.wants(sample)}
+        samples = list(by_media.values())[rank() :: world_size()]
+
+        size = 1 if opts.device == "cpu" else 8
+        parts = torch.arange(len(samples)).split(size) if samples else []
+        prepare = partial(pictures_of, self.prompter)
+        with Bar("encoding image", len(samples)) as bar:
+            for pictures in loader.load(samples, [own.tolist() for own in parts], prepare, opts):
+                if cache.is_full:
+                    break
+                if pictures:
+                    with devices.inference(opts):
+                        tower(pictures)
+                bar.update(size)
+        feature_cache.flush()
+        gather(None)  # each rank reads what the others have written
 
     def batches(self, prepare: Callable[..., Batch]) -> Iterator[tuple[int, Batch]]:
         """Each step that is left, counted from 0, with this rank's share of its rows."""
@@ -90,6 +153,8 @@ class Run:
         self.watch.note(batch, is_last=self.step == self.steps)
         self.log.note(batch)
         self.log.step(self.step, **values)
+        if self.log.bar.worked > 20:  # by then the first steps' start-up counts for little
+            self.forecast.warn(self.log.bar.seconds_left, self.steps - self.step)
 
         is_stopped = self.stop.requested()
         if is_stopped or self.step == self.steps or self.is_due(self.opts.save_every):

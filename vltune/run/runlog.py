@@ -13,21 +13,19 @@ from pathlib import Path
 from typing import Any, Self
 
 import torch
-from tqdm import tqdm
 
 from vltune.data.samples import Skip
 from vltune.data.skips import Skips
 from vltune.errors import require
 from vltune.files import append_json, read_log, write_json
 from vltune.options import Options
+from vltune.progress import Bar
 from vltune.ranks import gather, rank, say, world_size
 from vltune.run import runs
 from vltune.run.validation import Scored
 from vltune.scores import scoring
 from vltune.scores.scoring import Evaluation, Result
 from vltune.tree.packing import Batch
-
-QUIET_SECONDS = 30  # between lines of progress, when the output is no terminal
 
 
 def peak_memory_gb(device: str) -> float:
@@ -70,11 +68,8 @@ class RunLog(ExitStack):
         self.per_epoch = math.ceil(rows / config["rows_per_step"])
         self.enough = min(rows, 200, steps * config["rows_per_step"])  # to judge that most are bad
         self.mark = time.perf_counter(), Counter[str]()  # speeds are measured from here
-        self.spoke = -math.inf
         self.speed: float | None = None
-        is_watched = rank() == 0 and sys.stderr.isatty()
-        bar = tqdm(total=steps, initial=step, unit="step", disable=not is_watched)
-        self.bar = self.enter_context(bar)
+        self.bar = self.enter_context(Bar("step", steps, done=step))
 
         # What was logged after the checkpoint is dropped, as it will happen again.
         lines = read_log(self.out / "log.jsonl") if step and rank() == 0 else []
@@ -151,15 +146,12 @@ class RunLog(ExitStack):
             )
             self.mark = time.perf_counter(), self.totals.copy()
 
-        status = f"loss {values['loss'] or 0:.3f}"
+        self.bar.status = f"loss {values['loss'] or 0:.3f}"
         if self.speed is not None:
-            status += f", {self.speed:.1f} samples/s"
-        self.bar.set_postfix_str(status, refresh=False)
+            self.bar.status += f", {self.speed:.1f} samples/s"
         self.bar.update()
-        is_due = time.monotonic() - self.spoke > QUIET_SECONDS or step == self.steps
-        if self.bar.disable and is_due:
-            self.spoke = time.monotonic()
-            say(f"step {step} of {self.steps}: {status}")
+        if step == self.steps:
+            say(str(self.bar))
         if self.profiler:
             self.profiler.step()
 
@@ -197,6 +189,7 @@ class RunLog(ExitStack):
         _, self.history[step] = self.scores(evaluation, rows, step, self.out)
         self.write(step, **{f"val_{name}": value for name, value in self.history[step].items()})
         self.mark = time.perf_counter(), self.totals.copy()  # speeds are of training alone
+        self.bar.resume()
 
     def show(
         self, step: int | None, rows: Scored, metrics: dict[str, float], lines: list[Any]

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from vltune.data.coordinates import Found
 from vltune.data.samples import Sample
+from vltune.options import Options
 
 
 class Answer(list[int]):
@@ -40,6 +41,32 @@ class Answer(list[int]):
             return False
         self.log_chances.append(log_chance)
         return self.stop is None and len(self) < self.limit
+
+
+def pick_tokens(logits: Tensor, answers: Sequence[Answer], opts: Options) -> Tensor:
+    """The next token of each answer, from (answers, vocabulary) logits."""
+    if opts.temperature < 1e-6:
+        return logits.argmax(-1)
+    chances = (logits.float() / opts.temperature).softmax(-1)
+
+    # Top-k and top-p need the tokens in order, but only the first ones, which as a rule are few.
+    vocabulary = chances.shape[-1]
+    tokens = None
+    if opts.top_k:
+        chances, tokens = chances.topk(min(opts.top_k, vocabulary))
+        chances = chances / chances.sum(-1, keepdim=True)
+    elif opts.top_p < 1:
+        top = chances.topk(min(256, vocabulary))
+        chances, tokens = top if top.values.sum(-1).min() > opts.top_p else chances.topk(vocabulary)
+    if opts.top_p < 1:
+        chances = chances * (chances.cumsum(-1) - chances <= opts.top_p)
+
+    # One random number a row, and the token at which the running sum passes it.
+    sums = chances.cumsum(-1)
+    draws = torch.tensor([[1 - answer.draw()] for answer in answers])
+    draws = draws.to(sums.device, non_blocking=True) * sums[:, -1:]
+    places = torch.searchsorted(sums, draws).clamp(max=sums.shape[-1] - 1)
+    return (places if tokens is None else tokens.gather(-1, places))[:, 0]
 
 
 def extend(answers: Sequence[Answer], logits: Tensor, tokens: Tensor) -> list[int]:
@@ -81,3 +108,11 @@ class Reply(str):
     @property
     def points(self) -> list[list[float]]:
         return self.found.points
+
+    @property
+    def box_labels(self) -> list[str | None]:
+        return self.found.box_labels
+
+    @property
+    def point_labels(self) -> list[str | None]:
+        return self.found.point_labels

@@ -34,6 +34,7 @@ class Picture(NamedTuple):
     tokens: int
     pixels: Tensor | None
     features: Tensor | None
+    grid: tuple[int, int] = (1, 1)  # its rows and columns, of tiles or of tokens
 
 
 @dataclass

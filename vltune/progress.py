@@ -1,0 +1,95 @@
+"""How far a long phase has come, and how long it has left: a bar, or in a log a line at times."""
+
+import sys
+import time
+from collections.abc import Iterator, Sequence
+from typing import Self, TypeVar
+
+from tqdm import tqdm
+
+from vltune.ranks import rank, say
+
+FIRST_LINE = 10  # seconds. A shorter phase leaves no trace in a log
+BETWEEN_LINES = 30
+
+Item = TypeVar("Item")
+
+
+def in_words(seconds: float) -> str:
+    if seconds < 90:
+        return f"{seconds:.0f} s"
+    if seconds < 90 * 60:
+        return f"{seconds / 60:.0f} min"
+    if seconds < 48 * 3600:
+        return f"{seconds / 3600:.1f} hours"
+    return f"{seconds / 86400:.0f} days"
+
+
+class Bar:
+    """Counts up to `total`, as in "encoding image 120 of 1,680, 22 min left". Rank 0 shows it."""
+
+    def __init__(self, label: str, total: float, done: float = 0) -> None:
+        self.label = label
+        self.total = total
+        self.done = done
+        self.done_before = done
+        self.status = ""
+
+        self.worked = 0.0  # seconds
+        self.mark = time.monotonic()
+        self.next_line = self.mark + FIRST_LINE
+        self.drawn = tqdm(
+            total=total,
+            initial=done,
+            bar_format="{desc} |{bar}|",
+            leave=False,
+            delay=1,
+            miniters=0,
+            disable=rank() > 0 or not sys.stderr.isatty(),
+        )
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_error: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self.drawn.close()
+
+    def __str__(self) -> str:
+        text = f"{self.label} {self.done:,.0f} of {self.total:,.0f}"
+        if self.done < self.total:
+            text += f", {in_words(self.seconds_left)} left"
+        return f"{text}: {self.status}" if self.status else text
+
+    @property
+    def seconds_left(self) -> float:
+        counted = self.done - self.done_before
+        return self.worked / counted * (self.total - self.done) if counted else 0
+
+    def resume(self) -> None:
+        """The time since the last update went into something else."""
+        self.mark = time.monotonic()
+
+    def update(self, count: float = 1) -> None:
+        now = time.monotonic()
+        self.worked += now - self.mark
+        self.mark = now
+        count = min(count, self.total - self.done)
+        self.done += count
+
+        if not self.drawn.disable:
+            self.drawn.set_description_str(str(self), refresh=False)
+            self.drawn.update(count)
+        elif now >= self.next_line and self.done < self.total:
+            self.next_line = now + BETWEEN_LINES
+            say(str(self))
+
+    def over(self, items: Sequence[Item], worth: float) -> Iterator[Item]:
+        """Each of some items, which together count for `worth`."""
+        if not items:
+            self.update(worth)
+        for item in items:
+            yield item
+            self.update(worth / len(items))
