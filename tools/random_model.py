@@ -139,6 +139,41 @@ def save_stock(model: Any, folder: Path) -> None:
 # `sizes` replaces entries of the decoder's config, and its `vision_config` those of the tower's.
 
 
+def smolvlm(
+    folder: Path, texts: Sequence[str], width: int, layers: int, vocabulary: int, **sizes: Any
+) -> None:
+    tiles = [f"<row_{y}_col_{x}>" for y in range(1, 7) for x in range(1, 7)]
+    special = ["<|endoftext|>", "<|im_start|>", "<|im_end|>", "<global-img>", *tiles]
+    special += ["<fake_token_around_image>", "<image>", "<end_of_utterance>"]
+    ids = write_bpe(folder, [*texts, *100 * ["User: Assistant:"]], vocabulary, special)
+    files.update_json(folder / "tokenizer_config.json", tokenizer_class="GPT2Tokenizer")
+    transformers.GPT2Tokenizer.from_pretrained(folder).save_pretrained(folder)
+
+    tower = encoder_sizes(width, layers) | {"image_size": 32, "patch_size": 8}
+    tower |= sizes.pop("vision_config", {})
+    factor = sizes.pop("scale_factor", 2)
+    text = decoder_sizes(width, layers) | {"vocab_size": max(ids.values()) + 1}
+    text |= {"model_type": "llama", "rope_theta": 1e5, "pad_token_id": ids["<|im_end|>"]} | sizes
+    config = transformers.Idefics3Config(
+        vision_config=tower,
+        text_config=text,
+        scale_factor=factor,
+        image_token_id=ids["<image>"],
+        pad_token_id=ids["<|im_end|>"],
+    )
+    model = transformers.Idefics3ForConditionalGeneration(config)
+    initialised(model)
+    save_stock(model, folder)
+
+    side = tower["image_size"]
+    pixels: Any = {"size": {"longest_edge": 4 * side}, "max_image_size": {"longest_edge": side}}
+    pixels["image_processor_type"] = "Idefics3ImageProcessor"
+    files.write_json(folder / "preprocessor_config.json", pixels)
+    slots = (side // tower["patch_size"] // factor) ** 2
+    processor = {"processor_class": "Idefics3Processor", "image_seq_len": slots}
+    files.write_json(folder / "processor_config.json", processor)
+
+
 def qwen2vl(
     folder: Path, texts: Sequence[str], width: int, layers: int, vocabulary: int, **sizes: Any
 ) -> None:
@@ -366,7 +401,7 @@ def xcomposer(
     save(initialised(model), folder / "pytorch_model.bin")
 
 
-WRITERS = qwen2vl, qwen3vl, qwen3_5, internvl, blip2, visualglm, xcomposer
+WRITERS = smolvlm, qwen2vl, qwen3vl, qwen3_5, internvl, blip2, visualglm, xcomposer
 FAMILIES = {writer.__name__: writer for writer in WRITERS}
 
 

@@ -1,0 +1,476 @@
+"""Fine-tune SmolVLM or SmolVLM2. The smallest trains on a laptop.
+
+python train_smolvlm.py --data train.jsonl
+torchrun --nproc-per-node 8 train_smolvlm.py --data train.jsonl --tune full --shard
+python train_smolvlm.py --mode check --data train.jsonl
+python train_smolvlm.py --mode eval --init runs/smolvlm --data test.jsonl --out runs/test
+python train_smolvlm.py --mode predict --init runs/smolvlm --data photos/ --out answers
+python train_smolvlm.py --mode ask --init runs/smolvlm --image photo.jpg --prompt "What is this?"
+python train_smolvlm.py --mode export --init runs/smolvlm --out merged
+"""
+
+# This is the script to read first, and to copy. vltune/api.py explains all that it inherits.
+#
+# A *row* is one chat as token ids, with negative ids in its images' slots. A *pack* is one forward
+# pass: several rows in one sequence, without padding or a batch axis. A start that rows share, such
+# as an image, is there only once, so a pack is a *tree*, and each token sees only its own row.
+
+# common comes first, as it says what to install if something is missing.
+if not __package__:
+    import common
+else:  # as vltune.train_smolvlm, in a program that may have a `common` of its own
+    import vltune.common as common  # type: ignore[no-redef]
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import numpy as np
+import peft
+import torch
+import torch.nn.functional as F
+from PIL import Image
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from vltune import api, ranks
+from vltune.api import SLOT, Amount, Count, Fraction, Grid, Pack, Row, Sample, Tree
+
+# ------------------------------------------------------------------------------------------ options
+
+Edge = Annotated[int, 1, 4096]  # the authors' processor goes no further
+
+
+@dataclass
+class Options(api.Options):
+    """--help also lists what all scripts share."""
+
+    model: str = "HuggingFaceTB/SmolVLM-256M-Instruct"  # hub id or folder, as released
+    out: str = "runs/smolvlm"  # the run folder
+    longest_edge: Edge | None = None  # of an image before it is tiled; by default from the data
+
+    tune: Literal["lora", "full", "frozen"] = "lora"  # how the language model trains
+    lora_rank: Count = 16  # width of the adapters
+    batch_size: Count = 16  # rows per device; it is --pack-tokens that bounds the memory
+    lr: Amount | None = None  # peak rate; by default 1e-3, or 1e-4 if decoder or tower train whole
+    warmup: Fraction = 0.03  # fraction of the steps
+    weight_decay: Amount = 0.0  # on matrices only
+    grad_clip: Amount = 1.0  # largest gradient norm; 0 for no limit
+
+    family = "smolvlm"
+    model_types = ("smolvlm", "idefics3")
+    image_flags = ("longest_edge",)
+
+    def settle(self) -> None:
+        """Fill in the defaults that depend on other options, and refuse another architecture."""
+        super().settle()
+        if self.lr is None:
+            self.lr = 1e-4 if self.tune == "full" or self.train_vision else 1e-3
+
+        _, config, processor = self.checkpoint
+        self.require(
+            decoder=(config.text_config.model_type, "llama"),
+            hidden_act=(config.text_config.hidden_act, "silu"),
+            rope_type=(config.text_config.rope_parameters["rope_type"], "default"),
+            tower_act=(config.vision_config.hidden_act, "gelu_pytorch_tanh"),
+            tile=(processor["max_image_size"]["longest_edge"], config.vision_config.image_size),
+        )
+
+    def settle_on(self, rows: Sequence[Sample]) -> None:
+        """Choose the fewest tiles that keep the detail of nine images in ten.
+
+        The authors' processor enlarges every image to its limit: a thumbnail would cost 17 tiles.
+        """
+        if self.longest_edge is not None:
+            return
+        _, config, processor = self.checkpoint
+        tile = config.vision_config.image_size
+        limit = processor["size"]["longest_edge"]
+        if not processor.get("do_image_splitting", True):
+            limit = tile
+
+        edges = [max(size) for size in api.image_sizes(rows)]
+        edge = np.quantile(edges, 0.9, method="inverted_cdf") if edges else limit
+        self.longest_edge = min(tile * math.ceil(edge / tile), limit)
+
+
+# -------------------------------------------------------------------------------------------- model
+# SigLIP turns each tile of an image into patches. A pixel shuffle and one linear layer make each
+# square of patches into a token of a Llama. All modules have the checkpoint's own tensor names.
+
+
+class Block(nn.Module):
+    def __init__(self, config: Any) -> None:
+        super().__init__()
+        width, inner = config.hidden_size, config.intermediate_size
+        self.heads = config.num_attention_heads
+        self.layer_norm1 = nn.LayerNorm(width, config.layer_norm_eps)
+        self.layer_norm2 = nn.LayerNorm(width, config.layer_norm_eps)
+        names = ("q_proj", "k_proj", "v_proj", "out_proj")
+        self.self_attn = common.Group(**{name: nn.Linear(width, width) for name in names})
+        self.mlp = common.Group(fc1=nn.Linear(width, inner), fc2=nn.Linear(inner, width))
+
+    def as_heads(self, x: Tensor) -> Tensor:
+        return x.unflatten(2, (self.heads, -1)).transpose(1, 2)  # (tiles, heads, patches, size)
+
+    def forward(self, x: Tensor) -> Tensor:
+        normed = self.layer_norm1(x)  # (tiles, patches, width)
+        q = self.as_heads(self.self_attn.q_proj(normed))
+        k = self.as_heads(self.self_attn.k_proj(normed))
+        v = self.as_heads(self.self_attn.v_proj(normed))
+        seen = F.scaled_dot_product_attention(q, k, v)  # within each tile
+        x = x + self.self_attn.out_proj(seen.transpose(1, 2).flatten(2))
+
+        inner = F.gelu(self.mlp.fc1(self.layer_norm2(x)), approximate="tanh")
+        return x + self.mlp.fc2(inner)
+
+
+class Tower(nn.Module):
+    def __init__(self, config: Any) -> None:
+        super().__init__()
+        width, patch = config.hidden_size, config.patch_size
+        self.embeddings = common.Group(
+            patch_embedding=nn.Conv2d(3, width, patch, stride=patch),
+            position_embedding=nn.Embedding((config.image_size // patch) ** 2, width),
+        )
+        blocks = [Block(config) for _ in range(config.num_hidden_layers)]
+        self.encoder = common.Group(layers=nn.ModuleList(blocks))
+        self.post_layernorm = nn.LayerNorm(width, config.layer_norm_eps)
+
+    def forward(self, tiles: Tensor, checkpointing: bool) -> Tensor:
+        x = self.embeddings.patch_embedding(tiles).flatten(2).mT  # (tiles, patches, width)
+        x = x + self.embeddings.position_embedding.weight
+        for block in self.encoder.layers:
+            x = checkpoint(block, x, use_reentrant=False) if checkpointing else block(x)
+        return self.post_layernorm(x)
+
+
+def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """The rotary embedding, which turns a head's numbers in pairs: one from each of two halves."""
+    a, b = x.chunk(2, dim=-1)
+    return torch.cat([a * cos - b * sin, b * cos + a * sin], dim=-1).to(x.dtype)
+
+
+class RMSNorm(nn.RMSNorm):
+    def forward(self, x: Tensor) -> Tensor:
+        """In fp32, whatever the type of the input."""
+        return F.rms_norm(x.float(), self.normalized_shape, self.weight, self.eps).to(x.dtype)
+
+
+class Attention(nn.Module):
+    def __init__(self, config: Any) -> None:
+        super().__init__()
+        width, self.size = config.hidden_size, config.head_dim
+        self.q_proj = nn.Linear(width, config.num_attention_heads * self.size, bias=False)
+        self.k_proj = nn.Linear(width, config.num_key_value_heads * self.size, bias=False)
+        self.v_proj = nn.Linear(width, config.num_key_value_heads * self.size, bias=False)
+        self.o_proj = nn.Linear(config.num_attention_heads * self.size, width, bias=False)
+
+    def forward(self, x: Tensor, cos: Tensor, sin: Tensor, tree: Tree) -> Tensor:
+        q = self.q_proj(x).unflatten(1, (-1, self.size))  # (tokens, heads, size)
+        k = self.k_proj(x).unflatten(1, (-1, self.size))
+        v = self.v_proj(x).unflatten(1, (-1, self.size))
+
+        # softmax(q k^T / sqrt(size)) v, over each token and those before it in its own row.
+        seen = tree.attend(self, rotate(q, cos, sin), rotate(k, cos, sin), v)
+        return self.o_proj(seen.flatten(1))
+
+
+class MLP(nn.Module):
+    def __init__(self, width: int, inner: int) -> None:
+        super().__init__()
+        self.gate_proj = nn.Linear(width, inner, bias=False)
+        self.up_proj = nn.Linear(width, inner, bias=False)
+        self.down_proj = nn.Linear(inner, width, bias=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.down_proj(F.silu(self.gate_proj(x)) * self.up_proj(x))
+
+
+class Layer(nn.Module):
+    def __init__(self, config: Any) -> None:
+        super().__init__()
+        self.self_attn = Attention(config)
+        self.mlp = MLP(config.hidden_size, config.intermediate_size)
+        self.input_layernorm = RMSNorm(config.hidden_size, config.rms_norm_eps)
+        self.post_attention_layernorm = RMSNorm(config.hidden_size, config.rms_norm_eps)
+
+    def forward(self, x: Tensor, cos: Tensor, sin: Tensor, tree: Tree) -> Tensor:
+        x = x + self.self_attn(self.input_layernorm(x), cos, sin, tree)  # (tokens, width)
+        return x + self.mlp(self.post_attention_layernorm(x))
+
+
+class Model(api.VLM):
+    TOWER = "model.vision_model.encoder.layers"
+    LAYERS = "model.text_model.layers"
+    EMBEDDINGS = "model.text_model.embed_tokens"
+
+    def __init__(self, opts: Options) -> None:
+        super().__init__(opts)
+        tower, text = self.config.vision_config, self.config.text_config
+        joined = tower.hidden_size * self.config.scale_factor**2
+        projection = common.Group(proj=nn.Linear(joined, text.hidden_size, bias=False))
+        self.model = common.Group(
+            vision_model=Tower(tower),
+            connector=common.Group(modality_projection=projection),
+            text_model=common.Group(
+                embed_tokens=nn.Embedding(text.vocab_size, text.hidden_size),
+                layers=nn.ModuleList(Layer(text) for _ in range(text.num_hidden_layers)),
+                norm=RMSNorm(text.hidden_size, text.rms_norm_eps),
+            ),
+        )
+        self.lm_head = nn.Linear(text.hidden_size, text.vocab_size, bias=False)
+
+    @staticmethod
+    def part_of(name: str) -> str:
+        """The part that a weight belongs to. Each part trains or not, at its own rate."""
+        if ".vision_model." in name:
+            return "vision adapter" if ".lora_" in name else "vision"
+        if ".connector." in name:
+            return "projector"
+        return "adapter" if ".lora_" in name else "language"
+
+    def encode_images(self, images: list[Tensor]) -> list[Tensor]:
+        """From each image's normalised tiles to (tokens, joined). A frozen tower's are cached."""
+        patches = self.model.vision_model(torch.cat(images), self.opts.grad_checkpointing)
+
+        # The pixel shuffle: each square of patches, side by side, becomes one token.
+        factor = self.config.scale_factor
+        side = math.isqrt(patches.shape[1]) // factor  # of a tile, in tokens
+        squares = patches.reshape(len(patches), side, factor, side, factor, -1).transpose(2, 3)
+        tokens = squares.reshape(len(patches) * side**2, -1)
+        return list(tokens.split([len(tiles) * side**2 for tiles in images]))
+
+    def project(self, features: Tensor) -> Tensor:
+        return self.model.connector.modality_projection.proj(features)  # (tokens, width)
+
+    def decoder(self, tree: Tree, x: Tensor, positions: Tensor) -> Tensor:
+        """From embeddings to the input of the head, both (tokens, width)."""
+        text = self.config.text_config
+        exponents = torch.arange(0, text.head_dim, 2, device=x.device) / text.head_dim
+        frequencies = 1 / text.rope_parameters["rope_theta"] ** exponents
+        angles = positions[:, :, None] * frequencies  # (tokens, 1, size / 2)
+        cos, sin = angles.cos(), angles.sin()
+
+        for layer in self.model.text_model.layers:
+            x = tree.run(layer, x, cos, sin)  # layer(...), perhaps checkpointed or compiled
+        return self.model.text_model.norm(x)
+
+    def forward(self, pack: Pack, tree: Tree | None = None) -> Tensor:
+        """The decoder's output at each token of a pack. Generation brings a `tree`."""
+        x = self.model.text_model.embed_tokens(pack.ids.clamp(min=0))  # slots are below 0
+        if pack.pictures:
+            x = pack.fill(x, self.image_features(pack.pictures))
+        return self.run_decoder(pack, x, pack.positions.T, tree=tree)
+
+
+def load_model(opts: Options) -> Model:
+    lora = peft.LoraConfig(
+        r=opts.lora_rank,
+        lora_alpha=2 * opts.lora_rank if opts.lora_alpha is None else opts.lora_alpha,
+        lora_dropout=opts.lora_dropout,
+    )
+    trains = {
+        "vision": opts.train_vision,
+        "vision adapter": not opts.frozen_tower,
+        "projector": opts.train_projector,
+        "language": opts.tune == "full",
+        "adapter": opts.tune == "lora",
+    }
+    return Model.load(opts, lora, trains)
+
+
+# -------------------------------------------------------------------------------- prompt and labels
+
+# Functions from an image to an image, for training alone. With any, features are not cached.
+AUGMENTATIONS: list[Callable[[Image.Image], Image.Image]] = []
+
+FAKE = "<fake_token_around_image>"
+
+# `Prompter.row` again, for the software that loads an export. If you change one, change both.
+CHAT_TEMPLATE = r"""{{- '<|im_start|>' -}}
+{%- for message in messages -%}
+    {%- set text -%}
+        {%- if message.content is string -%}{{- message.content -}}
+        {%- else -%}
+            {%- for part in message.content -%}
+                {{- part.text if part.type == 'text' else '<image>' -}}
+            {%- endfor -%}
+        {%- endif -%}
+    {%- endset -%}
+    {%- set gap = '' if text.startswith('<image>') else ' ' -%}
+    {{- message.role | capitalize + ':' + gap + text + '<end_of_utterance>\n' -}}
+{%- endfor -%}
+{%- if add_generation_prompt -%}Assistant:{%- endif -%}"""
+
+
+def scaled(width: int, height: int, edge: int, step: int) -> tuple[int, int]:
+    """A size in the same shape with this longer side. The shorter is rounded up to `step`."""
+    if width >= height:
+        return edge, max(1, math.ceil(int(edge / (width / height)) / step) * step)
+    return max(1, math.ceil(int(edge * (width / height)) / step) * step), edge
+
+
+class Prompter(api.Prompter):
+    STOPS = ("<end_of_utterance>",)
+    CONTROL = r"<(\|\w+\||end_of_utterance|image|global-img|(fake|row|reserved)_\w+)>"
+    AUGMENTATIONS = AUGMENTATIONS
+
+    def __init__(self, opts: Options) -> None:
+        super().__init__(opts)
+        tower = self.config.vision_config
+        self.tile = tower.image_size  # in pixels
+        self.tile_tokens = (self.tile // tower.patch_size // self.config.scale_factor) ** 2
+
+    def grid(self, width: int, height: int) -> Grid:
+        """The authors scale an image to --longest-edge, and then stretch it to whole tiles."""
+        edge, tile = self.opts.longest_edge, self.tile
+        width, height = scaled(width, height, edge, step=2)
+        width, height = scaled(width, height, math.ceil(max(width, height) / tile) * tile, tile)
+        rows, columns = math.ceil(height / tile), math.ceil(width / tile)
+
+        # The whole image follows its tiles as one more. If it fits in one, that is all there is.
+        if rows * columns == 1:
+            rows, columns = 0, 0
+        return Grid(rows, columns, tokens=(rows * columns + 1) * self.tile_tokens)
+
+    def pixels(self, image: Image.Image, grid: Grid) -> Tensor:
+        """(tiles, 3, tile, tile) bytes. Each resizing is one that the authors do."""
+        tile, lanczos = self.tile, Image.Resampling.LANCZOS
+        image = image.resize(scaled(*image.size, self.opts.longest_edge, step=2), lanczos)
+        image = image.resize((max(grid.columns, 1) * tile, max(grid.rows, 1) * tile), lanczos)
+
+        corners = [(x * tile, y * tile) for y in range(grid.rows) for x in range(grid.columns)]
+        tiles = [image.crop((x, y, x + tile, y + tile)) for x, y in corners]
+        tiles.append(image.resize((tile, tile), lanczos))
+        return torch.from_numpy(np.array(tiles)).permute(0, 3, 1, 2)
+
+    def add_image(self, row: Row, path: str, training: bool) -> None:
+        """Each tile's slots, after a tag that says where in the image it lies."""
+        picture = self.picture(path, training)
+        row.pictures.append(picture)
+        rows, columns = picture.grid
+        slots = [SLOT] * self.tile_tokens
+        for y in range(1, rows + 1):
+            for x in range(1, columns + 1):
+                row.add(self.markup(f"{FAKE}<row_{y}_col_{x}>") + slots)
+            row.add(self.markup("\n\n" if y == rows else "\n"))
+        row.add(self.markup(f"{FAKE}<global-img>") + slots + self.markup(FAKE))
+
+    def row(self, sample: Sample, training: bool = False) -> Row:
+        """The chat, of which what is in brackets is supervised:
+
+        <|im_start|>User:IMAGE What is it?<end_of_utterance>
+        Assistant:[ A cat.<end_of_utterance>]
+        """
+        row = Row(sample)
+        paths = iter(sample.images)
+        end = self.markup("<end_of_utterance>")
+
+        row.add(self.markup("<|im_start|>"))
+        for role, content, supervised in self.turns(sample):
+            if role == "assistant":
+                row.add(self.markup("Assistant:"))
+                row.prompt_length = len(row.ids)  # generation cuts the row here
+                row.add(self.encode(f" {content}") + end, supervised)
+            else:
+                first, *rest = content.split("<image>") if role == "user" else [content]
+                gap = " " if first else ""
+                row.add(self.encode(f"{role.capitalize()}:{gap}{first}"))
+                for text in rest:
+                    self.add_image(row, next(paths), training)
+                    row.add(self.encode(text.removeprefix("\n")))  # which belongs to the marker
+                row.add(end)
+            row.add(self.markup("\n"))
+        return row.checked(self.opts.max_length)
+
+    def save(self, folder: Path) -> None:
+        size = {"longest_edge": self.opts.longest_edge}
+        self.save_processor(folder, CHAT_TEMPLATE, size=size, do_image_splitting=True)
+
+
+# --------------------------------------------------------------------------------------------- loss
+
+
+def token_losses(model: Model, pack: Pack, temperature: float = 1.0) -> Tensor:
+    """The loss of each supervised token. No other position gets logits.
+
+    The labels are shifted already: the output at `pack.sources[i]` predicts `pack.targets[i]`.
+    """
+
+    def loss(hidden: Tensor, targets: Tensor) -> Tensor:
+        logits = model.lm_head(hidden).float()  # (supervised, vocabulary)
+        if temperature != 1:  # GRPO trains on the chances that it samples with
+            logits = logits / temperature
+        return F.cross_entropy(logits, targets, reduction="none")
+
+    hidden = model(pack).index_select(0, pack.sources)
+    return common.in_chunks(loss, hidden, pack.targets)
+
+
+# ----------------------------------------------------------------------------------------- training
+
+
+def train(opts: Options, run: api.Run) -> None:
+    model = load_model(opts)
+    device, dtype = torch.device(opts.device), common.DTYPES[opts.dtype]
+
+    # The optimiser, and the scaler that keeps small gradients from vanishing in fp16.
+    rates = {"vision": opts.vision_lr, "projector": opts.projector_lr}
+    groups = common.parameter_groups(model, model.part_of, opts.lr, **rates)
+    parameters = [parameter for group in groups for parameter in group["params"]]
+    adamw = partial(torch.optim.AdamW, betas=(0.9, 0.999))
+    optimizer = adamw(groups, weight_decay=opts.weight_decay, fused=device.type != "mps")
+    scaler = common.grad_scaler(opts)
+    gradients = common.flat_gradients(parameters)
+
+    # From step 0, or with --resume from the last save. Between steps the run evaluates and saves.
+    for step, batch in run.batches(model, optimizer, scaler):
+        common.seed(opts.seed, step, ranks.rank())
+
+        # This step's rate.
+        lr_scale = common.cosine_schedule(step, run.steps, opts.warmup)
+        for group in optimizer.param_groups:
+            group["lr"] = group["peak"] * lr_scale
+
+        # The loss is a mean over the supervised tokens of the whole step, on all ranks,
+        # so the gradient is the same however the rows are split into ranks and packs.
+        (supervised,) = ranks.totals(sum(len(pack.targets) for pack in batch.packs))
+
+        # Forward and backward, a pack at a time. Nothing here waits for the device.
+        total = torch.zeros((), device=device)
+        scaler.scale(total)  # this only starts the scaler, for a rank that has no rows
+        for pack in batch.packs:
+            # Autocast's cache would keep a weight that was cast without gradient, so it is off.
+            with torch.autocast(device.type, dtype, dtype != torch.float32, cache_enabled=False):
+                loss = token_losses(model, pack.to(device)).sum() / supervised
+            scaler.scale(loss).backward()
+            total += loss.detach()
+            del loss  # or its graph lives on through the next forward pass
+
+        # Sum over the ranks, in place of DDP, and clip. Reading the result is the step's one wait.
+        ranks.all_reduce(gradients)
+        ranks.all_reduce(total)
+        scaler.unscale_(optimizer)
+        norm = common.clip(gradients, parameters, opts.grad_clip)
+        step_loss, grad_norm = torch.stack([total, norm]).tolist()
+
+        # Update, unless the step is not finite. The run stops after several such in a row.
+        if supervised and math.isfinite(step_loss + grad_norm):
+            optimizer.step()
+        scaler.update()
+        optimizer.zero_grad(set_to_none=False)  # the gradients stay in their one buffer
+        run.end_step(batch, loss=step_loss, lr=(opts.lr or 0) * lr_scale, grad_norm=grad_norm)
+
+
+# --------------------------------------------------------------------------------------------- main
+
+SCRIPT = api.Script(Options, Model, Prompter, load_model, token_losses, train)
+main = SCRIPT.main  # a command, also from Python: `folder = main(["--data", "train.jsonl"])`
+load = SCRIPT.load  # `ask = load(folder)`, and then `ask("photo.jpg", "What is this?")`
+
+if __name__ == "__main__":
+    main()
