@@ -1,14 +1,14 @@
 # Each target sets up what it needs in $(VENV).
 PYTHON ?= python3
 VENV ?= .venv
-FAMILY ?= qwen2vl
+FAMILY ?= smolvlm
 BIN := $(VENV)/bin
 
 # The version that the tests are run on. It is fetched only if $(PYTHON) has no suitable torch.
 TORCH ?= torch==2.13.0
 HAS_TORCH = $(PYTHON) -c "import torch; assert torch.__version__ >= (2, 11)" 2>/dev/null
 
-.PHONY: install demo test lint test-lowest gpu-check
+.PHONY: install demo test test-all lint test-lowest gpu-check
 
 install: $(VENV)/installed
 
@@ -17,6 +17,9 @@ demo: $(VENV)/installed
 
 test: $(VENV)/installed-dev
 	$(BIN)/python -m pytest -n 2 --dist worksteal
+
+test-all: $(VENV)/installed-dev
+	$(BIN)/python -m pytest -n 2 --dist worksteal --all
 
 lint: $(VENV)/installed-dev
 	$(BIN)/ruff check .

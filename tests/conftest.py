@@ -12,27 +12,46 @@ os.environ["PYTHONPATH"] = os.pathsep.join(map(str, folders))  # for the fork se
 import PIL  # noqa: E402
 import pytest  # noqa: E402
 import torch  # noqa: E402
-from harness import SCRIPTS, write_lines  # noqa: E402
+from harness import BLIP_1, SCRIPTS, SMOLVLM, write_lines  # noqa: E402
 from PIL import Image  # noqa: E402
 
 import common  # noqa: E402
 from vltune.run.runlog import RunLog  # noqa: E402
 
+KINDS = {
+    "script": lambda s: True,
+    "decoder": lambda s: not s.contrastive,
+    "chat": lambda s: s.chat,
+}
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--all", action="store_true", help="each test on every script, and the slow ones"
+    )
+
 
 def pytest_generate_tests(metafunc):
     """A test runs once per script if it takes `script`; `decoder` and `chat` narrow that down."""
-    kinds = {
-        "script": lambda s: True,
-        "decoder": lambda s: not s.contrastive,
-        "chat": lambda s: s.chat,
-    }
-    scripts = dict(SCRIPTS)
-    if metafunc.module.__name__ in ("test_faults", "test_runs"):
-        del scripts["qwen3_5"]  # these test the loop, which is the same as Qwen3-VL's
-    for argument, applies in kinds.items():
+    for argument, applies in KINDS.items():
         if argument in metafunc.fixturenames:
-            cases = [pytest.param(s, id=name) for name, s in scripts.items() if applies(s)]
+            cases = [pytest.param(s, id=name) for name, s in SCRIPTS.items() if applies(s)]
             metafunc.parametrize(argument, cases)
+
+
+def pytest_collection_modifyitems(config, items):
+    """Most such tests are of vltune/, so two unlike scripts stand in for the others."""
+
+    def is_wanted(item):
+        given = getattr(item, "callspec", None)
+        scripts = [given.params[kind] for kind in KINDS if given and kind in given.params]
+        if item.get_closest_marker("slow"):
+            return False
+        return item.get_closest_marker("every_script") or set(scripts) <= {SMOLVLM, BLIP_1}
+
+    if not config.getoption("--all"):
+        config.hook.pytest_deselected(items=[item for item in items if not is_wanted(item)])
+        items[:] = filter(is_wanted, items)
 
 
 def pytest_runtest_setup(item):

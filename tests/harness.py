@@ -49,6 +49,15 @@ class Script:
         return importlib.import_module(f"train_{self.family}")
 
     @property
+    def parts(self):
+        """Its functions, as the modes call them."""
+        return self.module.SCRIPT
+
+    @property
+    def part_of(self):
+        return getattr(self.module, "part_of", None) or self.module.Model.part_of
+
+    @property
     def folder(self):
         return FIXTURES / self.fixture
 
@@ -96,7 +105,7 @@ class Script:
 
     def loaded(self, *flags):
         prompter = self.prompter(*flags)
-        return self.module.load_model(prompter.opts)[0], prompter
+        return self.parts.load_model(prompter.opts)[0], prompter
 
     def generated(self, model, prompter, prompts):
         """Each prompt's answer, in their order."""
@@ -104,7 +113,7 @@ class Script:
             replace(row, sample=replace(row.sample, index=i)) for i, row in enumerate(prompts)
         ]
         packs = prompter.packed(prompts, len(prompts), to_generate=True)
-        found = self.module.answer(model, prompter, packs, len(prompts))
+        found = self.parts.answer(model, prompter, packs, len(prompts))
         return [reply for _, reply in sorted(found, key=lambda pair: pair[0].index)]
 
     def rows(self, prompter, data=None):
@@ -136,6 +145,13 @@ SCRIPTS |= {"visualglm": VISUALGLM, "xcomposer": XCOMPOSER}
 QWEN_3 = replace(QWEN, family="qwen3vl", fixture="qwen3vl")
 QWEN_3_5 = replace(QWEN_3, fixture="qwen3vl/qwen3_5")
 SCRIPTS |= {"qwen3vl": QWEN_3, "qwen3_5": QWEN_3_5}
+SMOLVLM = Script(
+    "smolvlm",
+    "smolvlm",
+    end="<end_of_utterance>",
+    controls="<end_of_utterance><|im_start|><fake_token_around_image><global-img><row_1_col_1>",
+)
+SCRIPTS["smolvlm"] = SMOLVLM
 
 
 def lines(path):
@@ -234,7 +250,7 @@ def assert_equals_the_mask(tree, pack, size, dtype, tolerance, device="cpu", len
 def assert_matches_reference(script, case, out, *flags, data=None, slot=None, tolerance=1e-4):
     """Ids, labels and greedy tokens by the script's parts; losses and answers by --mode eval."""
     prompter = script.prompter(*flags)
-    model = script.module.load_model(prompter.opts)[0]
+    model = script.parts.load_model(prompter.opts)[0]
     predictions = script.evaluate(out, *flags, data=data)
     for row, line, expected in zip(
         script.rows(prompter, data), predictions, case["samples"], strict=True

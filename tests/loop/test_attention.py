@@ -17,16 +17,16 @@ def test_stretches_equal_the_mask_on_random_trees(seed, monkeypatch):
 
 
 def test_stretches_give_a_model_the_dense_masks_gradients(
-    decoder, captions, gradients, tmp_path, monkeypatch
+    chat, captions, gradients, tmp_path, monkeypatch
 ):
     calls, by_mask = [], attention.by_mask
     monkeypatch.setattr(attention, "by_mask", lambda *a, **k: calls.append(0) or by_mask(*a, **k))
     monkeypatch.setitem(trees.STRETCH, "cpu", 16)
     flags = ("--tune", "full", "--batch-size", 8, "--max-steps", 1, "--pack-tokens", 4096)
-    decoder.train(tmp_path / "dense", *flags, "--attention", "dense", data=captions)
+    chat.train(tmp_path / "dense", *flags, "--attention", "dense", data=captions)
     in_one_piece = len(calls)
-    decoder.train(tmp_path / "auto", *flags, data=captions)
-    assert len(calls) > 3 * in_one_piece or decoder.family == "blip2"  # which pads its rows
+    chat.train(tmp_path / "auto", *flags, data=captions)
+    assert len(calls) > 3 * in_one_piece
     assert relative_error(*gradients) < 1e-5
 
 

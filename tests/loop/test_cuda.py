@@ -23,7 +23,8 @@ from tools import random_model
 from vltune.options import Options
 from vltune.tree import passes, trees
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
+needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
+pytestmark = [needs_cuda, pytest.mark.every_script]
 is_recent = torch.cuda.is_available() and torch.cuda.get_device_capability() >= (8, 0)
 needs_ampere = pytest.mark.skipif(not is_recent, reason="the fast path needs Ampere or newer")
 

@@ -1,4 +1,4 @@
-"""All of the fast path that a CPU can run. A graph is faked by a call on the same buffers."""
+"""All of the fast path that a CPU can run. A graph is faked by a tape of its operators."""
 
 from contextlib import nullcontext
 
@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 from harness import QWEN, QWEN_3, QWEN_3_5, VISUALGLM, lines, random_pack, relative_error, steps
+from tape import Tape
 from torch._dynamo.utils import counters
 from torch.nn.attention import flex_attention
 
@@ -31,15 +32,9 @@ def replays(monkeypatch):
     count = []
 
     def record(_recorder, run):
-        has_grad = torch.is_grad_enabled()
-        precision = torch.get_autocast_dtype("cpu"), torch.is_autocast_enabled("cpu")
-
-        def replay():
-            count.append(run)
-            with torch.set_grad_enabled(has_grad), torch.autocast("cpu", *precision):
-                run()
-
-        return replay
+        tape = Tape()
+        tape.record(run)
+        return lambda: (count.append(tape), tape.replay())
 
     monkeypatch.setattr(graphs.Recorder, "__init__", lambda *_: None)
     monkeypatch.setattr(graphs.Recorder, "works_on", staticmethod(lambda _device: True))
@@ -91,6 +86,7 @@ def assert_same_training(script, flags, data, folder, gradients, tolerance=1e-4)
     assert relative_error(gradients[6], gradients[1]) < 10 * tolerance
 
 
+@pytest.mark.every_script
 def test_recorded_passes_give_the_plain_training(
     chat, replays, uncompiled, captions, gradients, tmp_path, capsys
 ):
@@ -119,6 +115,17 @@ def test_each_way_of_tuning_is_recorded(
     assert "the decoder runs as CUDA graphs" in capsys.readouterr().out
 
 
+def test_a_number_that_a_graph_freezes_would_show(
+    replays, uncompiled, captions, gradients, tmp_path, monkeypatch
+):
+    usual, scales = QWEN_3.module.MLP.forward, [1.0]
+    monkeypatch.setattr(QWEN_3.module.MLP, "forward", lambda *own: usual(*own) * scales[-1])
+    monkeypatch.setattr(QWEN_3.module.common, "seed", lambda *own: scales.append(1.0 + own[1]))
+    with pytest.raises(AssertionError):
+        assert_same_training(QWEN_3, (), captions, tmp_path, gradients)
+    assert replays
+
+
 def test_packs_of_many_lengths_share_their_buffers_safely(
     replays, uncompiled, captions, gradients, tmp_path, monkeypatch
 ):
@@ -127,7 +134,9 @@ def test_packs_of_many_lengths_share_their_buffers_safely(
     assert len(set(replays)) > 4
 
 
-@pytest.mark.parametrize("qwen", [QWEN, QWEN_3_5], ids=["qwen2vl", "qwen3_5"])
+@pytest.mark.parametrize(
+    "qwen", [QWEN, pytest.param(QWEN_3_5, marks=pytest.mark.slow)], ids=["qwen2vl", "qwen3_5"]
+)
 def test_a_layer_compiles_once_for_all_depths_and_lengths(
     qwen, traced, captions, gradients, tmp_path, monkeypatch
 ):
@@ -217,7 +226,11 @@ def test_two_passes_before_one_backward_pass_keep_their_gradients(
 
 
 @pytest.mark.filterwarnings("ignore:flex_attention called without")
-@pytest.mark.parametrize("script_", [QWEN_3, QWEN_3_5, VISUALGLM], ids=lambda own: own.fixture)
+@pytest.mark.parametrize(
+    "script_",
+    [QWEN_3_5, *(pytest.param(own, marks=pytest.mark.slow) for own in (QWEN_3, VISUALGLM))],
+    ids=lambda own: own.fixture,
+)
 def test_recorded_rounds_give_the_plain_answers_as_rows_come_and_go(
     script_, replays, uncompiled, captions, tmp_path, capsys
 ):

@@ -36,10 +36,12 @@ KILLS = int(os.environ.get("VLTUNE_KILLS", 2))  # random kill points for each sc
 
 def wait_for_step(run, step, alive):
     deadline = time.monotonic() + 120
-    while not (
-        (run / "log.jsonl").exists() and (run / "log.jsonl").read_bytes().count(b'"lr"') >= step
-    ):
-        assert alive() and time.monotonic() < deadline
+    log = run / "log.jsonl"
+    while True:
+        was_alive = alive()  # first, as it may write that step and end between two looks
+        if log.exists() and log.read_bytes().count(b'"lr"') >= step:
+            return
+        assert was_alive and time.monotonic() < deadline
         time.sleep(0.002)
 
 
@@ -85,7 +87,7 @@ def test_kill_9_then_resume_gives_the_same_bits(script, captions, tmp_path):
     assert finish(start(script, command, prepare=partial(at_step, 3, die_in_the_next_save))) == [-9]
     for kill in range(KILLS):
         (process,) = start(script, command)
-        wait_for_step(run, min(total, max(5 + kill, len(steps(run)) + 1)), lambda: True)
+        wait_for_step(run, min(total, max(5 + kill, len(steps(run)) + 1)), process.is_alive)
         time.sleep(rng.random() * 0.05)
         if process.is_alive():
             os.killpg(process.pid, signal.SIGKILL)
@@ -139,7 +141,7 @@ def flat(run):
     return torch.cat([tensor.flatten() for _, tensor in sorted(weights(run).items())])
 
 
-@pytest.mark.parametrize("tune", ["lora", "full"])
+@pytest.mark.parametrize("tune", [pytest.param("lora", marks=pytest.mark.every_script), "full"])
 def test_two_ranks_match_one_process(decoder, tune, captions, tmp_path):
     """A row each, so that ranks meet only text, only a damaged image, or no row at all."""
     (tmp_path / "torn.png").write_text("no image")

@@ -15,7 +15,7 @@ from harness import ROOT
 
 # From the lowest. A module may import only from those before its own, and from its own folder.
 ORDER = (
-    "errors ranks files options data tree model scores run modes cli borrowing "
+    "errors ranks progress files options data tree model scores run modes cli api borrowing "
     "common train recipes tools benchmarks"
 )
 FOLDERS = ("vltune", "recipes", "tools", "benchmarks")
@@ -43,7 +43,7 @@ def test_imports_run_one_way_and_have_no_cycle():
         return ORDER.split().index(re.split("[._]", name)[0])
 
     graph = {name_of(file): imports(file) for file in SOURCES if file.stem != "__init__"}
-    assert sum(map(len, graph.values())) > 400
+    assert {"api", "common"} <= graph["train_smolvlm"]  # so imports are found at all
     assert [(a, b) for a in graph for b in graph[a] if level(b) > level(a)] == []
     assert [a for a in graph for b in graph[a] if a.startswith("train_") and "train_" in b] == []
     graphlib.TopologicalSorter(graph).prepare()  # which raises on a cycle
@@ -67,8 +67,8 @@ def test_each_script_and_recipe_holds_its_whole_step_and_nothing_else_takes_one(
             assert any(call.endswith(".backward") for call in made)
 
 
-@pytest.mark.parametrize("name", ["train_qwen2vl.py", "train_qwen3vl.py"])
-def test_the_qwens_are_written_out(name):
+@pytest.mark.parametrize("name", ["train_smolvlm.py", "train_qwen2vl.py", "train_qwen3vl.py"])
+def test_the_model_is_written_out(name):
     assert not re.search(r"(import|from) transformers", (ROOT / name).read_text("utf-8"))
 
 

@@ -29,7 +29,11 @@ def test_a_misplaced_tensor_and_a_wait_are_noticed(pretend):
     assert pretend_gpu.waits.total() == 1
 
 
-@pytest.mark.parametrize("flags", [(), ("--train-vision",)], ids=["cache", "tower"])
+@pytest.mark.parametrize(
+    "flags",
+    [pytest.param((), marks=pytest.mark.every_script), ("--train-vision",)],
+    ids=["cache", "tower"],
+)
 def test_a_step_waits_only_to_read_its_loss(
     script, flags, pretend, captions, tmp_path, monkeypatch
 ):

@@ -38,6 +38,7 @@ from recipes import dpo, grpo
 from tools import report
 from vltune import borrowing
 from vltune.run.runlog import RunLog
+from vltune.tree import answers
 from vltune.tree.answers import Answer
 
 HERE = FIXTURES / "recipes"
@@ -72,8 +73,6 @@ class Recipe(Script):
 
 DPO, GRPO = Recipe.of("dpo"), Recipe.of("grpo")
 both = pytest.mark.parametrize("recipe", [DPO, GRPO], ids=["dpo", "grpo"])
-FAMILIES = {name: script for name, script in SCRIPTS.items() if script.family in borrowing.FAMILIES}
-each_family = pytest.mark.parametrize("family", FAMILIES.values(), ids=FAMILIES)
 
 
 def rows_of(recipe):
@@ -173,20 +172,19 @@ def test_ranks_take_the_same_step_as_one_process(tmp_path, monkeypatch, recipe):
 # ------------------------------------------------------------------------------------- every family
 
 
-@each_family
-def test_dpo_starts_at_its_reference_and_comes_to_prefer_the_chosen(tmp_path, family):
-    recipe = Recipe.of("dpo", family)
+def test_dpo_starts_at_its_reference_and_comes_to_prefer_the_chosen(tmp_path, chat):
+    recipe = Recipe.of("dpo", chat)
     run = recipe.train(tmp_path / "run", "--val-data", recipe.samples, "--best", "margin")
     assert steps(run)[0] == pytest.approx(math.log(2), abs=1e-5)
     scores = json.loads((run / "best/metrics.json").read_text())
     assert scores["accuracy"] == 1 and scores["margin"] > 0 and scores["loss"] < math.log(2)
-    assert family.losses(tmp_path / "after", "--init", run) != family.losses(tmp_path / "before")
+    assert chat.losses(tmp_path / "after", "--init", run) != chat.losses(tmp_path / "before")
 
 
-def assert_trains_on_the_sampled_chances(tmp_path, monkeypatch, family, *more, temperature=0.7):
+def assert_trains_on_the_sampled_chances(tmp_path, monkeypatch, chat, *more, temperature=0.7):
     """So its ids, positions and temperature are those of sampling, down to the stop token."""
-    module, pick, token_losses = family.module, common.pick_tokens, family.module.token_losses
-    generate, stops, sampled, trained = module.generate, [], [], []
+    pick, answer, token_losses = common.pick_tokens, chat.parts.answer, chat.parts.token_losses
+    stops, sampled, trained = [], [], []
 
     def picking(logits, *more):
         tokens = pick(logits, *more)
@@ -198,26 +196,27 @@ def assert_trains_on_the_sampled_chances(tmp_path, monkeypatch, family, *more, t
 
     def generating(model, prompter, *rest):
         stops.extend(prompter.stops)
-        return generate(model, prompter, *rest)
+        return answer(model, prompter, *rest)
 
     def training(*args):
         losses = token_losses(*args)
         trained.extend(losses.tolist())
         return losses
 
-    monkeypatch.setattr(module.common, "pick_tokens", picking)
-    monkeypatch.setattr(module, "generate", generating)
-    monkeypatch.setattr(module, "token_losses", training)
+    monkeypatch.setattr(common, "pick_tokens", picking)
+    monkeypatch.setattr(answers, "pick_tokens", picking)
+    monkeypatch.setattr(chat.parts, "answer", generating)
+    monkeypatch.setattr(chat.parts, "token_losses", training)
     reward = reward_from(tmp_path, "import random", "return random.random()")
     flags = "--max-steps", 1, "--batch-size", 1, "--temperature", temperature, "--max-new-tokens", 5
-    Recipe.of("grpo", family).train(tmp_path / "run", *reward, *flags, *more)
+    Recipe.of("grpo", chat).train(tmp_path / "run", *reward, *flags, *more)
     assert 4 < len(sampled) < 20
     assert sorted(trained) == pytest.approx(sorted(sampled), abs=1e-4)
 
 
-@each_family
-def test_grpo_trains_on_the_chances_that_it_sampled_with(tmp_path, monkeypatch, family):
-    assert_trains_on_the_sampled_chances(tmp_path, monkeypatch, family)
+@pytest.mark.every_script
+def test_grpo_trains_on_the_chances_that_it_sampled_with(tmp_path, monkeypatch, chat):
+    assert_trains_on_the_sampled_chances(tmp_path, monkeypatch, chat)
 
 
 CAPPED = KINDS["gemma3_text"][0]
@@ -242,9 +241,8 @@ def test_grpo_does_so_with_any_text_model(tmp_path, monkeypatch, kind, settings,
     )
 
 
-@each_family
-def test_checkpointed_layers_are_recomputed_and_nothing_drops_out(tmp_path, monkeypatch, family):
-    calls, load_model = [], family.module.load_model
+def test_checkpointed_layers_are_recomputed_and_nothing_drops_out(tmp_path, monkeypatch, chat):
+    calls, load_model = [], chat.parts.load_model
 
     def loading(opts):
         loaded = load_model(opts)
@@ -255,9 +253,9 @@ def test_checkpointed_layers_are_recomputed_and_nothing_drops_out(tmp_path, monk
         down.register_forward_pre_hook(lambda *_: calls.append(torch.is_grad_enabled()))
         return loaded
 
-    monkeypatch.setattr(family.module, "load_model", loading)
+    monkeypatch.setattr(chat.parts, "load_model", loading)
     flags = "--grad-checkpointing", "--max-steps", 1, "--batch-size", 1
-    run = Recipe.of("dpo", family).train(tmp_path, *flags)
+    run = Recipe.of("dpo", chat).train(tmp_path, *flags)
     assert calls == [False, True, True]  # the reference, the forward pass, and the backward pass
     assert steps(run, "margin") == pytest.approx([0], abs=1e-6)
 

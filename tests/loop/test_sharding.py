@@ -57,6 +57,7 @@ def compare(script, flags, ranks, data, folder, prepare=None):
         assert ours["loss"] == pytest.approx(theirs["loss"], rel=1e-5)
 
 
+@pytest.mark.every_script
 def test_lora_on_two_ranks_matches_one_process(chat, uneven, tmp_path):
     compare(chat, STEADY, 2, uneven, tmp_path)
 
@@ -157,7 +158,7 @@ def test_kill_9_of_a_rank_then_resume_gives_the_same_bits(captions, tmp_path):
     for kill in range(KILLS):
         processes = start(QWEN, run, 2)
         done = len(steps(tmp_path / "b")) if kill else 0
-        wait_for_step(tmp_path / "b", min(total, done + 1), lambda: True)
+        wait_for_step(tmp_path / "b", min(total, done + 1), processes[0].is_alive)
         time.sleep(rng.random() * 0.1)  # a step and its save take about as long
         rng.choice(processes).kill()
         finish(processes)

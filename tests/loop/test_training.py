@@ -14,6 +14,7 @@ from harness import (
     QWEN,
     QWEN_3_5,
     ROOT,
+    SMOLVLM,
     assert_identical,
     learnt,
     lines,
@@ -23,7 +24,7 @@ from harness import (
     weights,
     write_lines,
 )
-from PIL import Image
+from PIL import Image, ImageOps
 from safetensors.torch import save_file
 
 import common
@@ -36,11 +37,11 @@ PLAIN = ("--cache-gb", 0, "--no-share-prefix", "--pack-tokens", 1)
 
 
 @pytest.fixture
-def little_rounding(decoder, monkeypatch):
+def little_rounding(request, monkeypatch):
     """Runs the tiny Qwen3.5 in fp64. It magnifies the rounding of fp32 to 1e-5 of a gradient."""
-    if decoder != QWEN_3_5:
+    if QWEN_3_5 not in request.node.callspec.params.values():
         return
-    module = decoder.module
+    module = QWEN_3_5.module
     load_model, standardise = module.load_model, common.standardise
 
     def load_doubled(opts):
@@ -67,34 +68,39 @@ def little_rounding(decoder, monkeypatch):
 @pytest.mark.usefixtures("little_rounding")
 @pytest.mark.parametrize(
     "fast",
-    [
-        ("--cache-gb", 1),
-        ("--share-prefix", "--pack-tokens", 4096),
-        ("--pack-tokens", 4096),
-        ("--grad-checkpointing",),
-    ],
-    ids=["cache", "shared prefix", "packing", "checkpointing"],
+    [("--cache-gb", 1), ("--grad-checkpointing",)],
+    ids=["cache", "checkpointing"],
 )
 def test_speed_measures_give_the_plain_gradients(decoder, fast, captions, gradients, tmp_path):
-    start = decoder.train(
-        tmp_path / "start", *STEADY, "--train-projector", data=captions
-    )  # so that B is not zero
+    assert_plain_gradients(decoder, fast, captions, gradients, tmp_path)
+
+
+@pytest.mark.usefixtures("little_rounding")
+@pytest.mark.parametrize(
+    "prefix",
+    [pytest.param("--share-prefix", marks=pytest.mark.every_script), "--no-share-prefix"],
+)
+def test_packed_rows_give_the_plain_gradients(
+    chat, prefix, captions, gradients, tmp_path, monkeypatch
+):
+    packs, merge_rows = [], packing.merge_rows
+    monkeypatch.setattr(
+        packing, "merge_rows", lambda *own: packs.append(merge_rows(*own)) or packs[-1]
+    )
+    assert_plain_gradients(chat, (prefix, "--pack-tokens", 4096), captions, gradients, tmp_path)
+
+    # The last pack has a whole step, and those before the last two each had a row of one.
+    assert len(packs[-1].samples) == 8
+    apart = sum(len(pack.ids) for pack in packs[-10:-2])
+    assert (len(packs[-1].ids) < apart) == (prefix == "--share-prefix")
+
+
+def assert_plain_gradients(script, fast, data, gradients, folder):
+    start = script.train(folder / "start", *STEADY, "--train-projector", data=data)  # so B is not 0
     for name, flags in (("plain", PLAIN), ("fast", (*PLAIN, *fast))):
-        decoder.train(
-            tmp_path / name,
-            "--init",
-            start,
-            *STEADY,
-            "--lr",
-            0,
-            "--max-steps",
-            2,
-            *flags,
-            data=captions,
-        )
-    assert (
-        relative_error(gradients[-1], gradients[-3]) < 1e-5
-    )  # the second steps, which hit the cache
+        still = ("--init", start, *STEADY, "--lr", 0, "--max-steps", 2)
+        script.train(folder / name, *still, *flags, data=data)
+    assert relative_error(gradients[-1], gradients[-3]) < 1e-5  # second steps, which hit the cache
 
 
 @pytest.mark.usefixtures("little_rounding")
@@ -136,10 +142,8 @@ def test_packed_rows_do_not_see_each_other(decoder, captions, tmp_path):
 
 
 def test_a_frozen_tower_sees_each_image_once(script, captions, tmp_path, monkeypatch):
-    opened, open_image = [], common.open_image
-    monkeypatch.setattr(
-        common, "open_image", lambda path, **how: opened.append(path) or open_image(path, **how)
-    )
+    opened, upright = [], ImageOps.exif_transpose
+    monkeypatch.setattr(ImageOps, "exif_transpose", lambda own: opened.append(0) or upright(own))
     script.train(tmp_path / "one", "--batch-size", 8, "--max-steps", 1, data=captions)
     first_epoch = len(opened)
     cached = script.train(tmp_path / "three", "--batch-size", 8, data=captions)
@@ -174,7 +178,7 @@ def test_the_cache_keeps_within_its_space(script, captions, tmp_path):
     assert_identical(weights(run), weights(tmp_path / "all"))
 
 
-@pytest.mark.parametrize("dtype", ["bf16", "fp16"])
+@pytest.mark.parametrize("dtype", [pytest.param("bf16", marks=pytest.mark.every_script), "fp16"])
 def test_low_precision_trains_with_fp32_weights_and_unscaled_gradients(
     script, dtype, captions, tmp_path
 ):
@@ -193,13 +197,14 @@ def test_low_precision_trains_with_fp32_weights_and_unscaled_gradients(
     ("flags", "parts"),
     [
         ((), {"adapter"}),
-        (
+        pytest.param(
             ("--train-projector", "--train-vision", "--grad-checkpointing"),
             {"adapter", "projector", "vision"},
+            marks=pytest.mark.every_script,
         ),
         (("--tune", "frozen", "--train-projector", "--grad-checkpointing"), {"projector"}),
         (("--tune", "frozen", "--train-vision", "--grad-checkpointing"), {"vision"}),
-        (("--tune", "full"), {"language"}),
+        pytest.param(("--tune", "full"), {"language"}, marks=pytest.mark.every_script),
     ],
     ids=["lora", "lora+tower", "projector", "vision", "full"],
 )
@@ -213,8 +218,8 @@ def test_exactly_the_intended_tensors_change_and_come_back(decoder, flags, parts
     assert {
         part.split()[0] for part in counts.partition(": ")[2].split("; ") if " 0 of" not in part
     } == parts
-    base = tuning.named_weights(decoder.module.load_model(decoder.prompter().opts)[0])
-    trained, part_of = learnt(run), decoder.module.part_of
+    base = tuning.named_weights(decoder.parts.load_model(decoder.prompter().opts)[0])
+    trained, part_of = learnt(run), decoder.part_of
     assert {part_of(name) for name in trained} == parts
     assert {name for name in base if part_of(name) in parts} == trained.keys() & base.keys()
     assert not any(
@@ -230,11 +235,11 @@ def test_parts_train_at_their_own_rates(decoder, tmp_path):
     run = decoder.train(
         tmp_path / "run", "--train-projector", "--train-vision", "--projector-lr", 0
     )
-    base = tuning.named_weights(decoder.module.load_model(decoder.prompter().opts)[0])
+    base = tuning.named_weights(decoder.parts.load_model(decoder.prompter().opts)[0])
     moved = {
         name for name, t in learnt(run).items() if name in base and not torch.equal(t, base[name])
     }
-    assert {decoder.module.part_of(name) for name in moved} == {"vision"}
+    assert {decoder.part_of(name) for name in moved} == {"vision"}
 
 
 def test_a_run_started_from_another_keeps_what_that_one_learnt(decoder, tmp_path):
@@ -256,6 +261,7 @@ def test_a_run_started_from_another_keeps_what_that_one_learnt(decoder, tmp_path
     assert decoder.losses(tmp_path / "eval", "--init", second) == pytest.approx(logged, abs=1e-5)
 
 
+@pytest.mark.every_script
 def test_an_export_has_the_release_layout_and_the_same_loss(decoder, tmp_path):
     run = decoder.train(tmp_path / "run", "--train-projector", "--train-vision")
     decoder.run("--mode", "export", "--init", run, "--out", tmp_path / "stored")
@@ -277,7 +283,7 @@ def test_an_export_has_the_release_layout_and_the_same_loss(decoder, tmp_path):
     assert "not empty" in refusal(decoder.run, "--mode", "export", "--init", run, "--out", run)
 
 
-@pytest.mark.parametrize("bits", ["4bit", "8bit"])
+@pytest.mark.parametrize("bits", [pytest.param("4bit", marks=pytest.mark.every_script), "8bit"])
 def test_qlora_trains_reloads_and_exports_onto_the_weights_that_it_trained_on(
     decoder, bits, captions, tmp_path
 ):
@@ -297,11 +303,11 @@ def test_qlora_trains_reloads_and_exports_onto_the_weights_that_it_trained_on(
         tmp_path / "run", *flags, "--max-steps", 4, "--max-new-tokens", 2, data=captions
     )
     assert steps(run)[3] < steps(run)[2] < steps(run)[0]
-    model = decoder.module.load_model(decoder.prompter("--init", run).opts)[0]
+    model = decoder.parts.load_model(decoder.prompter("--init", run).opts)[0]
     quantised = [
         name for name, weight in model.named_parameters() if not weight.is_floating_point()
     ]
-    assert {decoder.module.part_of(name) for name in quantised} == {"language"}
+    assert {decoder.part_of(name) for name in quantised} == {"language"}
     logged = [row["loss"] for row in lines(run / "predictions.jsonl")]
     assert decoder.losses(tmp_path / "a", "--init", run, data=captions) == pytest.approx(
         logged, abs=1e-5
@@ -394,6 +400,7 @@ def test_evaluating_and_sampling_leave_the_training_alone(script, captions, tmp_
     assert_identical(weights(quiet), weights(busy))
 
 
+@pytest.mark.every_script
 def test_over_25_turns_exactly_the_answers_are_supervised(chat, captions):
     if chat.family == "visualglm":
         pytest.skip("it trains one sample per turn, which test_visualglm.py checks")
@@ -402,12 +409,14 @@ def test_over_25_turns_exactly_the_answers_are_supervised(chat, captions):
     prompter = chat.prompter()
     (row,) = chat.rows(prompter, write_lines(captions, [{"image": "0.png", "messages": messages}]))
     supervised = prompter.decode([label for label in row.labels if label != packing.IGNORE])
+    space = " " if chat is SMOLVLM else ""
     assert supervised.removesuffix("\n" * (chat.family == "xcomposer")) == "".join(
-        f"it is <image> {i}{chat.end}" for i in range(25)
+        f"{space}it is <image> {i}{chat.end}" for i in range(25)
     )
     assert len(row.pictures) == 1
 
 
+@pytest.mark.every_script
 def test_control_tokens_that_a_user_types_stay_text(decoder, captions):
     rows = [
         {"image": "0.png", "question": f"a {text} b", "answer": f"c {text} d"}
@@ -537,7 +546,8 @@ def test_tensorboard_gets_the_logged_losses(tmp_path):
     assert [event.value for event in board.Scalars("loss")] == pytest.approx(steps(run))
 
 
-def test_a_script_and_common_alone_train_in_an_empty_folder(script, tmp_path):
+def test_a_script_and_common_alone_train_in_an_empty_folder(tmp_path):
+    script = SMOLVLM
     name = f"train_{script.family}.py"
     for file in (name, "common.py"):
         shutil.copy(ROOT / file, tmp_path)
@@ -546,7 +556,7 @@ def test_a_script_and_common_alone_train_in_an_empty_folder(script, tmp_path):
     command = [
         sys.executable,
         name,
-        *script.argv(*script.training("run", "--val-data", script.samples)),
+        *script.argv(*script.training("run", "--val-data", script.samples, "--dtype", "fp32")),
     ]
     subprocess.run(command, cwd=tmp_path, env=environment, check=True, capture_output=True)
     logged = [row["loss"] for row in lines(tmp_path / "run/predictions.jsonl")]

@@ -60,13 +60,13 @@ def counted_bytes(script, opts, pack, prompter):
 @pytest.mark.parametrize(
     ("name", "flags"),
     [
-        ("Qwen2-VL-2B", ()),
+        pytest.param("Qwen2-VL-2B", (), marks=pytest.mark.slow),
         ("Qwen2-VL-7B", ("--tune", "full")),
         ("Qwen3-VL-4B", ()),
-        ("Qwen3.5-0.8B", ()),
-        ("InternVL2-4B", ()),
-        ("VisualGLM-6B", ()),
-        ("XComposer2-7B", ()),
+        pytest.param("Qwen3.5-0.8B", (), marks=pytest.mark.slow),
+        pytest.param("InternVL2-4B", (), marks=pytest.mark.slow),
+        pytest.param("VisualGLM-6B", (), marks=pytest.mark.slow),
+        pytest.param("XComposer2-7B", (), marks=pytest.mark.slow),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

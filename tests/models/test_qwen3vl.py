@@ -101,7 +101,7 @@ def test_boxes_are_json_in_thousandths_and_come_back_in_pixels(tmp_path):
         '{"bbox_2d": [0, 0, 1000, 1000], "label": "café"}]'
     )
     reply = prompter.reply(row.sample, said, Answer(row.sample, (), 1, seed=0))
-    assert (reply.boxes, reply.found.box_labels) == (objects["bbox"], objects["ref"])
+    assert (reply.boxes, reply.box_labels) == (objects["bbox"], objects["ref"])
 
 
 # ----------------------------------------------------------------------------- the recurrent layers

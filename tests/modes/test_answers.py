@@ -24,6 +24,7 @@ def loaded(script, **options):
 # --------------------------------------------------------------------------------------- generation
 
 
+@pytest.mark.every_script
 def test_rows_that_wait_for_a_slot_get_the_answers_that_they_get_alone(chat):
     model, prompter = chat.loaded()
     prompts = [row.prompt() for row in chat.rows(prompter)]
@@ -75,6 +76,7 @@ def test_a_shared_prompt_is_stored_once(captions, monkeypatch):
 # ------------------------------------------------------------------------------------ probabilities
 
 
+@pytest.mark.every_script
 def test_labels_have_the_probabilities_of_the_same_rows_losses(decoder, captions, tmp_path):
     rows = [
         {"image": f"{i}.png", "question": "What?", "answer": own} for i in (0, 1) for own in LABELS
@@ -106,7 +108,7 @@ def test_confidence_is_the_probability_of_the_generated_tokens(chat):
     prompt = chat.rows(prompter)[0].prompt()
     (reply,) = chat.generated(model, prompter, [prompt])
     (pack,) = prompter.packed([prompt.continued(reply.ids, supervised=True)], 1)
-    loss = chat.module.token_losses(model, prompter, pack).sum().item()
+    loss = chat.parts.token_losses(model, prompter, pack).sum().item()
     assert math.log(reply.confidence) == pytest.approx(-loss, abs=1e-3)
 
 

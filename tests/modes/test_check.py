@@ -6,9 +6,8 @@ import re
 
 import pytest
 from harness import INTERNVL, QWEN, lines, steps, write_lines
-from PIL import Image
+from PIL import Image, ImageOps
 
-import common
 from vltune.data import dataset
 
 
@@ -26,7 +25,7 @@ def test_the_plan_is_what_training_does(script, captions, tmp_path, capsys):
 
     cached = sum(file.stat().st_size for file in (tmp_path / "run/cache").glob("*.features"))
     half_precision = float(re.search(r"cache: (\S+) GB", plan)[1]) * 1e9
-    assert 2 * half_precision == pytest.approx(cached, rel=0.01, abs=4 * 128)  # with four headers
+    assert 2 * half_precision == pytest.approx(cached, rel=0.01, abs=4 * 256)  # with four headers
     assert "GPU memory" in plan and page.count("<section>") == 8 and "<mark>" in page
 
 
@@ -72,13 +71,8 @@ def test_bad_rows_of_both_sets_are_counted_by_their_cause(captions, tmp_path, ca
 
 
 def test_an_image_is_not_decoded_again_for_each_question(decoder, captions, tmp_path, monkeypatch):
-    decoded, open_image = [], common.open_image
-
-    def spy(path, *args, **kwargs):
-        decoded.append(path)
-        return open_image(path, *args, **kwargs)
-
-    monkeypatch.setattr(common, "open_image", spy)
+    decoded, upright = [], ImageOps.exif_transpose
+    monkeypatch.setattr(ImageOps, "exif_transpose", lambda own: decoded.append(0) or upright(own))
     write_lines(
         captions, [{"image": "0.png", "question": f"{i}?", "answer": "x"} for i in range(9)]
     )

@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
-from harness import QWEN, launch, lines, refusal, write_lines
+from harness import QWEN, launch, lines, read_json, refusal, write_lines
 from PIL import Image
 
 import common
@@ -165,7 +165,11 @@ def test_predict_and_load_give_the_answers_of_an_evaluation(decoder, captions, t
     for key in ("input", "prompt", "prediction", "truncated"):
         assert [line[key] for line in predicted] == [line[key] for line in evaluated]
 
-    ask = decoder.module.load(decoder.model, device="cpu", max_new_tokens=12, eval_batch_size=2)
+    settled = read_json(tmp_path / "new/predict.json")  # load() has no data to take a size from
+    how = {name: settled[name] for name in decoder.module.Options.image_flags}
+    ask = decoder.module.load(
+        decoder.model, device="cpu", max_new_tokens=12, eval_batch_size=2, **how
+    )
     pairs = [(tmp_path / row["image"], row["question"]) for row in lines(data)]
     assert ask.batch(pairs) == [line["prediction"] for line in evaluated]
     assert ask([Image.open(pairs[0][0])], pairs[0][1]) == evaluated[0]["prediction"]

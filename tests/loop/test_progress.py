@@ -1,0 +1,100 @@
+"""A run says what it is doing, in which type, and for how long."""
+
+import re
+
+import preload
+import pytest
+import torch
+from harness import SMOLVLM, read_json, steps
+
+from vltune import progress
+from vltune.model import devices
+from vltune.run import forecast
+
+
+@pytest.fixture
+def talkative(monkeypatch):
+    """Every phase counts as long."""
+    monkeypatch.setattr(progress, "FIRST_LINE", 0)
+    monkeypatch.setattr(progress, "BETWEEN_LINES", 0)
+
+
+@pytest.mark.every_script
+def test_one_line_has_the_whole_recipe_and_the_tower_has_its_own_phase(
+    script, talkative, captions, tmp_path, capsys
+):
+    script.train(tmp_path / "run", "--max-steps", 4, data=captions)
+    said = capsys.readouterr().out
+    (line,) = [own for own in said.splitlines() if own.startswith("training ")]
+    assert ("projector" if script.contrastive else "LoRA of rank 4") in line
+    assert "on cpu in fp32: rate 0.001, 2 epochs, 4 steps of 4 rows, images at " in line
+    assert re.search(r"encoding image 3 of 4, \d+ s left\nstep 1 of 4, \d+ s left: loss", said)
+
+
+@pytest.mark.parametrize(
+    ("mode", "phase"),
+    [("eval", "evaluating row"), ("predict", "answering row"), ("check", "checking row")],
+)
+def test_the_other_modes_say_their_time_left(mode, phase, talkative, captions, tmp_path, capsys):
+    SMOLVLM.run("--mode", mode, "--data", captions, "--pack-tokens", 1, "--out", tmp_path / "out")
+    assert re.search(rf"{phase} [1-7] of 8, \d+ s left", capsys.readouterr().out)
+
+
+def test_the_time_left_leaves_out_a_pause(monkeypatch):
+    clock = [0.0]
+    monkeypatch.setattr(progress.time, "monotonic", lambda: clock[0])
+    bar = progress.Bar("step", 1000, done=100)
+    clock[0] += 500
+    bar.resume()
+    clock[0] += 60
+    bar.update(6)
+    assert str(bar) == "step 106 of 1,000, 2.5 hours left"
+
+
+def test_a_short_run_encodes_only_the_images_that_it_reads(captions, tmp_path):
+    flags = ("--max-steps", 1, "--batch-size", 2, "--cache-dir", tmp_path / "cache")
+    SMOLVLM.train(tmp_path / "run", *flags, data=captions)
+    assert len(list((tmp_path / "cache").iterdir())) == 1
+
+
+@pytest.mark.parametrize(("rate", "is_long"), [(1e3, True), (1e12, False)])
+def test_a_run_of_hours_says_so_before_its_first_step(
+    rate, is_long, captions, tmp_path, monkeypatch, capsys
+):
+    monkeypatch.setattr(forecast, "product_rate", lambda _opts: rate)
+    monkeypatch.setattr(forecast, "FEW_TOKENS", 4)
+    monkeypatch.setattr(forecast, "FEW_ROWS", 0)
+    SMOLVLM.run("--data", captions, "--out", tmp_path / "run", "--epochs", 2)
+    said = capsys.readouterr().out.partition("\nstep ")[0]
+    cures = "a lower --longest-edge than 96, or --epochs 1, or --max-steps 1 for about an hour"
+    assert (cures in said) == ("will take about" in said) == is_long
+
+
+def test_the_devices_rate_is_measured():
+    assert 1e8 < forecast.product_rate(SMOLVLM.prompter().opts) < 1e15
+
+
+# ------------------------------------------------------------------------------------ a CPU's type
+
+
+@pytest.mark.parametrize(
+    ("instructions", "has_bf16"),
+    [({"avx512_bf16": True}, True), ({"amx_bf16": True}, True), ({"avx512_f": True}, False)],
+)
+def test_bf16_needs_the_instructions_for_it(instructions, has_bf16, monkeypatch):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: instructions)
+    has_kernels = torch.backends.mkldnn.is_available()
+    has_kernels = has_kernels and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    assert preload.cpu_has_bf16() == (has_bf16 and has_kernels)
+
+
+def test_a_cpu_that_has_bf16_takes_it_and_a_stored_run_keeps_its_own_type(
+    script, stopped_after, tmp_path, monkeypatch
+):
+    whole = script.train(tmp_path / "whole")
+    with stopped_after(1):
+        script.train(tmp_path / "stored")
+
+    monkeypatch.setattr(devices, "cpu_has_bf16", lambda: True)
+    assert read_json(script.train(tmp_path / "new") / "config.json")["dtype"] == "bf16"
+    assert steps(script.train(tmp_path / "stored", "--resume")) == steps(whole)
