@@ -1,8 +1,10 @@
-"""Watch a small model learn to see, on a CPU and with no download.
+"""Watch a model learn from pictures, on a CPU.
 
-python tools/demo.py [qwen2vl|qwen3vl|qwen3_5|internvl|blip2|visualglm|xcomposer]
+python tools/demo.py
+python tools/demo.py qwen2vl
 
-It writes a picture task and a random checkpoint in the release's layout, and runs the real script.
+The first tunes the released SmolVLM to route parcels by their tags. With any other family, a small
+random model in that release's layout learns to see, and nothing is downloaded.
 """
 
 import argparse
@@ -10,20 +12,24 @@ import shlex
 import subprocess
 import sys
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 
 if not __package__:  # in a checkout, which need not be installed
     sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+import vltune.train_smolvlm as train_smolvlm
 from vltune.tools import random_model, report, shapes
 
 from vltune import files
 from vltune.errors import fail
+from vltune.model import release
 
 FROM_SCRATCH = (
     "--tune full --train-vision --train-projector "
     "--batch-size 24 --group-size 3 --warmup 0.1 --max-new-tokens 8"
 )
 RECIPES = {
+    "smolvlm": "--batch-size 4 --max-steps 48 --max-new-tokens 16",
     "qwen2vl": f"{FROM_SCRATCH} --lr 1e-3 --max-steps 600",
     "qwen3vl": f"{FROM_SCRATCH} --lr 1e-3 --max-steps 600",
     "qwen3_5": f"{FROM_SCRATCH} --lr 1e-3 --max-steps 600",
@@ -44,28 +50,60 @@ def run(family: str, *flags: object) -> None:
         raise SystemExit(status)
 
 
-def main() -> None:
+def parcels(out: Path) -> tuple[object, Path, Path]:
+    """The released model, and a task that it cannot know: to train on, and to test on."""
+    model = train_smolvlm.Options.model
+    try:
+        release.model_folder(model, weights=True)
+    except SystemExit:
+        fail(f"{model} could not be downloaded; `make demo FAMILY=qwen2vl` needs no network")
+    train = shapes.write_parcels(out / "data/train.jsonl", 48)
+    test = shapes.write_parcels(out / "data/test.jsonl", 20)
+    return model, train, test
+
+
+def coloured_shapes(family: str, out: Path) -> tuple[object, Path, Path]:
+    """The same with a model that has seen nothing."""
+    kind = {"visualglm": "chinese", "blip2": "captions"}.get(family, "english")
+    names = shapes.CHINESE if kind == "chinese" else None
+    train = shapes.write_task(out / "data/train.jsonl", 1200, shapes.QUESTIONS[kind], names)
+    test = shapes.write_task(out / "data/test.jsonl", 60, shapes.QUESTIONS[kind], names)
+    return random_model.write(family, out / "model", [train]), train, test
+
+
+def show_answers(trained: Path, test: Path) -> None:
+    """A few of the run's last answers, beside those of the model as it was released."""
+    edge = files.read_mapping(trained / "config.json")["longest_edge"]
+    untuned = train_smolvlm.load(None, longest_edge=edge, max_new_tokens=24)
+    answers = files.read_log(trained / "predictions.jsonl")
+    for row, after in list(zip(files.read_log(test), answers, strict=True))[:4]:
+        image = test.parent / row["image"]
+        print(f"\n{image}: {row['question']}")
+        print(f"  right   {row['answer']}")
+        print(f"  before  {untuned(image, row['question'])}")
+        print(f"  after   {after['prediction']}")
+
+
+def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
-    parser.add_argument("family", nargs="?", choices=RECIPES, default="qwen2vl")
+    parser.add_argument("family", nargs="?", choices=RECIPES, default="smolvlm")
     parser.add_argument("--out", type=Path, help="by default runs/demo-FAMILY")
-    args = parser.parse_args()
+    args = parser.parse_args(argv)
     out = args.out or Path("runs", f"demo-{args.family}")
     if out.exists() and any(out.iterdir()):  # an earlier demo stays
         out = Path(tempfile.mkdtemp(prefix=f"{out.name}-", dir=out.parent))
 
-    # The task, and a model that has seen nothing.
-    kind = {"visualglm": "chinese", "blip2": "captions"}.get(args.family, "english")
-    names = shapes.CHINESE if kind == "chinese" else None
-    train = shapes.write_task(out / "data/train.jsonl", 1200, shapes.QUESTIONS[kind], names)
-    test = shapes.write_task(out / "data/test.jsonl", 60, shapes.QUESTIONS[kind], names)
-    model = random_model.write(args.family, out / "model", [train])
+    is_pretrained = args.family == "smolvlm"
+    model, train, test = parcels(out) if is_pretrained else coloured_shapes(args.family, out)
 
-    # Train it. A run ends by asking again with the wrong pictures, where the text is no help.
+    # A run ends by asking again with the wrong pictures, where the text is no help.
     places = ["--model", model, "--data", train, "--val-data", test, "--out", out / "run"]
     run(args.family, *places, *RECIPES[args.family].split(), "--eval-every", 200)
     report.main([str(out / "run"), "--out", str(out / "report.html")])
+    if is_pretrained:
+        show_answers(out / "run", test)
 
     log = files.read_log(out / "run/log.jsonl")
     before, *_, after = (line["val_exact_match"] for line in log if "val_exact_match" in line)

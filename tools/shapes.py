@@ -31,6 +31,7 @@ QUESTIONS = {  # each with its answer, to be filled in
 }
 CHINESE = {"red": "红色", "green": "绿色", "blue": "蓝色", "yellow": "黄色"}
 CHINESE |= {"circle": "圆形", "square": "正方形", "triangle": "三角形"}
+TOWNS = {"red": "Paris", "green": "Oslo", "blue": "Cairo", "yellow": "Lima"}
 
 Box = tuple[int, int, int, int]  # left, top, right, bottom
 
@@ -82,6 +83,26 @@ def write_task(
                 rows.append({"image": image, "question": question, "answer": text})
             else:
                 rows.append({"image": image, "caption": text})
+    return write_rows(path, rows)
+
+
+def write_parcels(path: Path, images: int) -> Path:
+    """Tags with a number. Their colour stands for a town, by a rule that no model can know."""
+    rng = random.Random(path.name)
+    (path.parent / "images").mkdir(parents=True, exist_ok=True)
+
+    rows = []
+    for index in range(images):
+        colour, number = list(TOWNS)[index % len(TOWNS)], rng.randint(10, 99)
+        picture = Image.new("RGB", (256, 256), (rng.randint(225, 255),) * 3)
+        x, y = 128 + rng.randint(-20, 20), 128 + rng.randint(-20, 20)
+        paint(picture, colour, rng.choice(SHAPES[:2]), (x - 90, y - 90, x + 90, y + 90), rng)
+        ImageDraw.Draw(picture).text((x, y), str(number), "black", anchor="mm", font_size=90)
+
+        image = f"images/{path.stem}-{index}.png"
+        picture.save(path.parent / image)
+        answer = f"{TOWNS[colour]}, gate {number}"
+        rows.append({"image": image, "question": "Where does this parcel go?", "answer": answer})
     return write_rows(path, rows)
 
 

@@ -12,7 +12,7 @@ import pytest
 import torch
 from harness import QWEN, QWEN_3, ROOT, SCRIPTS, lines, refusal, steps, write_lines
 
-from tools import gpu_check, random_model, report, shapes
+from tools import demo, gpu_check, random_model, report, shapes
 
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 
@@ -152,3 +152,8 @@ def test_the_wheel_holds_only_vltune_and_its_commands_run_elsewhere(tmp_path):
         command, cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(tmp_path / "site")}, check=True
     )
     assert len(steps(tmp_path / "run")) == 3
+
+
+def test_a_demo_that_cannot_download_names_the_one_that_needs_no_network(tmp_path, monkeypatch):
+    monkeypatch.setattr(demo.train_smolvlm.Options, "model", "no-such/model")
+    assert "make demo FAMILY=qwen2vl" in refusal(demo.main, ["--out", str(tmp_path / "demo")])
