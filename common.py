@@ -1,11 +1,15 @@
 """The few small utilities that a training loop calls. The plumbing is in vltune/."""
 
+import gc
 import math
 import zlib
 from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
+# The libraries make a million objects and no garbage. Searching them for it would take seconds.
+collects = gc.isenabled()
+gc.disable()
 try:
     import numpy as np
     import torch
@@ -27,6 +31,9 @@ except ModuleNotFoundError as missing:
         f"error: {missing.name} is not installed. Run `pip install -e .` in vltune's checkout,\n"
         "or install its requirements.txt and copy its folder vltune/ beside this file."
     ) from None
+finally:
+    if collects:
+        gc.enable()
 
 # ------------------------------------------------------------------------------------- optimisation
 

@@ -51,6 +51,7 @@ from vltune.model import prompting, quantizing, release, tuning, vocabulary
 from vltune.model.tuning import Learnt, Tuned
 from vltune.modes import cards, evaluating, exporting, merging
 from vltune.modes.asking import Asker
+from vltune.transfers import upload
 from vltune.options import DTYPES, Amount, Count, Fraction, Whole
 from vltune.ranks import say
 from vltune.run import recalling, weights
@@ -573,7 +574,7 @@ class Pairs(NamedTuple):
     samples: list[Sample]
 
     def to(self, device: torch.device | str) -> "Pairs":
-        parts = [p.to(device, non_blocking=True) if isinstance(p, Tensor) else p for p in self]
+        parts = [upload(p, device) if isinstance(p, Tensor) else p for p in self]
         return Pairs._make(parts)
 
 
@@ -707,7 +708,7 @@ class Prompter(prompting.Prompter):
 def encode_images(model: Any, prompter: Prompter, images: list[Any]) -> Tensor:
     """From bytes to patches, (images, patches, width), before ln_vision."""
     opts = prompter.opts
-    pixels = torch.stack([image.to(opts.device, non_blocking=True) for image in images])
+    pixels = torch.stack([upload(image, opts.device) for image in images])
     pixels = common.standardise(pixels, **prompter.config.pixels)
     return any_model.run_tower(model.vision_model, pixels).to(DTYPES[opts.dtype])
 
@@ -859,7 +860,7 @@ def stage_1_losses(
     if not mine:  # this rank has no rows, and runs `stand_in`
         mine = everyone[:1]
     same = torch.tensor([[a == b for b in everyone] for a in mine])  # (rows, all rows)
-    same = same.to(ids.device, non_blocking=True)
+    same = upload(same, ids.device)
 
     # Contrast with all ranks' rows. As in LAVIS those candidates are detached, this rank's too,
     # so i2t trains the image side and t2i the text side.

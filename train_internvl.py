@@ -50,6 +50,7 @@ from vltune.model import release, sharding, tensor_files, tuning, vocabulary
 from vltune.model.tuning import Learnt, Tuned
 from vltune.modes import cards, evaluating, exporting, merging
 from vltune.modes.asking import Asker
+from vltune.transfers import upload
 from vltune.options import DTYPES, Amount, Count, Fraction
 from vltune.ranks import say
 from vltune.run import migrate, recalling, weights
@@ -702,7 +703,7 @@ class Prompter(prompting.Prompter):
 def encode_images(model: Model, prompter: Prompter, images: list[Any]) -> list[Tensor]:
     """From bytes to features: through the tower, and the projector too unless it trains."""
     opts, side = prompter.opts, prompter.side
-    pixels = torch.cat([tiles.to(opts.device, non_blocking=True) for tiles in images])
+    pixels = torch.cat([upload(tiles, opts.device) for tiles in images])
     pixels = common.standardise(pixels, prompter.settings["mean"], prompter.settings["std"])
     patches = any_model.run_tower(model.vision_tower, pixels)
     patches = patches[:, -((2 * side) ** 2) :]  # (tiles, patches, width), less any class token
@@ -1016,7 +1017,7 @@ def export(opts: Options, prompter: Prompter) -> None:
         settings["pieces"] = prompter.pieces
         own = {"template": opts.template, "system_message": opts.system, "vltune": settings}
         files.update_json(folder / "config.json", **own)
-        serving = cards.serving_commands() if is_stock(opts) else []
+        serving = cards.serving_commands(folder, opts) if is_stock(opts) else []
         cards.write_card(folder, opts, *limits_of(opts, config), serving=serving)
 
 

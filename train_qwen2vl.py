@@ -58,7 +58,7 @@ from vltune.run.validation import Data, Scored
 from vltune.scores import scoring
 from vltune.tree import packing
 from vltune.tree.answers import Answer, Reply
-from vltune.tree.attention import upload
+from vltune.transfers import upload
 from vltune.tree.generation import Tips
 from vltune.tree.packing import Pack, Picture, Row
 from vltune.tree.passes import Passes
@@ -605,7 +605,7 @@ def encode_images(model: Model, prompter: Prompter, images: list[Any]) -> list[T
     grids, patches = [], []
     for image in images:
         rows, columns = image.shape[1] // prompter.side, image.shape[2] // prompter.side
-        pixels = common.standardise(image.to(opts.device, non_blocking=True), **prompter.statistics)
+        pixels = common.standardise(upload(image, opts.device), **prompter.statistics)
         pixels = pixels.reshape(3, rows, merge, patch, columns, merge, patch)
         pixels = pixels.permute(1, 4, 2, 5, 0, 3, 6).reshape(-1, 3, 1, patch, patch)
         patches.append(pixels.expand(-1, -1, tower.config.temporal_patch_size, -1, -1))
@@ -813,7 +813,7 @@ def export(opts: Options, prompter: Prompter) -> None:
         merging.write_merged(opts, folder, trained, current_name, tied)
         prompter.save(folder)
         exporting.write_generation_config(folder, prompter.stops)
-        cards.write_card(folder, opts, serving=cards.serving_commands())
+        cards.write_card(folder, opts, serving=cards.serving_commands(folder, opts))
 
 
 # ---------------------------------------------------------------- optional: MoE-LoRA, several tasks

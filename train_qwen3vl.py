@@ -56,7 +56,7 @@ from vltune.run.protocol import Run
 from vltune.scores import scoring
 from vltune.tree import packing, recurrence
 from vltune.tree.answers import Answer, Reply
-from vltune.tree.attention import upload
+from vltune.transfers import upload
 from vltune.tree.generation import Tips
 from vltune.tree.packing import SLOT, Pack, Picture, Row
 from vltune.tree.passes import Passes
@@ -541,6 +541,12 @@ def sizes(opts: Options) -> memory.Sizes:
     # The heads' norms keep their input for the backward pass, in fp32 and in half: 6 bytes.
     normed = [a for a in found.decoder.linears if a.name.endswith(("q_proj", "k_proj", "qkv"))]
     found.also_kept = 6 * sum(linear.outputs for linear in normed)
+
+    # Each expert that a token picks keeps its gate, up, activation and output, in half precision.
+    for own in model.modules():
+        if isinstance(own, Experts):
+            _, outputs, inner = own.experts.down_proj.shape
+            found.also_kept += 2 * own.picked * (3 * inner + outputs)
     return found
 
 
@@ -811,7 +817,7 @@ def encode_images(model: Model, prompter: Prompter, images: list[Any]) -> list[T
     shapes, grids, patches = [], [], []
     for image in images:
         rows, columns = image.shape[-2] // prompter.side, image.shape[-1] // prompter.side
-        pixels = common.standardise(image.to(opts.device, non_blocking=True), **prompter.statistics)
+        pixels = common.standardise(upload(image, opts.device), **prompter.statistics)
         if pixels.ndim == 3:
             pixels = pixels.expand(prompter.pair, -1, -1, -1)  # (frames, 3, height, width)
         pixels = pixels.reshape(-1, prompter.pair, 3, rows, merge, patch, columns, merge, patch)
@@ -1049,18 +1055,29 @@ def export(opts: Options, prompter: Prompter) -> None:
     trained = merging.Trained(weights.read_run(opts), opts, quantised)
     is_tied = release.is_tied(config, release.stored_tensors(opts), EMBEDDINGS, HEAD)
 
-    # vLLM takes the frames' limit from its own arguments. Its reasoning parser is only for a model
-    # that thinks, and would take the whole answer of any other for a thought.
-    frames = {"video": {"num_frames": opts.max_frames}}
-    vllm_flags = ["--media-io-kwargs", json.dumps(frames)]
-    if opts.thinking:
-        vllm_flags += ["--reasoning-parser", "qwen3"]
-
     with exporting.staged(opts.out) as folder:
         merging.write_merged(opts, folder, trained, tied=(EMBEDDINGS, HEAD) if is_tied else None)
         prompter.save(folder)
         exporting.write_generation_config(folder, prompter.stops)
-        cards.write_card(folder, opts, serving=cards.serving_commands(*vllm_flags))
+        serving = cards.serving_commands(folder, opts, *vllm_flags(opts, prompter))
+        cards.write_card(folder, opts, serving=serving)
+
+
+def vllm_flags(opts: Options, prompter: Prompter) -> list[str]:
+    """What vLLM does not read from an export."""
+    # Its reader for Qwen3-VL takes the limit as max_frames, and its general one as num_frames.
+    rate = prompter.video_settings.rate
+    frames = {"num_frames": opts.max_frames, "max_frames": opts.max_frames, "fps": rate}
+    flags = ["--media-io-kwargs", json.dumps({"video": frames})]
+
+    # Without a parser it refuses a request with tools. From 3.5 on, calls are in XML.
+    if "tool_call" in prompter.template:
+        parser = "qwen3_coder" if "<function=" in prompter.template else "hermes"
+        flags += ["--enable-auto-tool-choice", "--tool-call-parser", parser]
+
+    if opts.thinking:  # it would take the whole answer of any other model for a thought
+        flags += ["--reasoning-parser", "qwen3"]
+    return flags
 
 
 # --------------------------------------------------------------------------------------------- main

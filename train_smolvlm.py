@@ -113,19 +113,16 @@ class Block(nn.Module):
         self.self_attn = common.Group(**{name: nn.Linear(width, width) for name in names})
         self.mlp = common.Group(fc1=nn.Linear(width, inner), fc2=nn.Linear(inner, width))
 
-    def as_heads(self, x: Tensor) -> Tensor:
-        return x.unflatten(2, (self.heads, -1)).transpose(1, 2)  # (tiles, heads, patches, size)
-
     def forward(self, x: Tensor) -> Tensor:
-        normed = self.layer_norm1(x)  # (tiles, patches, width)
-        q = self.as_heads(self.self_attn.q_proj(normed))
-        k = self.as_heads(self.self_attn.k_proj(normed))
-        v = self.as_heads(self.self_attn.v_proj(normed))
-        seen = F.scaled_dot_product_attention(q, k, v)  # within each tile
-        x = x + self.self_attn.out_proj(seen.transpose(1, 2).flatten(2))
+        attention, normed = self.self_attn, self.layer_norm1(x)  # (tiles, patches, width)
+        q = api.linear(attention.q_proj, normed).unflatten(2, (self.heads, -1))
+        k = api.linear(attention.k_proj, normed).unflatten(2, (self.heads, -1))
+        v = api.linear(attention.v_proj, normed).unflatten(2, (self.heads, -1))
+        seen = api.full_attention(q, k, v)  # within each tile
+        x = x + api.linear(attention.out_proj, seen.flatten(2))
 
-        inner = F.gelu(self.mlp.fc1(self.layer_norm2(x)), approximate="tanh")
-        return x + self.mlp.fc2(inner)
+        inner = api.linear(self.mlp.fc1, self.layer_norm2(x), gelu="tanh")
+        return x + api.linear(self.mlp.fc2, inner)
 
 
 class Tower(nn.Module):
@@ -140,9 +137,11 @@ class Tower(nn.Module):
         self.encoder = common.Group(layers=nn.ModuleList(blocks))
         self.post_layernorm = nn.LayerNorm(width, config.layer_norm_eps)
 
-    def forward(self, tiles: Tensor, checkpointing: bool) -> Tensor:
+    def forward(self, tiles: Tensor, opts: Options) -> Tensor:
         x = self.embeddings.patch_embedding(tiles).flatten(2).mT  # (tiles, patches, width)
-        x = x + self.embeddings.position_embedding.weight
+        x = x.contiguous() + self.embeddings.position_embedding.weight
+
+        checkpointing = opts.checkpoints(patches=x.shape[0] * x.shape[1])
         for block in self.encoder.layers:
             x = checkpoint(block, x, use_reentrant=False) if checkpointing else block(x)
         return self.post_layernorm(x)
@@ -150,14 +149,14 @@ class Tower(nn.Module):
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     """The rotary embedding, which turns a head's numbers in pairs: one from each of two halves."""
-    a, b = x.chunk(2, dim=-1)
-    return torch.cat([a * cos - b * sin, b * cos + a * sin], dim=-1).to(x.dtype)
+    return x * cos + x.roll(x.shape[-1] // 2, dims=-1) * sin
 
 
 class RMSNorm(nn.RMSNorm):
+    eps: float
+
     def forward(self, x: Tensor) -> Tensor:
-        """In fp32, whatever the type of the input."""
-        return F.rms_norm(x.float(), self.normalized_shape, self.weight, self.eps).to(x.dtype)
+        return api.rms_norm(x, self.weight, self.eps)
 
 
 class Attention(nn.Module):
@@ -235,7 +234,7 @@ class Model(api.VLM):
 
     def encode_images(self, images: list[Tensor]) -> list[Tensor]:
         """From each image's normalised tiles to (tokens, joined). A frozen tower's are cached."""
-        patches = self.model.vision_model(torch.cat(images), self.opts.grad_checkpointing)
+        patches = self.model.vision_model(torch.cat(images), self.opts)
 
         # The pixel shuffle: each square of patches, side by side, becomes one token.
         factor = self.config.scale_factor
@@ -253,7 +252,8 @@ class Model(api.VLM):
         exponents = torch.arange(0, text.head_dim, 2, device=x.device) / text.head_dim
         frequencies = 1 / text.rope_parameters["rope_theta"] ** exponents
         angles = positions[:, :, None] * frequencies  # (tokens, 1, size / 2)
-        cos, sin = angles.cos(), angles.sin()
+        cos = torch.cat([angles.cos(), angles.cos()], dim=-1).to(x.dtype)
+        sin = torch.cat([-angles.sin(), angles.sin()], dim=-1).to(x.dtype)
 
         for layer in self.model.text_model.layers:
             x = tree.run(layer, x, cos, sin)  # layer(...), perhaps checkpointed or compiled

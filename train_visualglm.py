@@ -46,6 +46,7 @@ from vltune.model import adapters, devices, memory, prompting, quantizing, relea
 from vltune.model import tuning, vocabulary
 from vltune.model.tuning import Learnt, Tuned
 from vltune.modes import cards, evaluating, exporting, merging
+from vltune.transfers import upload
 from vltune.options import DTYPES, Amount, Count, Fraction, Whole
 from vltune.ranks import say
 from vltune.run import recalling, weights
@@ -545,7 +546,7 @@ class Prompter(prompting.Prompter):
 def encode_images(model: Model, prompter: Prompter, images: list[Any]) -> Tensor:
     """From bytes to features: through the tower, and the projector too unless it trains."""
     opts = prompter.opts
-    pixels = torch.stack([image.to(opts.device, non_blocking=True) for image in images])
+    pixels = torch.stack([upload(image, opts.device) for image in images])
     pixels = common.standardise(pixels, release.CLIP_MEAN, release.CLIP_STD)
     features = model.tower(pixels)  # (images, 1 + patches, tower's width)
     if not opts.train_projector:

@@ -46,6 +46,7 @@ from vltune.model import adapters, any_model, devices, memory, prompting, quanti
 from vltune.model import sharding, tuning, vocabulary
 from vltune.model.tuning import Learnt, Tuned
 from vltune.modes import cards, evaluating, exporting, merging
+from vltune.transfers import upload
 from vltune.options import DTYPES, Amount, Count, Fraction
 from vltune.ranks import say
 from vltune.run import recalling, weights
@@ -574,7 +575,7 @@ class Prompter(prompting.Prompter):
 def encode_images(model: Model, prompter: Prompter, images: list[Any]) -> Tensor:
     """From bytes to features: through the tower, and the projector too unless it trains."""
     opts = prompter.opts
-    pixels = torch.stack([image.to(opts.device, non_blocking=True) for image in images])
+    pixels = torch.stack([upload(image, opts.device) for image in images])
     pixels = common.standardise(pixels, release.CLIP_MEAN, release.CLIP_STD)
     output = model.get_submodule(TOWER)(pixels).last_hidden_state
     features = output[:, 1:]  # (images, patches, tower's width), without the class token
@@ -904,7 +905,7 @@ def caption_loss(model: Model, prompter: Prompter, rows: list[Row]) -> Tensor:
             continue
         if opts.caption_pool == "eot":
             ids = [max(ids)]
-        pooled = torch.tensor(ids).to(opts.device, non_blocking=True)
+        pooled = upload(ids, opts.device)
         texts.append(model.model.tok_embeddings(pooled).float().mean(0))
 
     # Unlike CLIP, the original does not exponentiate its scale.

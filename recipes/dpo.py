@@ -33,6 +33,7 @@ from vltune.data.samples import Sample
 from vltune.errors import BadRow, fail
 from vltune.model import devices, sharding
 from vltune.modes import evaluating
+from vltune.transfers import upload
 from vltune.options import DTYPES, Amount, Count
 from vltune.ranks import say
 from vltune.run import checkpoints, protocol
@@ -114,7 +115,7 @@ def log_odds(pack: Pack, token_losses: Tensor) -> Tensor:
 def margins_of(pack: Pack, token_losses: Tensor, reference: Reference, beta: float) -> Tensor:
     """How much more than the reference the model favours each chosen answer, times beta."""
     before = torch.tensor([reference[sample.index] for sample in pack.samples[0::2]])
-    before = before.to(token_losses.device, non_blocking=True)
+    before = upload(before, token_losses.device)
     return beta * (log_odds(pack, token_losses) - before)
 
 

@@ -36,6 +36,7 @@ from vltune.data.samples import Sample
 from vltune.errors import BadRow, fail
 from vltune.model import sharding
 from vltune.modes import evaluating
+from vltune.transfers import upload
 from vltune.options import DTYPES, Amount, Count, full_path
 from vltune.ranks import say
 from vltune.run.protocol import Run
@@ -293,7 +294,7 @@ def train(script: Any, reward: Reward, opts: Any, prompter: Any, run: Run) -> No
             # Autocast's cache would keep a weight that was cast without gradient, so it is off.
             with torch.autocast(device.type, dtype, dtype != torch.float32, cache_enabled=False):
                 losses = script.token_losses(model, prompter, pack.to(device), opts.temperature)
-            loss = (token_advantages.to(device, non_blocking=True) * losses).sum() / tokens
+            loss = (upload(token_advantages, device) * losses).sum() / tokens
             scaler.scale(loss).backward()
             total += loss.detach()
             del losses, loss  # or their graph lives on through the next forward pass

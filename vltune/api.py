@@ -66,10 +66,12 @@ from vltune.data import images
 from vltune.data.samples import Sample, Turn, with_system
 from vltune.errors import BadRow, fail
 from vltune.files import read_mapping
+from vltune.kernels import full_attention, linear, rms_norm
 from vltune.model import adapters, devices, memory, processors, prompting, quantizing, release
 from vltune.model import sharding, tuning, vocabulary
 from vltune.model.feature_cache import FeatureCache
 from vltune.modes import cards, evaluating, exporting, merging
+from vltune.transfers import upload
 from vltune.options import DTYPES, Amount, Count, Fraction
 from vltune.ranks import say
 from vltune.run import protocol, recalling, weights
@@ -89,6 +91,9 @@ __all__ = [
     "Pack",
     "Batch",
     "Tree",
+    "full_attention",  # (q, k, v), in which all see all. Each is (images, patches, heads, size)
+    "linear",  # (layer, x, gelu=""): `layer(x)`, and then perhaps a GELU, "tanh" or "none" (exact)
+    "rms_norm",  # (x, gain, eps), computed in fp32. These three are torch's sums, but faster
     "Count",  # the type of an option that is a whole number from 1 up
     "Amount",  # ... a number from 0 up
     "Fraction",  # ... a number from 0 to 1
@@ -112,9 +117,12 @@ class Options(options.Options):
     """Each field is a flag, and the remark after it is its --help, which lists all that there are.
 
     A script restates those that are its recipe, and may add its own. Of the others it may read:
-    `mode`, `seed`, `system`, `device`, `dtype` ("bf16", "fp16" or "fp32"), `grad_checkpointing`,
-    `train_vision`, `train_projector`, `lora_vision`, `lora_dropout`, and `frozen_tower`, which is
-    true unless the tower or its adapters train. None can change once the run has begun.
+    `mode`, `seed`, `system`, `device`, `dtype` ("bf16", "fp16" or "fp32"), `train_vision`,
+    `train_projector`, `lora_vision`, `lora_dropout`, and `frozen_tower`, which is true unless the
+    tower or its adapters train. None can change once the run has begun.
+
+    .checkpoints(patches=n)   Whether a tower has to recompute its activations for so many patches:
+                     with --grad-checkpointing, or if they are more than the memory was planned for.
     """
 
     prompt: str = "Describe this image."  # for an image without a question; by default the data's
@@ -330,7 +338,7 @@ class VLM(nn.Module):
         opts = self.opts
 
         def encode(pixels: list[Any]) -> list[Tensor]:
-            moved = [own.to(opts.device, non_blocking=True) for own in pixels]
+            moved = [upload(own, opts.device) for own in pixels]
             parts = self.encode_images([images.standardise(x, **self.statistics) for x in moved])
             if not opts.train_projector:
                 parts = [self.project(part) for part in parts]
@@ -460,7 +468,7 @@ class VLM(nn.Module):
             merging.write_merged(opts, folder, trained, tied=ends if is_tied else None)
             prompter.save(folder)
             exporting.write_generation_config(folder, prompter.stops)
-            cards.write_card(folder, opts, serving=cards.serving_commands())
+            cards.write_card(folder, opts, serving=cards.serving_commands(folder, opts))
 
 
 @cache

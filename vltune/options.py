@@ -135,6 +135,8 @@ class Options:
     given = frozenset[str]()  # the options that the user set, now or when the run began
     inherited = frozenset[str]()  # those that came with --init or an export
     fast = False  # whether --compile, or its default, comes to the fast path
+    planned_tokens = math.inf  # in the longest pack that is known to fit without checkpointing
+    planned_patches = math.inf  # the same for a tower that trains
     began_in_format = 0  # of the run that --resume goes on with
     is_settled = False
 
@@ -154,6 +156,11 @@ class Options:
         other = copy.copy(self)
         vars(other).update(changes)
         return other
+
+    def checkpoints(self, tokens: int = 0, patches: int = 0) -> bool:
+        """Whether a pass over so many tokens, or patches in the tower, recomputes activations."""
+        is_long = tokens > self.planned_tokens or patches > self.planned_patches
+        return self.grad_checkpointing or is_long
 
     @property
     def question(self) -> str:

@@ -86,6 +86,12 @@ class Bar:
             self.next_line = now + BETWEEN_LINES
             say(str(self))
 
+    def skip(self, count: float) -> None:
+        """Some were done already, and say nothing of how long the others take."""
+        self.done_before += min(count, self.total - self.done)
+        self.resume()
+        self.update(count)
+
     def over(self, items: Sequence[Item], worth: float) -> Iterator[Item]:
         """Each of some items, which together count for `worth`."""
         if not items:

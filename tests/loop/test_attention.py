@@ -1,11 +1,14 @@
 """Each way to attend gives what the whole mask gives."""
 
+import numpy as np
 import pytest
 import torch
 from harness import assert_equals_the_mask, random_pack, relative_error
 
+from vltune import kernels
+from vltune.data.samples import Sample
 from vltune.options import Options
-from vltune.tree import attention, trees
+from vltune.tree import attention, kv_cache, packing, trees
 from vltune.tree.windows import Windows
 
 
@@ -37,3 +40,34 @@ def test_a_towers_windows_are_attended_apart(lengths):
     wanted = attention.by_mask(q, k, v, window[:, None] == window)
     found = Windows(list(lengths), Options(device="cpu")).attend(q, k, v)
     torch.testing.assert_close(found, wanted)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_plain_products_equal_the_mask_in_bf16(seed, monkeypatch):
+    monkeypatch.setattr(kernels, "cpu_has_bf16", lambda: True)
+    monkeypatch.setitem(trees.STRETCH, "cpu", 48)
+    pack = random_pack(seed)
+    tree = trees.Plain(pack, Options(device="cpu"))
+    assert_equals_the_mask(tree, pack, 8, torch.bfloat16, 1e-2)
+    assert "for_products" in vars(tree)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_generation_attends_rightly_where_the_products_are_huge(dtype):
+    """As they are in Qwen2, whose queries and keys have large biases and no norm."""
+    q, k, v = torch.randn(3, 21, 2, 16, generator=torch.Generator().manual_seed(0))
+    q[..., 0], k[..., 0] = 256, 300
+    q, k, v = q.to(dtype), k.to(dtype), v.to(dtype)
+    pack = packing.merge_rows([packing.Row(Sample((), ()), [1] * 20, [1] * 20)])
+
+    with torch.autocast("cpu", dtype):
+        prompts = kv_cache.Prompts(pack, Options(device="cpu"))
+        prompts.attend("layer", q[:20], k[:20], v[:20])
+        cache = kv_cache.Cache(prompts, slots=1, room=4)
+        cache.enlarge(pages=1, room=4)
+        cache.store(prompts, np.arange(20))
+        cache.seat(prompts, 0, [np.arange(20)])
+        cache.begin_round([0])
+        found = cache.attend("layer", q[20:], k[20:], v[20:])
+    wanted = attention.by_mask(q[20:].double(), k.double(), v.double(), None)
+    assert relative_error(found.double(), wanted) < 0.02

@@ -1,11 +1,23 @@
 """All of the fast path that a CPU can run. A graph is faked by a tape of its operators."""
 
 from contextlib import nullcontext
+from functools import cache
+from unittest.mock import MagicMock
 
 import numpy as np
 import pytest
 import torch
-from harness import QWEN, QWEN_3, QWEN_3_5, VISUALGLM, lines, random_pack, relative_error, steps
+from harness import (
+    QWEN,
+    QWEN_3,
+    QWEN_3_5,
+    SMOLVLM,
+    VISUALGLM,
+    lines,
+    random_pack,
+    relative_error,
+    steps,
+)
 from tape import Tape
 from torch._dynamo.utils import counters
 from torch.nn.attention import flex_attention
@@ -167,6 +179,53 @@ def test_a_fast_path_that_fails_its_check_changes_nothing(
     assert steps(run) == steps(plain)
     said = capsys.readouterr().out
     assert "on the plain path" in said and ("differ" if fault == "wrong" else "no kernel") in said
+
+
+@pytest.mark.parametrize("fault", ["stale input", "stale tree", "overwrites", "one small gradient"])
+def test_the_check_finds_a_faulty_graph(
+    fault, replays, uncompiled, captions, tmp_path, monkeypatch, capsys
+):
+    fill, backward = graphs.Recording.fill, graphs.Recording.run_backward
+    trained, flat_gradients = [], SMOLVLM.module.common.flat_gradients
+
+    def stale_fill(recording, inputs):
+        if hasattr(recording, "backward"):  # it has been recorded
+            stale = 2 if fault == "stale input" else 1
+            inputs = [*inputs[:stale], recording.inputs[stale], *inputs[stale + 1 :]]
+        fill(recording, inputs)
+
+    def faulty_backward(recording):
+        for weight in trained if fault == "overwrites" else []:
+            weight.grad.zero_()
+        backward(recording)
+        if fault == "one small gradient":
+            trained[0].grad.mul_(0.97)
+
+    def spy(parameters):
+        trained.extend(parameters)
+        return flat_gradients(parameters)
+
+    monkeypatch.setattr(SMOLVLM.module.common, "flat_gradients", spy)
+    if "stale" in fault:
+        monkeypatch.setattr(graphs.Recording, "fill", stale_fill)
+    else:
+        monkeypatch.setattr(graphs.Recording, "run_backward", faulty_backward)
+    SMOLVLM.train(tmp_path / "run", "--max-steps", 1, "--compile", data=captions)
+    assert "recording failed (" in capsys.readouterr().out
+
+
+def test_rehearsals_training_and_generation_each_have_a_stream(monkeypatch):
+    streams = []
+    cuda = MagicMock(Stream=lambda _device: MagicMock())
+    cuda.stream = lambda stream: streams.append(stream) or nullcontext()
+    monkeypatch.setattr(graphs, "torch", MagicMock(cuda=cuda))
+    monkeypatch.setattr(graphs, "side_stream", cache(graphs.side_stream.__wrapped__))
+
+    for purpose in ("training", "generation", "training"):
+        recorder = graphs.Recorder("cuda:0", purpose)
+        recorder.rehearse(lambda: None)
+        recorder.record(lambda: None)
+    assert len(set(streams)) == 3 and len(set(streams[0::2])) == 1 and streams[1] is streams[5]
 
 
 def test_one_wrong_token_among_many_fails_the_check():

@@ -7,7 +7,7 @@ import sys
 from dataclasses import replace
 
 import pytest
-from harness import QWEN, QWEN_3, ROOT, assert_identical, lines, refusal, steps, weights
+from harness import QWEN_3, ROOT, SMOLVLM, assert_identical, lines, refusal, steps, weights
 
 from vltune.scores import scoring
 
@@ -15,7 +15,7 @@ PAGE = (ROOT / "docs/hacking.md").read_text()
 SECTIONS = dict(re.findall(r"^### (.*?)\n(.*?)(?=^##)", PAGE, re.MULTILINE | re.DOTALL))
 
 
-@pytest.fixture(params=[QWEN, QWEN_3], ids=["qwen2vl", "qwen3vl"])
+@pytest.fixture(params=[SMOLVLM, QWEN_3], ids=["smolvlm", "qwen3vl"])
 def original(request):
     return request.param
 

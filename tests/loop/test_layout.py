@@ -15,8 +15,8 @@ from harness import ROOT
 
 # From the lowest. A module may import only from those before its own, and from its own folder.
 ORDER = (
-    "errors ranks progress files options data tree model scores run modes cli api borrowing "
-    "common train recipes tools benchmarks"
+    "errors ranks progress files options kernels transfers data tree model scores run modes "
+    "cli api borrowing common train recipes tools benchmarks"
 )
 FOLDERS = ("vltune", "recipes", "tools", "benchmarks")
 SOURCES = [*ROOT.glob("*.py"), *(file for own in FOLDERS for file in (ROOT / own).rglob("*.py"))]

@@ -5,6 +5,7 @@ import pytest
 import torch
 from harness import steps
 
+from vltune import transfers
 from vltune.model import feature_cache
 from vltune.run.runlog import RunLog
 
@@ -13,6 +14,7 @@ from vltune.run.runlog import RunLog
 def pretend(monkeypatch):
     monkeypatch.setenv("HF_DEACTIVATE_ASYNC_LOAD", "1")  # a mode holds in one thread only
     monkeypatch.setattr(torch.accelerator, "set_device_index", lambda index: None)
+    monkeypatch.setattr(transfers, "COPIES_SAFELY", ("cpu",))
     checks = torch.utils.checkpoint._allowed_determinism_checks_to_fns
     monkeypatch.setitem(checks, "default", lambda tensor: {"shape": tensor.shape})  # not the device
     with pretend_gpu.Moves(), pretend_gpu.Rules():

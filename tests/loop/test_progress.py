@@ -40,6 +40,16 @@ def test_the_other_modes_say_their_time_left(mode, phase, talkative, captions, t
     assert re.search(rf"{phase} [1-7] of 8, \d+ s left", capsys.readouterr().out)
 
 
+def test_the_time_left_leaves_out_what_was_done_already(monkeypatch):
+    clock = [0.0]
+    monkeypatch.setattr(progress.time, "monotonic", lambda: clock[0])
+    bar = progress.Bar("encoding image", 100)
+    bar.skip(50)
+    clock[0] += 10
+    bar.update(10)
+    assert str(bar) == "encoding image 60 of 100, 40 s left"
+
+
 def test_the_time_left_leaves_out_a_pause(monkeypatch):
     clock = [0.0]
     monkeypatch.setattr(progress.time, "monotonic", lambda: clock[0])
@@ -85,7 +95,7 @@ def test_bf16_needs_the_instructions_for_it(instructions, has_bf16, monkeypatch)
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: instructions)
     has_kernels = torch.backends.mkldnn.is_available()
     has_kernels = has_kernels and torch.ops.mkldnn._is_mkldnn_bf16_supported()
-    assert preload.cpu_has_bf16() == (has_bf16 and has_kernels)
+    assert preload.cpu_has_bf16.__wrapped__() == (has_bf16 and has_kernels)
 
 
 def test_a_cpu_that_has_bf16_takes_it_and_a_stored_run_keeps_its_own_type(

@@ -246,11 +246,11 @@ def test_checkpointed_layers_are_recomputed_and_nothing_drops_out(tmp_path, monk
 
     def loading(opts):
         loaded = load_model(opts)
-        down = next(m for name, m in loaded[0].named_modules() if name.endswith("lora_A.default"))
+        adapted = next(own for own in loaded[0].modules() if hasattr(own, "lora_A"))
         for module in loaded[0].modules():
             if isinstance(module, torch.nn.Dropout):
                 module.p = 0.5
-        down.register_forward_pre_hook(lambda *_: calls.append(torch.is_grad_enabled()))
+        adapted.register_forward_pre_hook(lambda *_: calls.append(torch.is_grad_enabled()))
         return loaded
 
     monkeypatch.setattr(chat.parts, "load_model", loading)

@@ -8,7 +8,7 @@ import psutil
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import QWEN
+from harness import QWEN, relative_error
 from torch._subclasses import FakeTensorMode
 from torch.utils.checkpoint import checkpoint
 
@@ -142,3 +142,51 @@ def test_what_was_chosen_is_recorded_and_a_resume_keeps_it(tmp_path, monkeypatch
     run = QWEN.train(tmp_path / "run")
     QWEN.run("--resume", "--out", run)
     assert json.loads((run / "config.json").read_text())["pack_tokens"] == 300
+
+
+def test_a_mac_gets_packs_that_fit_its_memory(data, tmp_path, monkeypatch):
+    script, opts = real_size("Qwen3-VL-2B", data, tmp_path)
+    monkeypatch.setattr(torch.mps, "recommended_max_memory", lambda: 11e9)  # of a 16 GB laptop
+    monkeypatch.setattr(torch.mps, "driver_allocated_memory", lambda: 0)
+    opts = opts.but(device="mps")
+    memory.fit(opts, script.sizes)
+    assert memory.needed(opts, script.sizes(opts), opts.pack_tokens, opts.grad_checkpointing) < 11e9
+
+
+def test_a_row_of_the_greatest_length_fits_a_small_card(data, tmp_path, monkeypatch):
+    script, opts = real_size("Qwen3-VL-2B", data, tmp_path)
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (15e9, 0))
+    opts = opts.but(device="cuda:0")
+    memory.fit(opts, script.sizes)
+    assert not opts.checkpoints(opts.pack_tokens)
+    for tokens in range(1024, opts.max_length + 1, 512):
+        assert memory.needed(opts, script.sizes(opts), tokens, opts.checkpoints(tokens)) < 15e9
+
+
+@pytest.mark.parametrize("flags", [(), ("--compile",)], ids=["plain", "fast"])
+def test_only_packs_longer_than_planned_are_checkpointed(
+    flags, chat, captions, gradients, tmp_path, monkeypatch
+):
+    lengths = {True: set(), False: set()}
+    run = trees.Tree.run
+
+    def spy(tree, layer, x, *inputs, **how):
+        if torch.is_grad_enabled() and isinstance(tree, trees.Plain):
+            lengths[tree.checkpointing].add(len(tree.pack.ends))
+        return run(tree, layer, x, *inputs, **how)
+
+    recipe = ("--batch-size", 8, "--max-steps", 1, "--pack-tokens", 1, "--train-vision")
+    recipe += ("--lora-dropout", 0)
+    monkeypatch.setattr(trees.Tree, "run", spy)
+    chat.train(tmp_path / "usual", *recipe, data=captions)
+    planned = min(lengths[False])
+    longer = lengths[False] - {planned}
+    assert longer and not lengths[True]
+
+    monkeypatch.setattr(options.Options, "planned_tokens", planned)
+    monkeypatch.setattr(options.Options, "planned_patches", 1)
+    lengths[False].clear()
+    with torch.compiler.set_stance("force_eager"):
+        chat.train(tmp_path / "run", *recipe, *flags, data=captions)
+    assert lengths[True] >= longer and lengths[False] == (set() if flags else {planned})
+    assert relative_error(*gradients) < 1e-4

@@ -205,3 +205,17 @@ def test_the_export_of_a_base_checkpoint_stops_where_training_taught(tmp_path):
         json.loads((tmp_path / "out/generation_config.json").read_text())["eos_token_id"] == stops
     )
     assert "<|im_start|>" in (tmp_path / "out/chat_template.jinja").read_text()
+
+
+def test_a_tower_whose_last_block_overflows_fp16_still_gives_losses(tmp_path):
+    folder = tmp_path / "model"
+    shutil.copytree(QWEN_2_5.model, folder)
+    places = json.loads((folder / "model.safetensors.index.json").read_text())["weight_map"]
+    last = max(name for name in places if "visual.blocks" in name and "down_proj.bias" in name)
+    tensors = {name: own.clone() for name, own in load_file(folder / places[last]).items()}
+    tensors[last][0] = 1e5
+    save_file(tensors, folder / places[last])
+
+    wanted = QWEN_2_5.losses(tmp_path / "fp32", "--model", folder)
+    found = QWEN_2_5.losses(tmp_path / "fp16", "--model", folder, "--dtype", "fp16")
+    assert found == pytest.approx(wanted, abs=0.02)

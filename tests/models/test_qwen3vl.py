@@ -1,6 +1,9 @@
 """Qwen3-VL and Qwen3.5: the reference values, the recurrent layers, thinking, video and exports."""
 
+import itertools
 import json
+import re
+import shlex
 import shutil
 
 import pytest
@@ -12,6 +15,7 @@ from harness import (
     REFERENCE,
     assert_identical,
     assert_matches_reference,
+    launch,
     lines,
     needs_release,
     refusal,
@@ -24,7 +28,7 @@ from PIL import Image
 import train_qwen3vl as qwen3
 from vltune.data import video
 from vltune.data.samples import Sample, Turn, question
-from vltune.model import release
+from vltune.model import memory, release
 from vltune.tree import packing
 from vltune.tree.answers import Answer
 
@@ -469,3 +473,70 @@ def test_experts_are_neither_tuned_nor_quantised(flags, tmp_path):
     assert "has experts" in refusal(
         QWEN_3.prompter, "--model", with_experts(QWEN_3, tmp_path), *flags
     )
+
+
+@pytest.mark.parametrize("layout", ["apart", "transposed"])
+def test_experts_are_stacked_one_at_a_time_as_they_are_placed(layout, tmp_path):
+    opts = QWEN_3.prompter("--model", with_experts(QWEN_3, tmp_path)).opts
+    loaded = QWEN_3.module.load_model(opts)[0].state_dict()
+    wanted = {name: own for name, own in loaded.items() if ".experts." in name}
+    wanted = {name: own for name, own in wanted.items() if own.shape[1] != own.shape[2]}
+
+    stored = {}
+    for name, stack in wanted.items():
+        experts, _, kind = name.rpartition(".")
+        kinds = ["gate_proj", "up_proj"] if kind == "gate_up_proj" else [kind]
+        for n, matrix in enumerate(stack if layout == "apart" else []):
+            names = [f"{experts}.{n}.{own}.weight" for own in kinds]
+            stored |= zip(names, matrix.chunk(len(kinds)), strict=True)
+        if layout == "transposed":
+            stored[name] = stack.mT.contiguous()
+
+    release.stack_experts(stored, QWEN_3.module.skeleton(QWEN_3.module.load_config(opts)))
+    assert wanted and all(own.untyped_storage().nbytes() <= 4 for own in stored.values())
+    assert_identical({name: release.made(own) for name, own in stored.items()}, wanted)
+
+
+def test_sharded_experts_give_the_same_losses(tmp_path):
+    model = ("--model", with_experts(QWEN_3, tmp_path))
+    alone = QWEN_3.train(tmp_path / "alone", *model)
+    launch(QWEN_3, QWEN_3.training(tmp_path / "run", *model, "--shard", "--batch-size", 2), ranks=2)
+    assert steps(tmp_path / "run") == pytest.approx(steps(alone), abs=1e-4)
+
+
+def test_the_estimate_of_memory_counts_the_experts(tmp_path):
+    folder = with_experts(QWEN_3, tmp_path)
+    config = json.loads((folder / "config.json").read_text())
+    text = {"hidden_size": 2048, "num_hidden_layers": 48, "moe_intermediate_size": 768}
+    text |= {"num_experts": 128, "num_experts_per_tok": 8, "num_local_experts": 128}  # 30B-A3B's
+    config["text_config"] |= text
+    (folder / "config.json").write_text(json.dumps(config))
+
+    opts = QWEN_3.prompter("--model", folder, "--dtype", "bf16").opts
+    sizes = QWEN_3.module.sizes(opts)
+    assert 58e9 < memory.weight_bytes(opts, sizes) < 62e9
+    assert memory.weight_bytes(opts.but(shard=True), sizes, ranks=8) < 15e9
+    assert sizes.also_kept == pytest.approx(3.4e6, rel=0.05)
+
+
+# -------------------------------------------------------------------------------------- the card
+
+
+@both
+def test_the_cards_vllm_command_serves_the_model_as_it_trained(qwen, tmp_path):
+    folder = tmp_path / "model"
+    shutil.copytree(qwen.model, folder)
+    calls = "<tool_call><function=" if qwen is QWEN_3_5 else "<tool_call>"
+    template = qwen.prompter().template + f"{{# {calls} #}}"
+    (folder / "chat_template.jinja").write_text(template)
+
+    flags = ("--model", folder, "--max-length", 100, "--max-frames", 8)
+    export = qwen.run("--mode", "export", *flags, "--out", tmp_path / "export")
+    words = shlex.split(re.search("vllm serve.*", (export / "README.md").read_text())[0])
+    value = dict(itertools.pairwise(words))
+    assert value["--max-model-len"] == "112"
+    assert json.loads(value["--override-generation-config"]) == {"temperature": 0}
+    frames = {"num_frames": 8, "max_frames": 8, "fps": 2}
+    assert json.loads(value["--media-io-kwargs"]) == {"video": frames}
+    assert "--enable-auto-tool-choice" in words
+    assert value["--tool-call-parser"] == ("qwen3_coder" if qwen is QWEN_3_5 else "hermes")

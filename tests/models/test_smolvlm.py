@@ -268,3 +268,11 @@ if __name__ == "__main__":  # writes the fixture
     random_model.write("smolvlm", SMOLVLM.model, [SMOLVLM.samples], 32, vocabulary=440)
     losses = [{"loss": own["loss"]} for own in reference(SMOLVLM.model, SMOLVLM.samples)["samples"]]
     (SMOLVLM.folder / "expected.json").write_text(json.dumps({"samples": losses}) + "\n")
+
+
+def test_an_export_answers_the_same_every_time_where_tokens_tie(tmp_path):
+    export = SMOLVLM.run("--mode", "export", "--out", tmp_path / "export")
+    model = transformers.AutoModelForImageTextToText.from_pretrained(export)
+    model.lm_head.weight = torch.nn.Parameter(torch.zeros_like(model.lm_head.weight))
+    answers = {str(model.generate(torch.tensor([[5, 6]]), max_new_tokens=4)) for _ in range(3)}
+    assert len(answers) == 1

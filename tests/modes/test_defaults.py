@@ -199,7 +199,7 @@ def test_an_export_is_greedy_everywhere_and_keeps_untrained_tensors_bit_for_bit(
     assert changed == {name for name in old if ".q_proj.weight" in name}
 
     settings = transformers.GenerationConfig.from_pretrained(export)
-    assert settings.top_k == 1
+    assert settings.do_sample is False
     settings.save_pretrained(tmp_path / "again")  # which refuses settings that contradict
 
 

@@ -1,7 +1,10 @@
 """The order of the rows, and preparing them as batches in worker processes."""
 
+import itertools
 import math
+import os
 import random
+import shutil
 import signal
 import traceback
 import zlib
@@ -16,6 +19,9 @@ from vltune.data.samples import Sample, group_by_image
 from vltune.options import Options
 from vltune.progress import Bar
 from vltune.ranks import rank, world_size
+from vltune.transfers import Parcel
+
+MOST_WAITING = 1.5e9  # bytes. A batch of Qwen3-VL's cached features can have half a gigabyte
 
 
 def ignore_signals(_worker: int) -> None:
@@ -42,20 +48,51 @@ class Seeded(list[Any]):
         return [self[place] for place in step]
 
 
+def room_for_batches() -> float:
+    """Bytes of prepared batches that may wait for this rank. They pass through /dev/shm."""
+    if not os.path.isdir("/dev/shm"):
+        return MOST_WAITING
+    ranks_here = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    return min(MOST_WAITING, 0.8 * shutil.disk_usage("/dev/shm").free / ranks_here)
+
+
+def as_parcel(prepare: Callable[[list[Any]], Any], samples: list[Any]) -> Parcel:
+    return Parcel(prepare(samples))
+
+
 def load(
     samples: Any, order: Iterable[list[int]], prepare: Callable[[list[Any]], Any], opts: Options
 ) -> Iterator[Any]:
     """Yield `prepare` of each batch of samples, from worker processes if there are any."""
-    try:
-        yield from torch.utils.data.DataLoader(
+
+    def parcels(batches: Iterable[list[int]], waiting: int) -> Iterator[Parcel]:
+        workers = min(opts.workers or 0, waiting)
+        loader = torch.utils.data.DataLoader(
             samples,
-            batch_sampler=order,
-            collate_fn=prepare,
-            num_workers=opts.workers or 0,
+            batch_sampler=batches,
+            collate_fn=partial(as_parcel, prepare),
+            num_workers=workers,
+            prefetch_factor=min(2, waiting // workers) if workers else None,
             pin_memory=opts.device.startswith("cuda"),
             worker_init_fn=ignore_signals,
             generator=torch.Generator(),  # or the loader would draw from training's random numbers
         )
+        return iter(loader)
+
+    def contents() -> Iterator[Any]:
+        # The first batch is prepared here. Its size says how many of the others may wait.
+        rest = iter(order)
+        first = next(parcels(itertools.islice(rest, 1), waiting=0), None)
+        if first is None:
+            return
+        others = parcels(rest, waiting=int(room_for_batches() // max(first.nbytes, 1)))
+        yield first.content
+        del first
+        for parcel in others:
+            yield parcel.content
+
+    try:
+        yield from contents()
     except Exception as error:
         traceback.clear_frames(error.__traceback__)  # frees the loader, which stops its workers
         raise

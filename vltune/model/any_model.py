@@ -34,8 +34,8 @@ from vltune.model.release import (
 from vltune.model.tuning import Learnt
 from vltune.options import Options
 from vltune.ranks import say
+from vltune.transfers import upload
 from vltune.tree import packing
-from vltune.tree.attention import upload
 from vltune.tree.generation import Tip, Tips
 from vltune.tree.kv_cache import Cache, Prompts
 from vltune.tree.passes import Passes

@@ -1,9 +1,11 @@
 """The process's surroundings: the device, the other ranks, and the libraries' global settings."""
 
+import ctypes
 import datetime
 import importlib
 import io
 import os
+import platform
 import shutil
 import sys
 from collections.abc import Iterator
@@ -15,6 +17,7 @@ import torch.distributed as dist
 import transformers
 
 from vltune.errors import SMALL_SHARED_MEMORY, fail
+from vltune.kernels import cpu_has_bf16
 from vltune.options import DTYPES, Options
 from vltune.ranks import gather, say
 
@@ -39,14 +42,6 @@ def choose_device(opts: Options) -> str:
         reason = str(error).splitlines()[0][:150]
         fail(f"--device {name} is not available ({reason}); try --device cpu")
     return name
-
-
-def cpu_has_bf16() -> bool:
-    """With these instructions bf16 is several times as fast as fp32, and without them slower."""
-    has = torch.cpu.get_capabilities()
-    has_instructions = bool(has.get("avx512_bf16") or has.get("amx_bf16"))
-    has_kernels = torch.backends.mkldnn.is_available()
-    return has_instructions and has_kernels and torch.ops.mkldnn._is_mkldnn_bf16_supported()
 
 
 def choose_dtype(opts: Options) -> Any:
@@ -105,6 +100,20 @@ def usual_workers(device: str) -> int:
     return max(1, min(8, (cores or 1) // int(os.environ.get("LOCAL_WORLD_SIZE", 1)) - 1))
 
 
+def tune_memory() -> None:
+    """On a CPU the tensors come from malloc, which has no cache as a GPU's allocator has."""
+    # glibc gives large blocks back to the system, which clears each page again for the next pass.
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, most_mappings = -1, -4  # the numbers of two of mallopt's settings
+        libc = ctypes.CDLL(None)
+        libc.mallopt(trim_threshold, -1)
+        libc.mallopt(most_mappings, 0)
+
+    # oneDNN keeps a megabyte for each shape that it has met, and by default for 1,024 of them.
+    for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+        os.environ.setdefault(name, "128")
+
+
 def take_over(opts: Options) -> None:
     """Set the process up for a command. `load()` is a guest in another's, and does none of this."""
     if (index := own_index(opts.device)) is not None:
@@ -112,6 +121,9 @@ def take_over(opts: Options) -> None:
 
     # cuDNN's attention builds a plan for each new shape, and nearly every pack has a new one.
     torch.backends.cuda.enable_cudnn_sdp(False)
+
+    if opts.device == "cpu" and opts.mode != "export":
+        tune_memory()
 
     # An answer that the terminal cannot show must not end a run.
     if isinstance(sys.stdout, io.TextIOWrapper):

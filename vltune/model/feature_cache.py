@@ -20,6 +20,7 @@ from vltune.data.samples import Sample
 from vltune.files import content_digest, versions
 from vltune.options import Options
 from vltune.ranks import world_size
+from vltune.transfers import upload
 from vltune.tree.packing import Picture
 
 ONCE = "once-"  # starts the key of an image that is not worth keeping
@@ -213,7 +214,7 @@ class FeatureCache:
             if cached is None:
                 misses[picture.key] = picture
             else:
-                found[picture.key] = cached.to(device, non_blocking=True)
+                found[picture.key] = upload(cached, device)
 
         # On a CPU batching gains nothing, and an image alone gives the same bits in every run.
         missed = list(misses.values())

@@ -16,6 +16,7 @@ from vltune.tree import passes
 PACK_SIZES = (4096, 2048, 1024)
 LARGE_PACK_SIZES = (16384, 8192)
 RECORDED_PACK_SIZE = 8192  # a graph has no launches to outweigh, and its memory is kept for good
+TEXT_TOKENS = 256  # a guess at what a row has besides its image
 LOSS_CHUNK = 1024  # supervised tokens whose logits exist at one time
 QUANTISED_BYTES: dict[str | None, float] = {"4bit": 0.5, "8bit": 1.0}
 SCALE_BYTES = 4 / 64  # a 4-bit weight's share of a scale, which every rank keeps whole
@@ -34,23 +35,27 @@ class Stack:
 
     depth: int
     linears: list[Linear]  # of all the layers
+    experts: int = 0  # weights in stacks of matrices, of which a token meets only a few
 
     @classmethod
     def of(cls, model: nn.Module, is_wanted: Callable[[str], bool]) -> Self:
         """All lists of layers in one part of a model."""
         depth = 0
         linears: dict[str, Linear] = {}
+        stacks: set[nn.Parameter] = set()
         for name, layers in model.named_modules():
             if not (isinstance(layers, nn.ModuleList) and is_wanted(f"{name}.0.weight")):
                 continue
             if not any(own.startswith(f"{name}.") for own in linears):  # not a list within a layer
                 depth += len(layers)
+            stacks.update(weight for weight in layers.parameters() if weight.ndim == 3)
             for own, module in layers.named_modules(prefix=name):
                 if isinstance(module, nn.Linear) and "lora" not in own.lower():
                     linears[own] = Linear(own, module.in_features, module.out_features)
                 elif type(module).__name__ == "Conv1D":  # GPT-2's name for the same
                     linears[own] = Linear(own, *module.weight.shape)  # type: ignore[misc]
-        return cls(max(depth, 1), list(linears.values()) or [Linear("", 1, 1)])
+        experts = sum(weight.numel() for weight in stacks)
+        return cls(max(depth, 1), list(linears.values()) or [Linear("", 1, 1)], experts)
 
     @property
     def width(self) -> int:
@@ -108,7 +113,8 @@ class Sizes:
         decoder = Stack.of(model, lambda name: part_of(name) == "language")
         tower = Stack.of(model, lambda name: part_of(name) == "vision")
         feature_width = feature_width or decoder.width
-        return cls(weights, decoder, tower, vocabulary, image_tokens + 256, patches, feature_width)
+        row_tokens = image_tokens + TEXT_TOKENS
+        return cls(weights, decoder, tower, vocabulary, row_tokens, patches, feature_width)
 
 
 def number_size(opts: Options) -> int:
@@ -129,7 +135,7 @@ def weight_bytes(opts: Options, sizes: Sizes, ranks: int = 1) -> float:
     size = number_size(opts)
     trained = 16.0  # in fp32: itself, its gradient, and two moments
 
-    in_layers = sizes.decoder.weights
+    in_layers = sizes.decoder.weights + sizes.decoder.experts
     frozen = QUANTISED_BYTES.get(opts.quantize, size)
     layers = in_layers * (trained if opts.tune == "full" else frozen)
     layers += trained * opts.lora_rank * sum(a.inputs + a.outputs for a in adapted(opts, sizes))
@@ -189,7 +195,8 @@ def choose(opts: Options, sizes: Sizes, free: float, ranks: int = 1) -> tuple[in
     """The fastest --pack-tokens and --grad-checkpointing that fit in so many bytes, if any do."""
     # A fast card computes a small pack in less time than Python takes to launch its kernels.
     is_linear = not sizes.is_padded and opts.attention != "dense"
-    if is_linear and not (opts.grad_checkpointing or opts.pack_tokens):
+    is_fast_card = not opts.device.startswith("mps")
+    if is_linear and is_fast_card and not (opts.grad_checkpointing or opts.pack_tokens):
         is_recorded = opts.fast and not opts.shard
         for tokens in [RECORDED_PACK_SIZE] if is_recorded else LARGE_PACK_SIZES:
             if needed(opts, sizes, tokens, False, ranks) < 0.75 * free:  # only with room to spare
@@ -204,13 +211,23 @@ def choose(opts: Options, sizes: Sizes, free: float, ranks: int = 1) -> tuple[in
     return None
 
 
+def free_bytes(device: str) -> float | None:
+    """What an accelerator has left, if it is one that can tell."""
+    if device.startswith("cuda"):
+        torch.cuda.empty_cache()  # of an earlier run in this process
+        return torch.cuda.mem_get_info(device)[0]
+    if device.startswith("mps"):
+        return torch.mps.recommended_max_memory() - torch.mps.driver_allocated_memory()
+    return None
+
+
 def fit(opts: Options, sizes_of: Callable[[Any], Sizes]) -> None:
     """For training on a GPU, fill in --pack-tokens and --grad-checkpointing, and --shard-ranks."""
-    if opts.mode != "train" or not opts.device.startswith("cuda"):
+    free = free_bytes(opts.device) if opts.mode == "train" else None
+    if free is None:
         return
-    torch.cuda.empty_cache()  # of an earlier run in this process
     sizes = sizes_of(opts)
-    free = min(gather(torch.cuda.mem_get_info(opts.device)[0]))
+    free = min(gather(free))
     if opts.shard and not opts.shard_ranks:
         in_a_node = sharding.ranks_in_a_node()
         opts.shard_ranks = in_a_node if choose(opts, sizes, free, in_a_node) else world_size()
@@ -221,6 +238,12 @@ def fit(opts: Options, sizes_of: Callable[[Any], Sizes]) -> None:
         opts.grad_checkpointing or "grad_checkpointing" not in opts.given,
     )
     opts.pack_tokens, opts.grad_checkpointing = choose(opts, sizes, free, ranks) or smallest
+
+    # A row that is longer than that runs alone, and is checkpointed unless the user said not to.
+    if not opts.grad_checkpointing and "grad_checkpointing" not in opts.given:
+        opts.planned_tokens = max(opts.pack_tokens, sizes.row_tokens)
+        opts.planned_patches = opts.planned_tokens * sizes.patches
+
     peak = needed(opts, sizes, opts.pack_tokens, opts.grad_checkpointing, ranks)
     switch = "--grad-checkpointing" if opts.grad_checkpointing else "--no-grad-checkpointing"
     say(

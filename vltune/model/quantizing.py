@@ -1,6 +1,5 @@
 """bitsandbytes' 4-bit and 8-bit linear layers."""
 
-import importlib.util
 import logging
 import re
 import sys
@@ -14,12 +13,10 @@ from torch import Tensor, nn
 from vltune.errors import require
 
 
-def import_bitsandbytes(if_installed: bool = False) -> Any:
+def import_bitsandbytes() -> Any:
     """On some CPUs, importing it fetches a kernel from the hub, unless it cannot see `kernels`."""
     if "bitsandbytes" in sys.modules and sys.modules["bitsandbytes"] is not None:
         return sys.modules["bitsandbytes"]
-    if if_installed and not importlib.util.find_spec("bitsandbytes"):
-        return None
     logging.getLogger("bitsandbytes").setLevel(logging.ERROR)  # 8-bit layers warn at every product
     kernels = sys.modules.get("kernels")
     sys.modules["kernels"] = None  # type: ignore[assignment]

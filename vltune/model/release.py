@@ -3,8 +3,8 @@
 import re
 import zipfile
 from collections import defaultdict
-from collections.abc import Collection, Sequence
-from functools import cache
+from collections.abc import Callable, Collection, Sequence
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -137,6 +137,19 @@ def mapped_anew(tensor: Tensor) -> Tensor:
         return opened.get_tensor(name)
 
 
+def deferred(shape: Sequence[int], make: Callable[[], Tensor]) -> Tensor:
+    """A stand-in that takes no memory, for a tensor that is made only as it goes to its device."""
+    stand_in = torch.tensor(torch.nan).expand(*shape)
+    vars(stand_in.untyped_storage())["make"] = make
+    return stand_in
+
+
+def made(tensor: Tensor) -> Tensor:
+    """What a `deferred` tensor stands for, and any other as it is."""
+    make = getattr(tensor.untyped_storage(), "make", None)
+    return make() if make else tensor
+
+
 def read_config(folder: Path) -> Any:
     """transformers' config of a model that it has a class for."""
     kind = read_mapping(folder / "config.json").get("model_type")
@@ -244,7 +257,7 @@ def fill(model: nn.Module, stored: dict[str, Tensor], opts: Options, spare: str)
                 # Norms and biases stay in fp32. Uncopied, each would keep its whole shard mapped.
                 tensor = tensor.to(torch.float32, copy=True)
             elif not opts.shard:
-                tensor = tensor.to(dtype)
+                tensor = made(tensor).to(dtype)
             owner, _, name = first.rpartition(".")
             quantizing.put_weight(model.get_submodule(owner), name, tensor, device)
             for owner, _, name in (other.rpartition(".") for other in others):
@@ -272,9 +285,18 @@ def stack_experts(stored: dict[str, Tensor], model: nn.Module) -> None:
         apart = [f"{experts}.{n}.{own}.weight" for n in range(len(weight)) for own in kinds]
         if all(part in stored for part in apart):
             parts = [stored.pop(part) for part in apart]
-            stored[name] = torch.cat(parts).view(len(weight), -1, parts[0].shape[1])
+            shape = len(weight), len(kinds) * parts[0].shape[0], parts[0].shape[1]
+            stored[name] = deferred(shape, partial(stacked, parts, shape))
         elif name in stored and stored[name].shape != weight.shape:
-            stored[name] = stored[name].mT.contiguous()
+            stored[name] = deferred(stored[name].mT.shape, partial(transposed, stored[name]))
+
+
+def stacked(parts: list[Tensor], shape: Sequence[int]) -> Tensor:
+    return torch.cat([mapped_anew(part) for part in parts]).view(*shape)
+
+
+def transposed(stack: Tensor) -> Tensor:
+    return mapped_anew(stack).mT.contiguous()
 
 
 def resize_position_table(table: Tensor, side: int) -> Tensor:

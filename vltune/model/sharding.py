@@ -19,7 +19,7 @@ from torch import Tensor, nn
 
 from vltune.data.samples import question
 from vltune.errors import fail
-from vltune.model import tuning
+from vltune.model import release, tuning
 from vltune.model.tuning import Learnt
 from vltune.options import DTYPES, Options
 from vltune.ranks import all_reduce, rank, say, totals, world_size
@@ -71,7 +71,9 @@ def place(model: Any, module: Any, learnt: dict[str, Tensor], opts: Options) -> 
         if hasattr(weight, "placements"):
             continue  # it is sharded already
         if weight.requires_grad or name in learnt:
-            weight.data = learnt.get(name, weight.data).to(opts.device, torch.float32, copy=True)
+            weight.data = release.made(learnt.get(name, weight.data)).to(
+                opts.device, torch.float32, copy=True
+            )
         elif hasattr(weight, "quant_state"):
             weight.module.compute_dtype = DTYPES[opts.dtype]
             weight.data = weight.data.to(DTYPES[opts.dtype])
@@ -79,7 +81,7 @@ def place(model: Any, module: Any, learnt: dict[str, Tensor], opts: Options) -> 
         elif weight.ndim < 2 and hasattr(model, "keeps_vectors_in_fp32"):
             weight.data = weight.data.to(opts.device)
         else:
-            weight.data = weight.data.to(opts.device, DTYPES[opts.dtype], copy=True)
+            weight.data = release.made(weight.data).to(opts.device, DTYPES[opts.dtype], copy=True)
     for owner in module.modules():
         for name, buffer in owner.named_buffers(recurse=False):
             setattr(owner, name, buffer.to(opts.device))

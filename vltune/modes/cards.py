@@ -5,8 +5,9 @@ import os
 import shlex
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
-from vltune.files import update_json
+from vltune.files import read_mapping, update_json
 from vltune.options import Options, flag
 from vltune.ranks import say
 from vltune.run import migrate, summary, weights
@@ -63,11 +64,17 @@ def write_card(out: Path, opts: Options, *warnings: str, serving: Sequence[str] 
     (out / "README.md").write_text("\n".join(lines) + "\n", "utf-8")
 
 
-def serving_commands(*vllm_flags: str) -> list[str]:
-    return [
-        "transformers serve THIS_FOLDER",
-        shlex.join(["vllm", "serve", "THIS_FOLDER", *vllm_flags]),
-    ]
+def serving_commands(out: Path, opts: Any, *vllm_flags: str) -> list[str]:
+    """For the export in `out`."""
+    # Unless told, vLLM wants a cache for the model's longest context. It refuses a longer one.
+    config = read_mapping(out / "config.json")
+    text = config.get("text_config") or config.get("llm_config") or config
+    length = opts.max_length + opts.max_new_tokens
+    length = min(length, text.get("max_position_embeddings", length))
+
+    vllm = ["vllm", "serve", "THIS_FOLDER", "--max-model-len", str(length)]
+    vllm += ["--override-generation-config", '{"temperature": 0}']  # it ignores do_sample
+    return ["transformers serve THIS_FOLDER", shlex.join([*vllm, *vllm_flags])]
 
 
 def client_lines(opts: Options) -> list[str]:
@@ -85,6 +92,7 @@ reply = client.chat.completions.create(
     model="THIS_FOLDER",
     messages=[{{"role": "user", "content": content}}],
     max_tokens={opts.max_new_tokens},
+    temperature=0,
 )
 print(reply.choices[0].message.content)"""
     return [f"    {line}" for line in code.split("\n")]

@@ -129,10 +129,10 @@ def untie_config(out: Path) -> None:
 def write_generation_config(out: Path, stops: Sequence[int]) -> None:
     """Make other software stop where training taught, and answer greedily, as evaluation does."""
     settings = read_optional(out / "generation_config.json")
-    for name in ("temperature", "top_p", "min_p", "repetition_penalty", "max_length"):
+    for name in ("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "max_length"):
         settings.pop(name, None)
     settings.pop("_from_model_config", None)
 
-    # Servers ignore do_sample, and transformers will not save a top_k without it.
-    settings |= {"do_sample": True, "top_k": 1, "eos_token_id": list(stops)}
+    # Sampling with a top_k of 1 would still draw among tokens that tie, as they do in bf16.
+    settings |= {"do_sample": False, "eos_token_id": list(stops)}
     write_json(out / "generation_config.json", settings)

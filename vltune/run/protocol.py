@@ -129,9 +129,11 @@ class Run:
             for pictures in loader.load(samples, [own.tolist() for own in parts], prepare, opts):
                 if cache.is_full:
                     break
-                if pictures:
-                    with devices.inference(opts):
-                        tower(pictures)
+                if not pictures:
+                    bar.skip(size)
+                    continue
+                with devices.inference(opts):
+                    tower(pictures)
                 bar.update(size)
         feature_cache.flush()
         gather(None)  # each rank reads what the others have written

@@ -31,14 +31,35 @@ def distance(found: Tensor, wanted: Tensor) -> float:
     return (errors / wanted.float().norm(dim=-1).clamp(min=1e-30)).max().item()
 
 
+def allowance(wanted: Tensor, opts: Options, if_nudged: Tensor | None) -> float:
+    allowed = ALWAYS_CLOSE["fp32" if opts.dtype == "fp32" else "half"]
+    if if_nudged is None:
+        return allowed
+    return min(max(allowed, LEEWAY * distance(if_nudged, wanted)), NEVER_CLOSE)
+
+
+def require_within(what: str, error: float, allowed: float) -> None:
+    if not error <= allowed:
+        raise Disagreement(f"its {what} differ from the plain path's by {error:.1%}")
+
+
 def require_close(
     what: str, found: Tensor, wanted: Tensor, opts: Options, if_nudged: Tensor | None = None
 ) -> None:
     """Raise unless two tensors agree. Each is (tokens, width), or one vector."""
-    allowed = ALWAYS_CLOSE["fp32" if opts.dtype == "fp32" else "half"]
-    if if_nudged is not None:
-        allowed = min(max(allowed, LEEWAY * distance(if_nudged, wanted)), NEVER_CLOSE)
+    require_within(what, distance(found, wanted), allowance(wanted, opts, if_nudged))
 
-    error = distance(found, wanted)
-    if not error <= allowed:
-        raise Disagreement(f"its {what} differ from the plain path's by {error:.1%}")
+
+def require_each_close(
+    what: str, found: list[Tensor], wanted: list[Tensor], opts: Options, if_nudged: list[Tensor]
+) -> None:
+    """The same for many vectors: together, and then each alone, as a large one hides a small."""
+    if not wanted:
+        return
+    allowed = allowance(torch.cat(wanted), opts, torch.cat(if_nudged))
+    require_within(what, distance(torch.cat(found), torch.cat(wanted)), allowed)
+
+    # Some gradients, such as that of a key's bias, are mostly rounding. Those get all they need.
+    for ours, theirs, nudged in zip(found, wanted, if_nudged, strict=True):
+        own_allowed = max(allowed, LEEWAY * distance(nudged, theirs))
+        require_within(what, distance(ours, theirs), own_allowed)

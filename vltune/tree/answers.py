@@ -12,6 +12,7 @@ from torch import Tensor
 from vltune.data.coordinates import Found
 from vltune.data.samples import Sample
 from vltune.options import Options
+from vltune.transfers import upload
 
 
 class Answer(list[int]):
@@ -64,7 +65,7 @@ def pick_tokens(logits: Tensor, answers: Sequence[Answer], opts: Options) -> Ten
     # One random number a row, and the token at which the running sum passes it.
     sums = chances.cumsum(-1)
     draws = torch.tensor([[1 - answer.draw()] for answer in answers])
-    draws = draws.to(sums.device, non_blocking=True) * sums[:, -1:]
+    draws = upload(draws, sums.device) * sums[:, -1:]
     places = torch.searchsorted(sums, draws).clamp(max=sums.shape[-1] - 1)
     return (places if tokens is None else tokens.gather(-1, places))[:, 0]
 

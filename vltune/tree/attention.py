@@ -4,6 +4,7 @@ Both follow one rule: query q sees key k if starts[k] <= q < ends[k]. Both take 
 (tokens, heads, size), where k and v may have fewer heads, and skip most pairs that the tree hides.
 """
 
+from math import inf
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,12 +13,10 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
+from vltune.transfers import upload
+from vltune.tree.graphs import compiled_on_use
+
 BLOCK = 128  # tokens to a side of the squares that flex attention skips or computes whole
-
-
-def upload(array: Any, device: torch.device | str) -> Tensor:
-    """Numbers from the host, without waiting for the device."""
-    return torch.as_tensor(array).to(device, non_blocking=True)
 
 
 def whole_mask(starts: Tensor, ends: Tensor) -> Tensor:
@@ -70,9 +69,70 @@ def by_stretches(q: Tensor, k: Tensor, v: Tensor, stretches: list[Stretch], **ho
     return torch.cat(outputs)
 
 
+# ----------------------------------------------------------------------------------- bf16 on a CPU
+# There torch's kernel multiplies at a third of the speed of plain products, or less.
+
+
+def for_products(stretch: Stretch) -> Stretch:
+    """With a mask to add. Its keys are padded, as oneDNN builds a kernel for each new shape."""
+    padding = 0, -len(stretch.keys) % 16
+    return Stretch(F.pad(stretch.keys, padding), torch.where(F.pad(stretch.mask, padding), 0, -inf))
+
+
+class Products(torch.autograd.Function):
+    """All are (key heads, tokens, ..., size). The scores alone are in fp32, as they can be huge."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, q: Tensor, k: Tensor, v: Tensor, stretches: list[Stretch], scale: float
+    ) -> Tensor:
+        ctx.stretches, ctx.scale = stretches, scale
+        queries = q.float().split([len(stretch.mask) for stretch in stretches], dim=1)
+        scaled_keys = k.float() * scale
+
+        outputs, all_weights = [], []
+        for own, (keys, mask) in zip(queries, stretches, strict=True):
+            scores = own.flatten(1, 2) @ scaled_keys.index_select(1, keys).mT
+            scores.unflatten(1, own.shape[1:3]).add_(mask[:, None])
+            weights = scores.softmax(-1).to(v.dtype)  # (key heads, queries x group, keys)
+            outputs.append(weights @ v.index_select(1, keys))
+            if any(ctx.needs_input_grad):
+                all_weights.append(weights)
+        ctx.save_for_backward(q, k, v, *all_weights)
+        return torch.cat(outputs, dim=1).view_as(q)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        q, k, v, *all_weights = ctx.saved_tensors
+        sizes = [weights.shape[1] for weights in all_weights]
+        queries, slopes = (own.flatten(1, 2).split(sizes, dim=1) for own in (q, gradients[0]))
+
+        of_q, of_k, of_v = [], torch.zeros_like(k.float()), torch.zeros_like(v.float())
+        for own, slope, weights, (keys, _) in zip(
+            queries, slopes, all_weights, ctx.stretches, strict=True
+        ):
+            slope = slope.contiguous()
+            of_weights = slope @ v.index_select(1, keys).mT
+            of_scores = torch._softmax_backward_data(of_weights, weights, -1, weights.dtype)
+            of_q.append(of_scores @ k.index_select(1, keys))
+            of_k.index_add_(1, keys, (of_scores.mT @ own).float())
+            of_v.index_add_(1, keys, (weights.mT @ slope).float())
+        return torch.cat(of_q, dim=1).mul_(ctx.scale).view_as(q), of_k * ctx.scale, of_v, None, None
+
+
+def by_products(
+    q: Tensor, k: Tensor, v: Tensor, stretches: list[Stretch], scale: float | None
+) -> Tensor:
+    parts = q.unflatten(1, (k.shape[1], -1)), k, v
+    heads_first = [part.transpose(0, 1).contiguous() for part in parts]
+    with torch.autocast("cpu", enabled=False):
+        output = Products.apply(*heads_first, stretches, scale or q.shape[-1] ** -0.5)
+    return output.transpose(0, 1).reshape(q.shape)
+
+
 # ------------------------------------------------------------------------------------- the fast way
 
-flex = torch.compile(flex_attention, dynamic=True)
+flex = compiled_on_use(flex_attention, dynamic=True)
 
 
 def listed(blocks: Tensor) -> tuple[Tensor, Tensor]:

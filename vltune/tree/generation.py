@@ -17,9 +17,10 @@ from vltune.data.samples import Sample
 from vltune.errors import in_brief
 from vltune.options import Options
 from vltune.ranks import warn_once
+from vltune.transfers import upload
 from vltune.tree import agreement, answers, graphs, kv_cache
 from vltune.tree.answers import Answer
-from vltune.tree.attention import BLOCK, upload
+from vltune.tree.attention import BLOCK
 from vltune.tree.graphs import Recorder
 from vltune.tree.kv_cache import Cache, Prompts, RecordedRound
 from vltune.tree.packing import Pack

@@ -3,6 +3,7 @@
 A graph reads and writes fixed addresses. So inputs are copied into its buffers, and results out.
 """
 
+import gc
 import importlib
 import os
 import shutil
@@ -10,7 +11,7 @@ import warnings
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -53,11 +54,24 @@ def compiling() -> Iterator[None]:
         yield
 
 
+def compiled_on_use(function: Callable[..., Any], **how: Any) -> Callable[..., Any]:
+    """`torch.compile`, which takes seconds to import its compiler, and most runs never need it."""
+    compiled = cache(partial(torch.compile, function, **how))
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        own = function if torch.compiler.is_compiling() else compiled()
+        return own(*args, **kwargs)
+
+    return call
+
+
 class Recorder:
     """Records graphs that share one pool of memory, of which only one is in use at a time."""
 
-    def __init__(self, device: str) -> None:
-        self.stream = side_stream(device)
+    def __init__(self, device: str, purpose: str) -> None:
+        gc.collect()  # an earlier model's graphs have to go before these come to share their stream
+        self.device = device
+        self.purpose = purpose
         self.pool = torch.cuda.graph_pool_handle()
 
     @staticmethod
@@ -65,17 +79,18 @@ class Recorder:
         return device.startswith("cuda")
 
     @contextmanager
-    def aside(self) -> Iterator[None]:
-        self.stream.wait_stream(torch.cuda.current_stream())
+    def aside(self, purpose: str) -> Iterator[None]:
+        stream = side_stream(self.device, purpose)
+        stream.wait_stream(torch.cuda.current_stream())
         try:
-            with torch.cuda.stream(self.stream):
+            with torch.cuda.stream(stream):
                 yield
         finally:
-            torch.cuda.current_stream().wait_stream(self.stream)
+            torch.cuda.current_stream().wait_stream(stream)
 
     def rehearse(self, run: Callable[[], object]) -> None:
         """Compile, and then raise if the code waits for the device, which no graph can do."""
-        with self.aside(), warnings.catch_warnings(action="ignore"):
+        with self.aside("rehearsing"), warnings.catch_warnings(action="ignore"):
             run()
             before = torch.cuda.get_sync_debug_mode()
             torch.cuda.set_sync_debug_mode("error")
@@ -90,7 +105,7 @@ class Recorder:
         graph = torch.cuda.CUDAGraph()
 
         # The loader's thread and the feature cache's go on calling CUDA meanwhile.
-        with self.aside(), torch.compiler.set_stance("fail_on_recompile"):
+        with self.aside(self.purpose), torch.compiler.set_stance("fail_on_recompile"):
             graph.capture_begin(self.pool, capture_error_mode="thread_local")
             try:
                 run()
@@ -100,8 +115,12 @@ class Recorder:
 
 
 @cache
-def side_stream(device: str) -> Any:
-    """Only another stream than the usual one can be recorded. cuBLAS keeps memory for each."""
+def side_stream(device: str, _purpose: str) -> Any:
+    """Only another stream than the usual one can be recorded, and each purpose needs its own.
+
+    A graph that is destroyed frees cuBLAS's workspace for its stream, though other graphs of that
+    stream still point to it (pytorch#193402).
+    """
     return torch.cuda.Stream(device)
 
 
@@ -145,7 +164,7 @@ class Recording:
 
     def fill(self, inputs: Sequence[Tensor]) -> None:
         for buffer, part in zip(self.inputs, inputs, strict=True):
-            buffer.data.copy_(part.detach(), non_blocking=True)
+            buffer.data.copy_(part.detach())
 
 
 class Replay(torch.autograd.Function):

@@ -18,8 +18,9 @@ from torch import Tensor, nn
 from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attention
 
 from vltune.options import Options
+from vltune.transfers import upload
 from vltune.tree import attention, graphs, recurrence
-from vltune.tree.attention import BLOCK, upload
+from vltune.tree.attention import BLOCK
 from vltune.tree.graphs import Recorder
 from vltune.tree.packing import Pack
 from vltune.tree.recurrence import Route
@@ -124,7 +125,7 @@ class Cache(Tree):
 
     def begin_round(self, lengths: list[int]) -> None:
         """`lengths` are the tokens of each row's answer that the cache holds so far."""
-        self.lengths.copy_(torch.tensor(lengths + [0] * (self.slots - len(lengths))), True)
+        self.lengths.copy_(upload(lengths + [0] * (self.slots - len(lengths)), self.device))
         self.longest = max(lengths) + 1
 
     def write(self, layer: nn.Module, k: Tensor, v: Tensor) -> None:
@@ -146,7 +147,8 @@ class Cache(Tree):
     ) -> Tensor:
         self.write(layer, k, v)
         rows, _, size = q.shape
-        q = q.unflatten(1, (k.shape[1], -1)).to(v.dtype)  # (rows, key heads, group, size)
+        q = q.unflatten(1, (k.shape[1], -1)).float()  # (rows, key heads, group, size)
+        q = q * (scale or size**-0.5)
 
         places, is_padding = self.prompt_places()
         gathered = [part[0].index_select(1, places.flatten()) for part in self.prompts[layer]]
@@ -154,10 +156,13 @@ class Cache(Tree):
         answer_k, answer_v = (part[:rows, :, : self.longest] for part in self.answers[layer])
         is_unwritten = torch.arange(self.longest, device=q.device) > self.lengths[:rows, None]
 
+        # Scores are in fp32: those of Qwen2 overflow fp16, and are too coarse in bf16.
         # The gathered prompts have their heads first, and the answers their rows.
-        scores = torch.cat([(q.transpose(0, 1) @ prompt_k.mT).transpose(0, 1), q @ answer_k.mT], -1)
+        with torch.autocast(q.device.type, enabled=False):
+            of_prompt = (q.transpose(0, 1) @ prompt_k.float().mT).transpose(0, 1)
+            scores = torch.cat([of_prompt, q @ answer_k.float().mT], dim=-1)
         is_hidden = torch.cat([is_padding, is_unwritten], dim=1)[:, None, None]
-        scores = scores.float().mul_(scale or size**-0.5).masked_fill_(is_hidden, -math.inf)
+        scores.masked_fill_(is_hidden, -math.inf)
         on_prompt, on_answer = scores.softmax(-1).to(v.dtype).tensor_split([places.shape[1]], -1)
         from_prompt = (on_prompt.transpose(0, 1) @ prompt_v).transpose(0, 1)
         return (from_prompt + on_answer @ answer_v).flatten(1, 2)
@@ -189,7 +194,8 @@ class FixedCache(Tree):
     Looking up a layer's buffers is kept from the compiler, or it would compile each layer anew.
     """
 
-    in_two = staticmethod(torch.compile(attend_in_two, dynamic=False))  # for its decoding kernel
+    # With fixed shapes, flex attention takes its kernel for decoding.
+    in_two = staticmethod(graphs.compiled_on_use(attend_in_two, dynamic=False))
 
     def __init__(self, cache: Cache) -> None:
         self.cache = cache
@@ -244,7 +250,7 @@ def call_for_a_round(layer: nn.Module, *inputs: Any, **how: Any) -> Tensor:
 
 
 # The compiler remembers by function where it had to break off, and training must not break off.
-compiled_round = torch.compile(call_for_a_round, dynamic=True)
+compiled_round = graphs.compiled_on_use(call_for_a_round, dynamic=True)
 
 
 class RecordedRound:
@@ -262,7 +268,7 @@ class RecordedRound:
             tree.list_blocks()
             outputs[:] = [decoder(tree, *buffers)]
 
-        recorder = Recorder(cache.device)
+        recorder = Recorder(str(cache.device), "generation")
         self.fill(inputs)
         with graphs.compiling():
             with unchanged_states(cache):

@@ -20,6 +20,7 @@ from torch import Tensor
 from vltune.data.samples import Sample, Skip
 from vltune.errors import BadRow
 from vltune.options import Options
+from vltune.transfers import upload
 
 IGNORE = -100  # the label of a token that is not supervised
 SLOT = -1  # the id of a token that an image's features will replace
@@ -110,7 +111,7 @@ class Pack(NamedTuple):
     last: np.ndarray  # (rows,): where each row ends
 
     def to(self, device: torch.device | str) -> "Pack":
-        parts = [p.to(device, non_blocking=True) if isinstance(p, Tensor) else p for p in self]
+        parts = [upload(p, device) if isinstance(p, Tensor) else p for p in self]
         return Pack._make(parts)
 
     def path(self, place: int) -> np.ndarray:

@@ -10,7 +10,7 @@ import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -20,14 +20,23 @@ from torch import Tensor, nn
 from vltune.errors import in_brief
 from vltune.options import Options
 from vltune.ranks import gather, say
+from vltune.transfers import upload
 from vltune.tree import agreement, graphs, recurrence
-from vltune.tree.attention import BLOCK, upload
+from vltune.tree.attention import BLOCK
 from vltune.tree.graphs import Recorder, Recording
 from vltune.tree.packing import Pack
 from vltune.tree.trees import Fixed, Plain, Tree
 
 Decoder = Callable[..., Tensor]  # from a tree and tensors of (tokens, ...) to (tokens, width)
 COMPARED = 4096  # so many numbers of each weight's gradient
+
+
+class Results(NamedTuple):
+    """What two ways to run a pass are compared by. The gradients are those of a random loss."""
+
+    outputs: Tensor  # (tokens, width)
+    of_inputs: Tensor  # as one vector
+    of_weights: list[Tensor]  # some numbers of each
 
 
 def padded_length(tokens: int) -> int:
@@ -98,9 +107,11 @@ class Passes:
         inputs = (x if x.requires_grad else x.detach().requires_grad_(), *inputs)
         if not self.way:
             self.choose(pack, inputs)
-        if self.way != "plain":
+
+        # A pack that is longer than was planned fits only with checkpointing, on the plain path.
+        if self.way != "plain" and len(pack.ends) <= self.opts.planned_tokens:
             try:
-                return self.fast(pack, inputs)
+                return self.fast(pack, *inputs)
             except Exception as error:  # the compiler and the card have errors of many kinds
                 if self.opts.shard:  # the other ranks are in the middle of this pass
                     raise
@@ -123,13 +134,13 @@ class Passes:
 
     # -------------------------------------------------------------------------------- the fast path
 
-    def fast(self, pack: Pack, inputs: Sequence[Tensor]) -> Tensor:
+    def fast(self, pack: Pack, *given: Tensor) -> Tensor:
         tokens = len(pack.ends)
         length = padded_length(tokens)
         layout = [
             upload(part, self.opts.device) for part in layout_of(pack, length, self.is_recurrent)
         ]
-        inputs = [F.pad(part, (0, 0) * (part.ndim - 1) + (0, length - tokens)) for part in inputs]
+        inputs = [F.pad(part, (0, 0) * (part.ndim - 1) + (0, length - tokens)) for part in given]
         inputs = [part.contiguous() for part in inputs]
 
         def on_a_fixed_tree(*tensors: Tensor) -> Tensor:
@@ -170,7 +181,7 @@ class Passes:
         length = len(inputs[0])
         if length > self.longest:
             self.forget()
-            self.recorder = Recorder(self.opts.device)
+            self.recorder = Recorder(self.opts.device, "training")
             self.longest = length
         torch.cuda.empty_cache()  # while recording, the allocator can free nothing for the pool
 
@@ -221,12 +232,18 @@ class Passes:
         elif opts.grad_checkpointing and self.dropouts:
             unrecordable = "dropout under checkpointing cannot be recorded"
 
+        # Of an overlong pack only the start is tried, which is a tree too.
+        length = int(min(len(pack.ends), opts.planned_tokens))
+        pack = pack._replace(starts=pack.starts[:length], ends=pack.ends[:length].clip(max=length))
+        inputs = [part[:length] for part in inputs]
+
         began = time.monotonic()
         with self.on_trial(weights):
-            plain = partial(self.decoder, Plain(pack, opts.but(grad_checkpointing=True)))
+            tree = Plain(pack, opts.but(grad_checkpointing=True))
+            plain = partial(self.decoder, tree)
             wanted = self.results(plain, inputs, weights)
             nudged = self.results(plain, [agreement.nudged(inputs[0], opts), *inputs[1:]], weights)
-            self.output_like = wanted[0][:0].clone()
+            self.output_like = wanted.outputs[:0].clone()
             for way in ["compiled"] if unrecordable else ["recorded", "compiled"]:
                 self.take(way, "")
                 failure = self.failure(pack, inputs, weights, wanted, nudged)
@@ -247,34 +264,65 @@ class Passes:
         pack: Pack,
         inputs: Sequence[Tensor],
         weights: list[Any],
-        wanted: list[Tensor],
-        nudged: list[Tensor],
+        wanted: Results,
+        nudged: Results,
     ) -> str:
-        """What is wrong with the present way, or nothing."""
+        """What is wrong with the present way, or nothing.
+
+        A graph is recorded on other inputs, and replayed twice. So it shows if it keeps a stale
+        input, or overwrites the gradients that it should add to.
+        """
         try:
-            found = self.results(lambda *own: self.fast(pack, own), inputs, weights)
-            names = ("outputs", "inputs' gradients", "weights' gradients")
-            for name, ours, theirs, if_nudged in zip(names, found, wanted, nudged, strict=True):
-                agreement.require_close(name, ours, theirs, self.opts, if_nudged)
+            decoys = [part.detach().flip(0).requires_grad_(part.requires_grad) for part in inputs]
+            self.results(partial(self.fast, self.decoy_of(pack)), decoys, weights)
+            found = self.results(partial(self.fast, pack), inputs, weights, times=2)
+
+            agreement.require_close(
+                "outputs", found.outputs, wanted.outputs, self.opts, nudged.outputs
+            )
+            agreement.require_close(
+                "inputs' gradients", found.of_inputs, wanted.of_inputs, self.opts, nudged.of_inputs
+            )
+            agreement.require_each_close(
+                "weights' gradients",
+                found.of_weights,
+                wanted.of_weights,
+                self.opts,
+                nudged.of_weights,
+            )
         except Exception as error:  # the compiler and the card have errors of many kinds
             return cleared_up(error)
         return ""
 
-    def results(self, run: Decoder, inputs: Sequence[Tensor], weights: list[Any]) -> list[Tensor]:
-        """The outputs, and the gradients of a random loss on them, as two vectors."""
+    def decoy_of(self, pack: Pack) -> Pack:
+        """Another tree of the same shapes. Those of a recurrence depend on its branches."""
+        if self.is_recurrent:
+            return pack
+        places = np.arange(len(pack.ends))
+        return pack._replace(starts=places, ends=places + 1)
+
+    def results(
+        self,
+        run: Decoder,
+        inputs: Sequence[Tensor],
+        weights: list[Any],
+        times: int = 1,
+    ) -> Results:
+        """Of one pass, or the mean of several whose gradients add up."""
         for weight in weights:
             local(weight.grad).zero_()
         inputs = [part.detach().requires_grad_(part.requires_grad) for part in inputs]
-        output = run(*inputs)
-        slopes = torch.randn(output.shape, generator=torch.Generator().manual_seed(0)) / 100
-        with torch.autocast(output.device.type, enabled=False), graphs.compiling():
-            output.backward(upload(slopes, output.device).to(output.dtype))
+        for _ in range(times):
+            output = run(*inputs)
+            slopes = torch.randn(output.shape, generator=torch.Generator().manual_seed(0)) / 100
+            with torch.autocast(output.device.type, enabled=False), graphs.compiling():
+                output.backward(upload(slopes, output.device).to(output.dtype))
 
-        sampled = [output.new_zeros(0, dtype=torch.float32)]
+        sampled = []
         for weight in weights:
             gradient = local(weight.grad).flatten()
-            sampled.append(gradient[:: max(1, len(gradient) // COMPARED)])
-        return [output.detach(), inputs[0].grad.flatten(), torch.cat(sampled)]  # type: ignore[union-attr]
+            sampled.append(gradient[:: max(1, len(gradient) // COMPARED)] / times)
+        return Results(output.detach(), inputs[0].grad.flatten() / times, sampled)  # type: ignore[union-attr]
 
     @contextmanager
     def on_trial(self, weights: list[Any]) -> Iterator[None]:

@@ -13,9 +13,10 @@ from torch import Tensor, nn
 from torch.nn.attention.flex_attention import BlockMask
 from torch.utils.checkpoint import checkpoint
 
+from vltune import kernels
 from vltune.options import Options
-from vltune.tree import attention, recurrence
-from vltune.tree.attention import upload
+from vltune.transfers import upload
+from vltune.tree import attention, graphs, recurrence
 from vltune.tree.packing import Pack
 from vltune.tree.recurrence import Route
 
@@ -62,7 +63,7 @@ class Plain(Tree):
     def __init__(self, pack: Pack, opts: Options) -> None:
         self.pack = pack
         self.device = opts.device
-        self.checkpointing = opts.grad_checkpointing
+        self.checkpointing = opts.checkpoints(len(pack.ends))
         self.notes = {}
 
         size = STRETCH.get(opts.device, STRETCH["other"])
@@ -73,6 +74,10 @@ class Plain(Tree):
     @cached_property
     def route(self) -> Route:  # type: ignore[override]
         return self.on_device(recurrence.route_of(self.pack.ends))
+
+    @cached_property
+    def for_products(self) -> list[attention.Stretch]:
+        return [attention.for_products(stretch) for stretch in self.stretches]
 
     def on_device(self, route: Route) -> Route:
         return Route._make(upload(part, self.device) for part in route)
@@ -92,6 +97,8 @@ class Plain(Tree):
         dropout: float = 0.0,
     ) -> Tensor:
         q, k = q.to(v.dtype), k.to(v.dtype)  # under autocast, rotating them may have made them fp32
+        if kernels.is_cpu_bf16(v) and not dropout:
+            return attention.by_products(q, k, v, self.for_products, scale)
         attend = partial(
             attention.by_stretches, stretches=self.stretches, scale=scale, dropout_p=dropout
         )
@@ -107,7 +114,7 @@ def call_layer(layer: nn.Module, *inputs: Any, **how: Any) -> Tensor:
 
 
 # A layer's weights are inputs of the compiled code, so all layers of a kind share one compilation.
-compiled_layer = torch.compile(call_layer, dynamic=True)
+compiled_layer = graphs.compiled_on_use(call_layer, dynamic=True)
 
 
 class Fixed(Tree):

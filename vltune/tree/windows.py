@@ -10,11 +10,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from vltune import kernels
 from vltune.errors import in_brief
 from vltune.options import Options
 from vltune.ranks import warn_once
+from vltune.transfers import upload
 from vltune.tree import agreement, graphs
-from vltune.tree.attention import upload
 
 SMALL = 256  # windows up to this many patches are cheaper to pad than to run apart
 
@@ -27,9 +28,17 @@ class Windows:
         self.opts = opts
 
     def run(self, block: nn.Module, *inputs: Tensor) -> Tensor:
-        """`block(*inputs, windows)`. A frozen tower takes the fast path when the decoder does."""
+        """`block(*inputs, windows)`, perhaps checkpointed or compiled."""
+        x = self.call(block, *inputs)
+
+        # On some images Qwen2.5-VL's last block overflows fp16. vLLM clamps its output too.
+        most = torch.finfo(torch.float16).max
+        return x.clamp(-most, most) if x.dtype == torch.float16 else x
+
+    def call(self, block: nn.Module, *inputs: Tensor) -> Tensor:
+        """A frozen tower takes the fast path when the decoder does."""
         opts = self.opts
-        if torch.is_grad_enabled() and opts.grad_checkpointing:
+        if torch.is_grad_enabled() and opts.checkpoints(patches=sum(self.lengths)):
             return checkpoint(block, *inputs, self, use_reentrant=False)
 
         fits_flash = opts.device.startswith("cuda") and opts.dtype != "fp32"
@@ -76,6 +85,9 @@ class Windows:
 
 
 def as_a_batch(*parts: Tensor, windows: int = 1, mask: Tensor | None = None) -> Tensor:
+    if mask is None:
+        batched = (part.unflatten(0, (windows, -1)) for part in parts)
+        return kernels.full_attention(*batched).flatten(0, 1)
     q, k, v = (part.unflatten(0, (windows, -1)).transpose(1, 2) for part in parts)
     return F.scaled_dot_product_attention(q, k, v, mask).transpose(1, 2).flatten(0, 1)
 
@@ -94,10 +106,10 @@ class Flash:
         return torch.ops.aten._flash_attention_forward(q, k, v, *lengths, **usual)[0]
 
 
-@torch.compile(dynamic=True)
-def compiled_block(block: nn.Module, *inputs: Any) -> Tensor:
+def call_block(block: nn.Module, *inputs: Any) -> Tensor:
     return block(*inputs)
 
 
+compiled_block = graphs.compiled_on_use(call_block, dynamic=True)
 checked = weakref.WeakSet[nn.Module]()  # blocks that, compiled, have given their plain result
 failed: set[type] = set()  # one block's failure counts for all, or each would be compiled in vain
