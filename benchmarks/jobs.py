@@ -1,22 +1,20 @@
 """One trainer on one work, in a process of its own. The peers are set up to be as fast as they can.
 
-All train LoRA of rank 16 on the decoder's projections, and none checkpoints its activations.
+All train LoRA of rank 16 on the decoder's projections in bf16, and none checkpoints activations.
 Each trainer is imported on use, as Unsloth has to come before transformers.
 """
 
 import argparse
 import importlib
-import itertools
 import random
 import resource
 import time
-from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 from unittest.mock import patch
 
-import filelock
 import torch
 from PIL import Image
 
@@ -26,53 +24,48 @@ PROJECTIONS = "q_proj|k_proj|v_proj|o_proj|in_proj_qkv|in_proj_z|out_proj|(gate|
 
 
 class Work(NamedTuple):
-    data: str  # vqa or pages
+    data: str  # VQA-RAD's rows by image (shared), or one for each image (distinct), or drawn pages
     rows: int
-    batch: int  # rows, pairs or questions
+    batch: int  # rows or questions
     epochs: int = 1
     tokens: int = 0  # in a generated answer
 
 
-ON_A_GPU = {
-    "vqa": Work("vqa", 640, 16, epochs=2),
-    "pages": Work("pages", 216, 9),
-    "answers": Work("pages", 128, 64, tokens=128),
-    "tokens": Work("pages", 32, 32, tokens=640),
-    "grpo": Work("vqa", 20, 4, tokens=256),
-}
-ON_A_CPU = {
-    "vqa": Work("vqa", 64, 8, epochs=3),
-    "pages": Work("pages", 32, 8),
-    "answers": Work("vqa", 64, 32, tokens=16),
-    "tokens": Work("vqa", 32, 32, tokens=640),
-    "grpo": Work("vqa", 6, 2, tokens=16),
+# The released SmolVLM's works suit any device. The Qwens have random weights, and need a GPU.
+WORKS = {
+    "smolvlm": {
+        "shared": Work("shared", 128, 16, epochs=3),
+        "distinct": Work("distinct", 96, 16),
+        "answers": Work("shared", 128, 32, tokens=32),
+    },
+    "qwen3vl": {
+        "shared": Work("shared", 640, 16, epochs=2),
+        "distinct": Work("pages", 216, 9),
+        "answers": Work("pages", 128, 64, tokens=128),
+        "grpo": Work("distinct", 20, 4, tokens=256),
+    },
 }
 HAS_GPU = torch.cuda.is_available()
-WORKS = ON_A_GPU if HAS_GPU else ON_A_CPU
+ONE_TILE = 512  # SmolVLM's longest edge
 SAMPLES = 8  # GRPO's answers to a question
+
+
+def now() -> float:
+    if HAS_GPU:
+        torch.cuda.synchronize()
+    return time.perf_counter()
 
 
 @dataclass
 class Job:
-    model: Path
+    family: str
+    model: str
     data: Path
     work: Work
     out: Path
     flags: list[str]  # for vltune
-    marks: list[float] = field(default_factory=list)  # the start, and the end of each step
-
-    def mark(self, *_: Any, **__: Any) -> None:
-        if HAS_GPU:
-            torch.cuda.synchronize()
-        self.marks.append(time.perf_counter())
-
-    def marking(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        def call(*args: Any, **how: Any) -> Any:
-            result = function(*args, **how)
-            self.mark()
-            return result
-
-        return call
+    peer_batch: int  # the rows in one of a peer's forward passes, or 0 for a whole batch
+    figures: dict[str, Any] = field(default_factory=dict)
 
 
 def reward(answer: str, _row: object = None) -> float:
@@ -84,35 +77,54 @@ def reward(answer: str, _row: object = None) -> float:
 
 
 def ours(job: Job, name: str) -> None:
-    import vltune.train_qwen3vl as script
-    from vltune.recipes import grpo
-
+    """The command as a user gives it. The clocks only watch."""
+    script = importlib.import_module(f"vltune.train_{job.family}")
+    from vltune.model.feature_cache import FeatureCache
     from vltune.run.protocol import Run
-    from vltune.tree.generation import Tips
 
     work = job.work
-    flags: list[object] = ["--model", job.model, "--data", job.data, "--out", job.out]
+    flags: list[object] = ["--model", job.model, "--data", job.data, "--out", job.out, *job.flags]
+    if job.family == "smolvlm":
+        flags += ["--longest-edge", ONE_TILE]
     if work.tokens:
         flags += ["--max-new-tokens", work.tokens]
+    if name == "answers":
+        script.main(["--mode", "predict", *flags, "--dtype", "bf16"])
+        return
 
-    if name == "tokens":  # a step is a round
-        with patch.object(Tips, "grow", job.marking(Tips.grow)):
-            script.main(["--mode", "predict", *flags, *job.flags])
-    elif name == "answers":  # the second time, so that nothing is left to compile
-        timed = replace(script.SCRIPT, load_model=job.marking(script.load_model))
-        for again in ("first", "second"):
-            timed.main(["--mode", "predict", *flags, "--out", job.out / again, *job.flags])
-            job.mark()
-        del job.marks[:-2]
-    else:
-        flags += ["--batch-size", work.batch, "--epochs", work.epochs, "--val-fraction", 0]
-        start, step = job.marking(Run.start), job.marking(Run.end_step)
-        with patch.multiple(Run, start=start, end_step=step, save=lambda _run: None):
-            if name == "grpo":
-                flags += ["--reward", f"{__file__}:reward", "--samples", SAMPLES]
-                grpo.main(["qwen3vl", *flags, *job.flags])
-            else:
-                script.main([*flags, *job.flags])
+    # The tower's time and its images' tokens, and each step's without the tower's.
+    tower: Any = job.figures.setdefault("tower", {"seconds": 0, "tokens": 0})
+    steps = job.figures.setdefault("steps", [])
+    features, batches = FeatureCache.features, Run.batches
+
+    def timed_features(cache: Any, pictures: Any, encode: Any, device: str) -> Any:
+        def timed(pixels: Any) -> Any:
+            began = now()
+            parts = encode(pixels)
+            tower["seconds"] += now() - began
+            tower["tokens"] += sum(part.shape[:-1].numel() for part in parts)
+            return parts
+
+        return features(cache, pictures, timed, device)
+
+    def timed_batches(run: Run, prepare: Any) -> Iterator[Any]:
+        for step, batch in batches(run, prepare):
+            began = now() - tower["seconds"]
+            yield step, batch
+            tokens = sum(len(pack.ids) for pack in batch.packs)
+            steps.append({"seconds": now() - tower["seconds"] - began, "tokens": tokens})
+
+    flags += ["--batch-size", work.batch, "--epochs", work.epochs, "--val-fraction", 0]
+    flags += ["--dtype", "bf16"]
+    with (
+        patch.object(FeatureCache, "features", timed_features),
+        patch.object(Run, "batches", timed_batches),
+    ):
+        if name == "grpo":
+            flags += ["--reward", f"{__file__}:reward", "--samples", SAMPLES]
+            importlib.import_module("vltune.recipes.grpo").main([job.family, *flags])
+        else:
+            script.main(flags)
 
 
 # ---------------------------------------------------------------------------------------- the peers
@@ -121,22 +133,26 @@ def ours(job: Job, name: str) -> None:
 def stock(job: Job) -> tuple[Any, Any]:
     import transformers
 
-    dtype = torch.bfloat16 if HAS_GPU else torch.float32
-    loader = transformers.AutoModelForImageTextToText
-    model = loader.from_pretrained(job.model, dtype=dtype, device_map=0 if HAS_GPU else "cpu")
-    return model, transformers.AutoProcessor.from_pretrained(job.model)
+    loader, device = transformers.AutoModelForImageTextToText, 0 if HAS_GPU else "cpu"
+    model = loader.from_pretrained(job.model, dtype=torch.bfloat16, device_map=device)
+    processor = transformers.AutoProcessor.from_pretrained(job.model)
+    if job.family == "smolvlm":
+        processor.image_processor.size = {"longest_edge": ONE_TILE}
+    return model, processor
 
 
 def settings(job: Job) -> dict[str, Any]:
+    at_once = job.peer_batch or job.work.batch
     return {
         "output_dir": str(job.out),
         "num_train_epochs": job.work.epochs,
-        "per_device_train_batch_size": job.work.batch,
-        "gradient_accumulation_steps": 1,
+        "per_device_train_batch_size": at_once,
+        "gradient_accumulation_steps": job.work.batch // at_once,
         "learning_rate": 1e-4,
         "optim": "adamw_torch_fused",
         "gradient_checkpointing": False,
-        "bf16": HAS_GPU,
+        "bf16": True,
+        "use_cpu": not HAS_GPU,
         "dataloader_num_workers": 8 if HAS_GPU else 0,
         "dataloader_persistent_workers": HAS_GPU,
         "save_strategy": "no",
@@ -144,15 +160,6 @@ def settings(job: Job) -> dict[str, Any]:
         "logging_steps": 20,
         "disable_tqdm": True,
     }
-
-
-def train(job: Job, trainer: Any) -> None:
-    import transformers
-
-    clock = transformers.TrainerCallback()
-    clock.on_train_begin = clock.on_step_end = job.mark
-    trainer.add_callback(clock)
-    trainer.train()
 
 
 def trl(job: Job, name: str) -> None:
@@ -169,7 +176,7 @@ def trl(job: Job, name: str) -> None:
             rows[-1]["completion"] = [{"role": "assistant", "content": row["answer"]}]
 
     model, processor = stock(job)
-    targets = rf".*language_model.*\.({PROJECTIONS})"
+    targets = rf".*(language|text)_model.*\.({PROJECTIONS})"
     lora = peft.LoraConfig(r=16, lora_alpha=32, target_modules=targets)
     if name == "grpo":
         # It samples a whole step's answers at once, and trains on a question's at a time.
@@ -180,13 +187,13 @@ def trl(job: Job, name: str) -> None:
         def rewards(completions: list[Any], **_: Any) -> list[float]:
             return list(map(reward, completions))
 
-        train(job, trl_recipes.grpo(model, processor, rows, rewards, lora, **how))
+        trl_recipes.grpo(model, processor, rows, rewards, lora, **how).train()
         return
 
     config = trl.SFTConfig(**settings(job), max_length=None)
     data = trl_recipes.as_dataset(rows)
     how = {"train_dataset": data, "processing_class": processor, "peft_config": lora}
-    train(job, trl.SFTTrainer(model, config, **how))
+    trl.SFTTrainer(model, config, **how).train()
 
 
 def chat_of(row: dict[str, Any]) -> list[dict[str, Any]]:
@@ -201,7 +208,7 @@ def unsloth(job: Job, _name: str) -> None:
     from unsloth.trainer import UnslothVisionDataCollator
 
     fast = {"use_gradient_checkpointing": False}
-    model, processor = FastVisionModel.from_pretrained(str(job.model), load_in_4bit=False, **fast)
+    model, processor = FastVisionModel.from_pretrained(job.model, load_in_4bit=False, **fast)
     lora = {"r": 16, "lora_alpha": 32, "lora_dropout": 0, "finetune_vision_layers": False}
     model = FastVisionModel.get_peft_model(model, **lora, **fast)
     FastVisionModel.for_training(model, **fast)
@@ -215,7 +222,7 @@ def unsloth(job: Job, _name: str) -> None:
     config = trl.SFTConfig(**settings(job), max_length=None, **as_they_are)
     chats = [{"messages": chat_of(row)} for row in files.read_log(job.data)]
     how = {"processing_class": processor, "data_collator": collator, "train_dataset": chats}
-    train(job, trl.SFTTrainer(model=model, args=config, **how))
+    trl.SFTTrainer(model=model, args=config, **how).train()
 
 
 def generate(job: Job, _name: str) -> None:
@@ -223,51 +230,43 @@ def generate(job: Job, _name: str) -> None:
     model, processor = stock(job)
     rows = files.read_log(job.data)
 
-    def answer(some: list[dict[str, Any]], tokens: int) -> None:
+    size = job.peer_batch or job.work.batch
+    for start in range(0, len(rows), size):
+        some = rows[start : start + size]
         chats = [chat_of(row)[:1] for row in some]
         texts = processor.apply_chat_template(chats, add_generation_prompt=True)
-        images = [Image.open(row["image"]) for row in some]
+        images = [[Image.open(row["image"])] for row in some]
         how = {"padding": True, "padding_side": "left", "return_tensors": "pt"}
         inputs = processor(images=images, text=texts, **how).to(model.device)
-        model.generate(**inputs, max_new_tokens=tokens, do_sample=False)
-
-    answer(rows[:2], 2)  # to warm up
-    job.mark()
-    for start in range(0, len(rows), job.work.batch):
-        answer(rows[start : start + job.work.batch], job.work.tokens)
-    job.mark()
+        model.generate(**inputs, max_new_tokens=job.work.tokens, do_sample=False)
 
 
 TRAINERS = {"vltune": ours, "trl": trl, "unsloth": unsloth, "generate": generate}
-IMPORTS = {"trl": "trl.trainer.sft_trainer", "unsloth": "unsloth"}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("trainer", choices=TRAINERS)
-    parser.add_argument("work", choices=WORKS)
-    parser.add_argument("model", type=Path)
+    parser.add_argument("work")
+    parser.add_argument("family", choices=WORKS)
+    parser.add_argument("model")
+    parser.add_argument("data", type=Path)
     parser.add_argument("out", type=Path)
+    parser.add_argument("peer_batch", type=int)
     parser.add_argument("flags", nargs=argparse.REMAINDER)
     args = parser.parse_args()
-    data = args.model.parent / f"{args.work}.jsonl"
-    job = Job(args.model, data, WORKS[args.work], args.out, args.flags)
+    work = WORKS[args.family][args.work]
+    job = Job(args.family, args.model, args.data, work, args.out, args.flags, args.peer_batch)
 
     # cuDNN's attention plans anew for each shape, which would slow the peers unfairly.
     torch.backends.cuda.enable_cudnn_sdp(False)
-    importlib.import_module(IMPORTS.get(args.trainer, "vltune.recipes.grpo"))
-    with filelock.FileLock(args.out.parent / "turn"):
-        began = time.perf_counter()
-        TRAINERS[args.trainer](job, args.work)
-        seconds = time.perf_counter() - began
+    TRAINERS[args.trainer](job, args.work)
 
     # On a GPU, what is reserved counts, as the graphs' pool is not allocated between steps.
     peak = 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    figures = {"seconds": seconds, "steps": [b - a for a, b in itertools.pairwise(job.marks)]}
     if HAS_GPU:
         peak = torch.cuda.max_memory_reserved()
-        figures["allocated_gb"] = torch.cuda.max_memory_allocated() / 1e9
-    files.write_json(args.out.with_suffix(".json"), figures | {"peak_gb": peak / 1e9})
+    files.write_json(args.out.with_suffix(".json"), job.figures | {"peak_gb": peak / 1e9})
 
 
 if __name__ == "__main__":

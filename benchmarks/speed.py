@@ -1,119 +1,147 @@
-"""Time train_qwen3vl.py beside other trainers, on random weights and with no network.
+"""Time whole commands beside other trainers, and give each part's share of the device's rate.
 
 python -m benchmarks.speed --vqa-rad vqa-rad --out runs/speed
-python -m benchmarks.speed --vqa-rad vqa-rad --out runs/speed --model Qwen3.5-4B --works vqa
+python -m benchmarks.speed --vqa-rad vqa-rad --out runs/speed --model Qwen3.5-4B --flags=--compile
 
-On a GPU the model has its real size, and on a CPU it is scaled down. The peers need torchvision,
-trl and unsloth, so give them an environment of their own and run this with its Python.
-A second command may use the same --out, and then finds the rows and the models there.
+The model is the released SmolVLM, or for a GPU a Qwen of its real size with random weights.
+The peers need trl, and on a GPU perhaps unsloth. Run this with the Python that has them.
 """
 
 import argparse
+import importlib
 import importlib.util
 import statistics
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 from typing import Any
 
-import vltune.train_qwen3vl as script
+import torch
+import vltune.train_smolvlm as train_smolvlm
 
 from benchmarks import workloads
-from benchmarks.jobs import HAS_GPU, WORKS
+from benchmarks.jobs import HAS_GPU, ONE_TILE, WORKS, now
 from vltune import files
-from vltune.data import dataset
+from vltune.model import memory, release
 from vltune.run import recalling
-from vltune.tree.packing import IGNORE
 
 PEERS = {
-    "vqa": ["trl", "unsloth"],
-    "pages": ["trl", "unsloth"],
+    "shared": ["trl", "unsloth"],
+    "distinct": ["trl", "unsloth"],
     "answers": ["generate"],
-    "tokens": [],
     "grpo": ["trl"],
 }
+HEADER = "Work", "Trainer", "Whole process, s", "Times ours", "Peak GB", "Tower's share", "Steps'"
 
 
-def operations_in_a_row(model: Path, data: Path) -> float:
-    """Of the linear layers, on pages. A frozen weight has one product forward, and one backward."""
-    given = {"mode": "ask", "model": str(model), "device": "cpu"}
-    prompter = script.SCRIPT.prompter_for(recalling.resolve(script.Options, given))
-    sizes = script.sizes(prompter.opts)
-    samples, _ = dataset.read_samples(str(data), prompter.opts, ["train"])
-
-    counts = []
-    for row in map(prompter.row, samples):
-        supervised = sum(label != IGNORE for label in row.labels)
-        count = 4 * sizes.decoder.weights * len(row.ids)
-        count += 4 * sizes.decoder.width * sizes.vocabulary * supervised
-        count += 2 * sizes.tower.weights * sizes.patches * row.pictures[0].tokens
-        counts.append(count)
-    return statistics.mean(counts)
+def product_rate() -> float:
+    """The device's FLOP a second in a large product in bf16: the median at its best size."""
+    rates = []
+    for side in (4096, 8192) if HAS_GPU else (1024, 2048, 4096):
+        matrix = torch.randn(side, side, device="cuda" if HAS_GPU else "cpu").bfloat16()
+        seconds = []
+        for _ in range(9):
+            began = now()
+            torch.nn.functional.linear(matrix, matrix)
+            seconds.append(now() - began)
+        rates.append(2 * side**3 / statistics.median(seconds))
+    return max(rates)
 
 
-def describe(name: str, figures: dict[str, Any], model: Path) -> str:
-    """What a work's steps come to. The first ones compile, and are in the whole time."""
-    work, steps = WORKS[name], figures["steps"]
-    if name == "answers":
-        return f"{work.rows / steps[0]:.1f} rows a second"
-    if name == "tokens":
-        short, long = statistics.mean(steps[1 : work.tokens // 10]), statistics.mean(steps[1:])
-        return f"{1e3 * short:.1f} ms a round, and {1e3 * long:.1f} in answers ten times as long"
-    if name == "grpo":
-        return f"{statistics.median(steps[1:]):.2f} s a step"
+def sizes_of(family: str, model: str) -> memory.Sizes:
+    script = importlib.import_module(f"vltune.train_{family}").SCRIPT
+    given: dict[str, Any] = {"mode": "ask", "model": model, "device": "cpu"}
+    if family == "smolvlm":
+        given["longest_edge"] = ONE_TILE
+    return script.sizes(script.prompter_for(recalling.resolve(script.Options, given)).opts)
 
-    later = steps[len(steps) // (work.epochs if name == "vqa" else 2) :]
-    speed = work.batch / statistics.mean(later)
-    said = f"{speed:.1f} rows a second, {1e3 * statistics.median(later):.0f} ms the median step"
-    if name == "pages":
-        operations = operations_in_a_row(model, model.parent / "pages.jsonl")
-        said += f", {speed * operations / 1e12:.3g} TFLOP/s"
-    return said
+
+def shares(figures: dict[str, Any], sizes: memory.Sizes) -> tuple[float, float]:
+    """Of the device's rate, in the tower and in the steps. Only products that are needed count.
+
+    A frozen weight has one product forward, and in the decoder one more backward. The tower's
+    attention counts too, over an image of the largest size. The adapters and the head do not.
+    """
+    tower, steps = figures["tower"], figures["steps"]
+    in_an_image = sizes.patches * (sizes.row_tokens - memory.TEXT_TOKENS)
+    a_patch = 2 * sizes.tower.weights + 4 * sizes.tower.depth * sizes.tower.width * in_an_image
+    in_tower = a_patch * sizes.patches * tower["tokens"] / tower["seconds"]
+
+    a_token = statistics.median(step["seconds"] / max(step["tokens"], 1) for step in steps)
+    return in_tower / figures["rate"], 4 * sizes.decoder.weights / a_token / figures["rate"]
+
+
+def run_job(trainer: str, work: str, arguments: list[object], folder: Path) -> dict[str, Any]:
+    """One process, with the device's rate as it was just before and after."""
+    out = Path(tempfile.mkdtemp(prefix=f"{work}-{trainer}-", dir=folder))
+    family, model, data, *more = arguments
+    words = [
+        sys.executable,
+        "-m",
+        "benchmarks.jobs",
+        trainer,
+        work,
+        family,
+        model,
+        data,
+        out,
+        *more,
+    ]
+
+    before = product_rate()
+    began = time.perf_counter()
+    with out.with_suffix(".txt").open("w") as printed:
+        status = subprocess.run(list(map(str, words)), stdout=printed, stderr=printed).returncode
+    seconds = time.perf_counter() - began
+    if status:
+        raise SystemExit(f"{trainer} failed on {work}; see {out.with_suffix('.txt')}")
+    rate = (before + product_rate()) / 2
+    return files.read_mapping(out.with_suffix(".json")) | {"seconds": seconds, "rate": rate}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
-    usual = "Qwen3-VL-2B" if HAS_GPU else "small"
     installed = [name for name in ("trl", "unsloth") if importlib.util.find_spec(name)]
     parser.add_argument("--vqa-rad", type=Path, required=True, help="the folder of VQA-RAD")
     parser.add_argument("--out", type=Path, required=True)
-    parser.add_argument("--model", choices=workloads.MODELS, default=usual)
-    parser.add_argument("--works", nargs="*", choices=WORKS, default=list(WORKS))
-    parser.add_argument("--trainers", nargs="+", default=["vltune", "generate", *installed])
-    parser.add_argument("--flags", default="--compile" if HAS_GPU else "", help="for vltune")
+    parser.add_argument("--model", choices=["SmolVLM", *workloads.QWENS], default="SmolVLM")
+    parser.add_argument("--works", nargs="+", choices=PEERS, help="by default all of the model's")
+    parser.add_argument("--peers", nargs="*", default=["generate", *installed])
+    parser.add_argument("--runs", type=int, default=3, help="of ours, of which the median counts")
+    parser.add_argument("--peer-batch", type=int, default=0, help="rows in a peer's forward pass")
+    parser.add_argument("--flags", default="", help="for vltune")
     args = parser.parse_args()
 
-    model = args.out / args.model
-    if not (args.out / "pages").exists():
-        workloads.write_rows(args.vqa_rad, args.out)
-    if not model.exists():
-        workloads.write_model(args.model, args.out)
+    # The rows and the model, before any clock runs.
+    family = "smolvlm" if args.model == "SmolVLM" else "qwen3vl"
+    data = {}
+    for name, work in WORKS[family].items():
+        data[name] = workloads.write_rows(work, args.vqa_rad, args.out / f"{name}.jsonl")
+    if family == "smolvlm":
+        model = release.model_folder(train_smolvlm.Options.model, weights=True)
+    elif not (model := args.out / args.model).exists():
+        workloads.write_qwen(args.model, model, list(data.values()))
+    sizes = sizes_of(family, str(model))
 
-    # The jobs import side by side, and then take turns.
-    folder = Path(tempfile.mkdtemp(prefix="jobs-", dir=args.out))
-    jobs = {}
-    for work in args.works:
-        for trainer in ["vltune", *PEERS[work]]:
-            if trainer in args.trainers:
-                out = folder / f"{work}-{trainer}"
-                command = [sys.executable, "-m", "benchmarks.jobs", trainer, work, model, out]
-                with out.with_suffix(".txt").open("w") as printed:
-                    words = [*map(str, command), *args.flags.split()]
-                    jobs[work, trainer] = subprocess.Popen(words, stdout=printed, stderr=printed)
-    for job in jobs.values():
-        job.wait()
+    print(f"| {' | '.join(HEADER)} |\n" + "|---" * len(HEADER) + "|")
+    for name in [name for name in data if name in (args.works or data)]:
+        arguments = [family, model, data[name], args.peer_batch, *args.flags.split()]
+        runs = [run_job("vltune", name, arguments, args.out) for _ in range(args.runs)]
+        ours = sorted(runs, key=lambda figures: figures["seconds"])[len(runs) // 2]
+        parts = " |"
+        if name in ("shared", "distinct"):
+            tower, steps = shares(ours, sizes)
+            parts = f"{tower:.0%} | {steps:.0%} of {ours['rate'] / 1e9:,.0f} GFLOP/s"
+        print(f"| {name} | vltune | {ours['seconds']:.1f} | | {ours['peak_gb']:.2f} | {parts} |")
 
-    print(f"| {args.model} | Trainer | Speed | Whole job, s | Peak GB |\n" + "|---" * 5 + "|")
-    for work, trainer in jobs:
-        out = folder / f"{work}-{trainer}.json"
-        cells = f"failed; see {out.with_suffix('.txt')} | |"
-        if figures := files.read_optional(out):
-            cells = describe(work, figures, model)
-            cells += f" | {figures['seconds']:.1f} | {figures['peak_gb']:.1f}"
-        print(f"| {work} | {trainer} | {cells} |")
+        for peer in [peer for peer in PEERS[name] if peer in args.peers]:
+            theirs = run_job(peer, name, arguments, args.out)
+            times = f"{theirs['seconds']:.1f} | {theirs['seconds'] / ours['seconds']:.1f}"
+            print(f"| {name} | {peer} | {times} | {theirs['peak_gb']:.2f} | | |", flush=True)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""The models and the rows of speed.py. Nothing here needs the network."""
+"""The rows of speed.py, and its Qwens with random weights. Nothing here needs the network."""
 
 import json
 import random
@@ -10,19 +10,12 @@ import torch
 import vltune.train_qwen3vl as script
 from PIL import Image, ImageDraw
 from vltune.tools import real_sizes
-from vltune.tools.real_sizes import decoder, qwen3_tower
 
-from benchmarks.jobs import HAS_GPU, WORKS
+from benchmarks.jobs import HAS_GPU, Work
 from vltune import files
 from vltune.model import processors
 
-# For a CPU, scaled down so that tower, decoder and head keep about their shares of the work.
-SMALL = decoder(768, 2816, 4, 6, key_heads=2, words=10852, tower=qwen3_tower(384, 1536, 4, 6))
-RECURRENT = {f"linear_num_{part}_heads": 6 for part in ("key", "value")}
-RECURRENT |= {f"linear_{part}_head_dim": 128 for part in ("key", "value")}
-MODELS = {name: own for name, own in real_sizes.RELEASES.items() if name.startswith("Qwen3")}
-MODELS |= {"small": ("qwen3vl", SMALL), "small-3.5": ("qwen3_5", SMALL | RECURRENT)}
-MOST_PIXELS = 1024 * 1024 if HAS_GPU else 448 * 448
+QWENS = {name: own for name, own in real_sizes.RELEASES.items() if name.startswith("Qwen3")}
 
 
 def vqa_rows(folder: Path) -> list[dict[str, Any]]:
@@ -47,23 +40,23 @@ def page_row(file: Path, words: list[str]) -> dict[str, Any]:
     return {"image": str(file.resolve()), "question": question, "answer": json.dumps(fields)}
 
 
-def write_rows(vqa_rad: Path, out: Path) -> None:
-    """A file for each work."""
-    rows = {"vqa": vqa_rows(vqa_rad)}
-    words = [word for row in rows["vqa"] for word in row["question"].split() if word.isalpha()]
-    (out / "pages").mkdir(parents=True)
-    pages = [out / f"pages/{number}.jpg" for number in range(WORKS["pages"].rows)]
-    with ThreadPoolExecutor() as pool:
-        rows["pages"] = list(pool.map(lambda file: page_row(file, words), pages))
-    for name, work in WORKS.items():
-        own = rows[work.data][:: 7 if name == "grpo" else 1]  # its questions share no image
-        files.write_json(out / f"{name}.jsonl", *own[: work.rows])
+def write_rows(work: Work, vqa_rad: Path, file: Path) -> Path:
+    rows = vqa_rows(vqa_rad)
+    if work.data == "distinct":
+        rows = list({row["image"]: row for row in rows}.values())
+    if work.data == "pages":
+        words = [word for row in rows for word in row["question"].split() if word.isalpha()]
+        (file.parent / "pages").mkdir(parents=True, exist_ok=True)
+        pages = [file.parent / f"pages/{number}.jpg" for number in range(work.rows)]
+        with ThreadPoolExecutor() as pool:
+            rows = list(pool.map(lambda page: page_row(page, words), pages))
+    files.write_json(file, *rows[: work.rows])
+    return file
 
 
-def write_model(name: str, out: Path) -> None:
+def write_qwen(name: str, folder: Path, data: list[Path]) -> None:
     """With a template and a limit on pixels, which every trainer then reads from it."""
-    data = [out / "vqa.jsonl", out / "pages.jsonl"]
-    folder = real_sizes.write(*MODELS[name], out / name, data, "cuda" if HAS_GPU else "cpu")
-    processors.write_pixel_limits(folder, 64 * 64, MOST_PIXELS)
+    real_sizes.write(*QWENS[name], folder, data, "cuda" if HAS_GPU else "cpu")
+    processors.write_pixel_limits(folder, 64 * 64, 1024 * 1024)
     processors.write_template(folder, script.CHATML)
     torch.cuda.empty_cache()
