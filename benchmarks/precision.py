@@ -44,38 +44,36 @@ def theirs(data: Path, dtype: str) -> Results:
     processor.image_processor.size = {"longest_edge": ONE_TILE}
     features: dict[str, torch.Tensor] = {}
 
-    def inputs_of(rows: list[Any], is_prompt: bool) -> Any:
-        """The tower sees each image once, or fp16 would take an hour on a CPU."""
+    def inputs_of(rows: list[Any], is_prompt: bool) -> tuple[torch.Tensor, dict[str, Any]]:
+        """The ids, and the embeddings. Each image is encoded once, as fp16 is slow on a CPU."""
         chats = [chat_of(row)[: 1 if is_prompt else 2] for row in rows]
         texts = processor.apply_chat_template(chats, add_generation_prompt=is_prompt)
+        texts = [text.rstrip("\n") for text in texts]  # the last newline is not supervised
         images = [[Image.open(row["image"])] for row in rows]
         how = {"padding": True, "padding_side": "left", "return_tensors": "pt"}
-        inputs = processor(images=images, text=[own.rstrip("\n") for own in texts], **how).to(
-            device
-        )
+        inputs = processor(images=images, text=texts, **how).to(device)
 
-        del inputs["pixel_attention_mask"]
-        for row, pixels in zip(rows, inputs.pop("pixel_values"), strict=True):
+        x = model.get_input_embeddings()(inputs.input_ids)
+        for number, row in enumerate(rows):
             if row["image"] not in features:
-                features[row["image"]] = model.model.get_image_features(pixels[None]).pooler_output
-        return {
-            **inputs,
-            "image_hidden_states": torch.cat([features[row["image"]] for row in rows]),
-        }
+                encoded = model.get_image_features(inputs.pixel_values[number : number + 1])
+                features[row["image"]] = encoded.pooler_output[0]
+            is_slot = inputs.input_ids[number] == model.config.image_token_id
+            x[number, is_slot] = features[row["image"]]
+        return inputs.input_ids, {"inputs_embeds": x, "attention_mask": inputs.attention_mask}
 
     results, rows = Results([], []), files.read_log(data)
     for row in rows:
-        whole = inputs_of([row], is_prompt=False)
-        targets = whole["input_ids"][0, inputs_of([row], is_prompt=True)["input_ids"].shape[1] :]
+        ids, whole = inputs_of([row], is_prompt=False)
+        prompt_ids, _ = inputs_of([row], is_prompt=True)
+        targets = ids[0, prompt_ids.shape[1] :]
         logits = model(**whole, logits_to_keep=len(targets) + 1).logits[0, :-1]
         results.losses.append(torch.nn.functional.cross_entropy(logits.float(), targets).item())
 
     for start in range(0, len(rows), BATCH):
-        prompts = inputs_of(rows[start : start + BATCH], is_prompt=True)
+        _, prompts = inputs_of(rows[start : start + BATCH], is_prompt=True)
         ids = model.generate(**prompts, max_new_tokens=NEW_TOKENS, do_sample=False)
-        texts = processor.batch_decode(
-            ids[:, prompts["input_ids"].shape[1] :], skip_special_tokens=True
-        )
+        texts = processor.batch_decode(ids, skip_special_tokens=True)
         results.answers.extend(text.strip() for text in texts)
     return results
 
