@@ -19,13 +19,10 @@ try:
     from torch.utils.checkpoint import checkpoint
 
     from vltune.data.images import open_image as open_image
-    from vltune.data.images import standardise as standardise
-    from vltune.errors import fail
     from vltune.model import memory, sharding
     from vltune.model.sharding import grad_scaler as grad_scaler
     from vltune.options import DTYPES as DTYPES
     from vltune.ranks import say
-    from vltune.tree.answers import pick_tokens as pick_tokens
 except ModuleNotFoundError as missing:
     raise SystemExit(
         f"error: {missing.name} is not installed. Run `pip install -e .` in vltune's checkout,\n"
@@ -75,8 +72,6 @@ def parameter_groups(
 
     counts = [f"{part} {trained[part]:,} of {total[part]:,}" for part in total]
     say("trainable parameters: " + "; ".join(counts))
-    if not groups:
-        fail("nothing would train; add --train-projector, or choose another --tune")
     return list(groups.values())
 
 

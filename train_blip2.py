@@ -13,8 +13,9 @@ python train_blip2.py --mode export --init runs/blip2 --out merged
 """
 
 # The two stages have a story each, from a row to its own loop, and neither needs the other.
-# Read `Blip2` and `qformer`, which they share, and then the sections "stage 1" or "stage 2".
+# Read `Model` and `qformer`, which they share, and then the sections "stage 1" or "stage 2".
 # The rest of the section "model" only finds each part's weights, and can wait.
+# train_smolvlm.py is the script to read first, and vltune/api.py explains all that this inherits.
 
 # common comes first, as it says what to install if something is missing.
 if not __package__:
@@ -28,7 +29,7 @@ import random
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -42,71 +43,58 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 from transformers.models.blip_2.modeling_blip_2 import Blip2TextEmbeddings
 
-from vltune import cli, files, options, ranks
-from vltune.data import loader
-from vltune.data.samples import Sample, question
-from vltune.errors import BadRow, fail
-from vltune.model import adapters, any_model, devices, feature_cache, memory, processors
-from vltune.model import prompting, quantizing, release, tuning, vocabulary
-from vltune.model.tuning import Learnt, Tuned
-from vltune.modes import cards, evaluating, exporting, merging
-from vltune.modes.asking import Asker
-from vltune.transfers import upload
-from vltune.options import DTYPES, Amount, Count, Fraction, Whole
-from vltune.ranks import say
-from vltune.run import recalling, weights
-from vltune.run.protocol import Run
+from vltune import api, files, ranks
+from vltune.api import Amount, Answer, BadRow, Count, Fraction, FromInit, Grid, Picture, Reply, Row
+from vltune.api import Sample, Saved, Whole, fail, upload
+from vltune.model import any_model, feature_cache, processors, release, vocabulary
+from vltune.modes import exporting
 from vltune.scores import scoring
-from vltune.tree import answers, packing
-from vltune.tree.answers import Answer, Reply
-from vltune.tree.packing import IGNORE, Picture, Row
+from vltune.tree import answers
 
 # ------------------------------------------------------------------------------------------ options
 
 RELEASES = {1: "Salesforce/blip2-itm-vit-g", 2: "Salesforce/blip2-opt-2.7b"}
 BERT = "google-bert/bert-base-uncased"
+IGNORE = -100  # the label of a token that is not supervised
 
 
 @dataclass
-class Options(options.Options):
+class Options(api.Options):
     """The defaults suit continued pre-training. --help also lists those that all scripts share."""
 
-    stage: Literal[1, 2] | None = None  # by default 1, or 2 if --model has a language model
+    stage: FromInit[Literal[1, 2] | None] = None  # by default 1, or 2 if --model is of that stage
     model: str = ""  # hub id or folder; by default blip2-itm-vit-g, or blip2-opt-2.7b in stage 2
-    vision_model: str | None = None  # a DINOv2, ViT, CLIP or SigLIP as tower, under a new Q-Former
-    text_model: str | None = None  # stage 1: the same as --bert-model; stage 2: the language model
-    bert_model: str | None = None  # the BERT that a new Q-Former starts from
-    queries: Count | None = None  # of a new Q-Former; by default 32
-    qformer_layers: Count | None = None  # of a new Q-Former; by default all of BERT's
+    # a DINOv2, ViT, CLIP or SigLIP as tower, under a new Q-Former
+    vision_model: FromInit[str | None] = None
+    # stage 1: the same as --bert-model; stage 2: the language model
+    text_model: FromInit[str | None] = None
+    bert_model: FromInit[str | None] = None  # the BERT that a new Q-Former starts from
+    queries: FromInit[Count | None] = None  # of a new Q-Former; by default 32
+    qformer_layers: FromInit[Count | None] = None  # of a new Q-Former; by default all of BERT's
     out: str = "runs/blip2"  # the run folder
+
     # stage 1: texts for --mode ask to rank; stage 2: the question for rows that have none
-    prompt: list[str] = field(default_factory=list)
-    image_size: Count | None = None  # by default the tower's; for a --vision-model, up to 224
-    augment: bool = False  # the authors' random crop and flip, in place of the cache
+    prompt: list[str] = api.listed()  # type: ignore[assignment]
+    system: api.Free[str | None] = None  # is refused, as BLIP-2 has no such turn
+    image_size: Saved[Count | None] = None  # by default the tower's; for a --vision-model up to 224
+    augment: api.ForTraining[bool] = False  # the authors' random crop and flip, and no cache
     # of text; it cuts captions, which by default train whole, and skips chats, by default over 512
-    max_length: Count | None = None
-    caption_length: Count | None = None  # cut only the captions; LAVIS does at 32
-    rerank: Whole = 0  # in retrieval, reorder this many best matches with the matching head
+    max_length: Count | None = None  # type: ignore[assignment]
+    caption_length: Saved[Count | None] = None  # cut only the captions; LAVIS does at 32
+    # in retrieval, reorder this many best matches with the matching head
+    rerank: api.ForScoring[Whole] = 0
 
     tune: Literal["frozen", "lora", "full"] = "frozen"  # how the language model of stage 2 trains
-    train_vision: bool = False  # unfreeze the tower
-    train_projector: bool = True  # train the Q-Former, and all else between tower and language
+    # train the Q-Former, and all else between tower and language
+    train_projector: api.ForTraining[bool] = True
     dropout: Fraction | None = None  # in Q-Former and language model; by default as released
-    lora_vision: bool = False  # put adapters on the tower too
-    lora_rank: Count = 16  # width of the adapters
-    lora_alpha: Amount | None = None  # adapters are scaled by alpha / rank; by default 2 x rank
     lora_dropout: Fraction = 0.05  # on the adapters' input
-    lora_targets: list[str] = field(default_factory=list)  # layer names; by default all linear ones
-
-    quantize: Literal["4bit", "8bit"] | None = None  # QLoRA: the frozen language model's bits
+    lora_targets: list[str] = api.listed()  # layer names; by default all linear ones
     epochs: Count = 20  # passes over the data
-    max_steps: Count | None = None  # or this many steps, cycling the data
     batch_size: Count = 36  # rows per device per micro-step; stage 1 contrasts those of all ranks
     grad_accum: Count = 1  # micro-steps in a step, which do not enlarge the contrastive batch
     lr: Amount = 2e-5  # peak rate
-    vision_lr: Amount | None = None  # by default --lr
-    projector_lr: Amount | None = None  # by default --lr
-    warmup: Fraction = 0.1  # share of the steps
+    warmup: Fraction = 0.1  # fraction of the steps
     weight_decay: Amount = 1e-4  # on matrices only
     grad_clip: Amount = 1.0  # largest gradient norm; 0 for no limit
     group_size: Count = 1  # rows of one image that stay together in the shuffle
@@ -115,14 +103,39 @@ class Options(options.Options):
     max_new_tokens: Whole = 30  # longest generated answer; 0 generates none
 
     family = "blip2"
+    model_types = ("blip-2", "vltune-blip-2")
     image_flags = ("image_size",)
-    only_in = {"train": "augment", "train eval": "rerank"}
+    frozen_projector = False  # even then, the cache keeps the tower's own patches
+    less_memory = "--grad-checkpointing, or a lower --batch-size, --eval-batch-size or --image-size"
 
-    # An export keeps the `exported` options as its defaults. --init also brings the `recalled`.
-    exported = ("prompt", "image_size", "max_length", "caption_length")
-    trained = ("quantize", "tune", "train_vision")
-    parts = ("vision_model", "text_model", "bert_model", "queries", "qformer_layers")
-    recalled = (*trained, *parts, "stage", "model", "revision")
+    @property
+    def release(self) -> str | None:
+        """A new language model goes on the release of stage 1."""
+        usual = RELEASES[2 if self.stage == 2 and not self.text_model else 1]
+        return None if self.vision_model else self.model or usual
+
+    @property
+    def checkpoint(self) -> api.Checkpoint:
+        """Its folder is that of the tokenizer: BERT's in stage 1, and else the language model's."""
+        config = load_config(self)
+        part = self.bert_model if self.stage == 1 else self.text_model
+        folder = release.model_folder(part) if part else self.model_folder
+        pixels = {f"image_{name}": value for name, value in config.pixels.items()}
+        return api.Checkpoint(folder, config, pixels)
+
+    def without_effect(self) -> dict[str, str]:
+        idle = super().without_effect()
+        idle |= dict.fromkeys(
+            ["pack_tokens", "share_prefix", "attention"], "on BLIP-2's padded rows"
+        )
+        if self.stage == 1:
+            reason = "in stage 1, which has no language model"
+            idle |= dict.fromkeys(["tune", "quantize", "lora_targets"], reason)
+        else:
+            idle["rerank"] = "in stage 2, which does no retrieval"
+        if not self.train_projector:
+            idle["projector_lr"] = "with --no-train-projector"
+        return idle
 
     @property
     def own_scores(self) -> tuple[str, ...]:  # type: ignore[override]
@@ -150,9 +163,7 @@ class Options(options.Options):
         """Fill in the defaults that depend on the checkpoint."""
         if self.system and "system" in self.given:
             fail("BLIP-2 has no system turn, so it takes no --system; use the question itself")
-        if not self.vision_model:  # a new language model goes on the release of stage 1
-            self.model = self.model or RELEASES[2 if self.stage == 2 and not self.text_model else 1]
-            recalling.recall_export(self)
+        self.model = self.release or self.model
 
         config = release_config(self)
         has_language_model = not config.qformer_config.use_qformer_text_input
@@ -206,7 +217,6 @@ RENAMES = {  # from LAVIS's file, from BERT's and from transformers' layout, to 
 SPARE = r"^cls\.|position_ids$|^visual_encoder\."  # tied copies, a buffer, and LAVIS's tower
 LAST_NORM = "vision_model.post_layernorm"  # of BLIP-2's own tower. It trains, as ln_vision
 
-DECODER = r"language_model\.\w+\."  # all of it but the head
 UNQUANTISED = ["lm_head", r".*\.wo"]  # any_model.keep_t5_finite says why T5's wo is
 NOT_IN_TRANSFORMERS = r"^(caption_|temp)"  # what stage 1 trains and the stock class lacks
 HEAD_FILE = "caption_head.pt"  # where an export keeps those
@@ -216,15 +226,27 @@ STAGE_1_ONLY = (
 )
 
 
-class Blip2(nn.Module):
-    """What stands between the tower and the language model, in fp32. `build` attaches those two."""
+class Model(api.VLM):
+    """It pads its rows and has no token tree, so it generates and evaluates by itself."""
 
-    vision_model: Any
-    language_model: Any
+    TOWER = any_model.tower_blocks("vision_model")
+    LAYERS = r"language_model\.\w+\."  # all of it but the head
+    QUANTISED = rf"{LAYERS}(?!.*\.wo$)"
+
     has_plain_head: bool
 
-    def __init__(self, config: Any, stage: int | None) -> None:
-        super().__init__()
+    def __init__(self, opts: Options) -> None:
+        super().__init__(opts)
+        tower, text = self.config.vision_config, self.config.text_config
+        self.make_bridge(self.config, opts.stage)
+        self.vision_model = any_model.tower_class(tower)(tower)
+        if opts.stage == 2:
+            self.language_model = any_model.language_class(text)(text)
+        else:
+            self.LAYERS = ""
+
+    def make_bridge(self, config: Any, stage: int | None) -> None:
+        """What stands between the tower and the language model, in fp32."""
         tower, bert = config.vision_config, config.qformer_config
         width = bert.hidden_size
         self.ln_vision = nn.LayerNorm(bert.encoder_hidden_size, tower.layer_norm_eps)
@@ -249,6 +271,100 @@ class Blip2(nn.Module):
         self.caption_bias = nn.Parameter(torch.zeros(bert.vocab_size))
         self.temp = nn.Parameter(torch.tensor(0.07))
 
+    @staticmethod
+    def part_of(name: str) -> str:
+        """The part that a weight belongs to. Each part trains or not, at its own rate."""
+        if name.startswith("vision_model."):
+            return "vision adapter" if ".lora_" in name else "vision"
+        if ".lora_" in name:
+            return "adapter"
+        return "language" if name.startswith("language_model.") else "projector"
+
+    def encode_images(self, images: list[Tensor]) -> list[Tensor]:
+        """From each image to (patches, width), before ln_vision."""
+        return list(any_model.run_tower(self.vision_model, torch.stack(images)))
+
+    def project(self, features: Tensor) -> Tensor:
+        """Nothing yet. Each stage runs the Q-Former in its own way."""
+        return features
+
+    def image_features(self, pictures: list[Picture]) -> Tensor:
+        """(images, patches, width)."""
+        return super().image_features(pictures).unflatten(0, (len(pictures), -1))
+
+    def cache_settings(self) -> object:
+        """Both stages can read one cache."""
+        return self.config.vision_config, self.opts.image_size
+
+    def generate(
+        self, prompter: Any, packs: Iterable[Any], _rows: int
+    ) -> Iterator[tuple[Sample, Answer]]:
+        generate = stage_1_generate if self.opts.stage == 1 else stage_2_generate
+        for pairs in packs:
+            written = generate(self, prompter, pairs.to(self.opts.device))
+            yield from zip(pairs.samples, written, strict=True)
+
+    def evaluate(self, prompter: "Prompter", samples: list[Sample], *_: Any) -> api.Evaluation:
+        """It runs uncompiled, or each length of answer would compile."""
+        with torch.compiler.set_stance("force_eager"):
+            if self.opts.stage == 1:
+                return stage_1_evaluate(self.eval(), prompter, samples)
+            return super().evaluate(prompter, samples)
+
+    def ask(self, prompter: "Prompter") -> str | None:
+        if self.opts.stage == 1 and self.opts.prompt:
+            return rank_texts(self, prompter)
+        if len(self.opts.prompt) > 1:
+            fail("stage 2 answers one --prompt; put it in quotes")
+        return None
+
+    def read_init(self) -> Any:
+        """What --init brings for this stage. It may be LAVIS's blip2_pretrained.pth."""
+        learnt = api.read_init(self.opts, partial(current_name, self.config))
+        is_from_lavis = "model" in learnt.tensors
+        tensors = renamed(learnt.tensors["model"]) if is_from_lavis else learnt.tensors
+        if self.opts.stage == 2:
+            tensors = without(STAGE_1_ONLY, tensors)
+        if is_from_lavis:
+            needed = without("^(vision_model|language)", dict(self.named_parameters()))
+            release.require_match(self.opts.init, needed.keys() - tensors.keys(), [], [])
+        return learnt._replace(tensors=tensors)
+
+    def load_weights(self, learnt: Any) -> None:
+        load_parts(self, learnt.tensors)
+        if self.opts.stage == 2:
+            any_model.untie_head(self, learnt)
+
+    def peft_name(self, name: str) -> str | None:
+        """Only if --model is a whole model, with a place for the tensor."""
+        opts = self.opts
+        is_stock = has_own_tower(self.config) and not (opts.bert_model or opts.text_model)
+        if not is_stock or re.search(NOT_IN_TRANSFORMERS, name):
+            return None
+        return stock_name(self.config, name)
+
+    @classmethod
+    def sizes(cls, prompter: "Prompter") -> api.Sizes:
+        """A pass is a whole micro-batch. Without --max-length, its rows' length is a guess."""
+        opts, config = prompter.opts, prompter.config
+        model, tower, queries = cls.skeleton(opts), config.vision_config, config.num_query_tokens
+        tokens = queries + (opts.longest_caption or 64)
+        patches = 1 + (opts.image_size // tower.patch_size) ** 2
+
+        sizes = api.Sizes.of(model, cls.part_of, queries, patches / tokens)
+        sizes.is_padded = True
+        sizes.row_tokens = opts.batch_size * tokens
+        sizes.feature_width = 0 if opts.augment else patches * tower.hidden_size // queries
+
+        # In stage 1 each row goes through the Q-Former four times with its image, and once without.
+        in_qformer = 5 * tokens - queries if opts.stage == 1 else queries
+        layers = sizes.tower.of(model, lambda name: name.startswith("qformer."))
+        sizes.bridge = layers, opts.batch_size * in_qformer
+        return sizes
+
+    def export(self, prompter: "Prompter", folder: Path) -> api.Card:
+        return export(self, prompter, folder)
+
 
 def release_config(opts: Options) -> Any:
     """The config of --model, or one around --vision-model. `pixels` has their mean and std."""
@@ -257,21 +373,14 @@ def release_config(opts: Options) -> Any:
         config.vision_config, config.pixels = any_model.tower_config(opts.vision_model)
         return config
 
-    folder = release.model_folder(opts.model, opts.revision)
-    settings = files.read_mapping(folder / "config.json")
-    kind = settings.pop("model_type", None)
-    if kind not in ("blip-2", "vltune-blip-2"):
-        fail(f"{opts.model} is a {kind} model, not BLIP-2; use the script of its family")
+    settings = opts.stored_config
+    del settings["model_type"]
     tower = settings.pop("tower", None)  # in an export with another tower than BLIP-2's own
     config = transformers.Blip2Config(**settings)
     if tower:
         config.vision_config = transformers.AutoConfig.for_model(**tower)
 
-    processor = release.processor_settings(folder)
-    config.pixels = {
-        "mean": processor.get("image_mean", list(release.CLIP_MEAN)),
-        "std": processor.get("image_std", list(release.CLIP_STD)),
-    }
+    config.pixels = release.pixel_statistics(opts.model_folder, api.CLIP)
     return config
 
 
@@ -313,15 +422,6 @@ def has_own_tower(config: Any) -> bool:
     return config.vision_config.model_type == "blip_2_vision_model"
 
 
-def part_of(name: str) -> str:
-    """The part of the model that a weight belongs to. Each part trains or not, at its own rate."""
-    if name.startswith("vision_model."):
-        return "vision adapter" if ".lora_" in name else "vision"
-    if ".lora_" in name:
-        return "adapter"
-    return "language" if name.startswith("language_model.") else "projector"
-
-
 def renamed(tensors: dict[str, Any]) -> dict[str, Tensor]:
     for old, new in RENAMES.items():
         tensors = {re.sub(old, new, name): tensor for name, tensor in tensors.items()}
@@ -356,7 +456,7 @@ def missing_head(own: dict[str, Tensor]) -> dict[str, Tensor]:
             head |= from_bert(BERT, head)
             start = f"from {BERT}"
     cure = "--init blip2_pretrained.pth has LAVIS's"
-    say(f"this checkpoint has no caption head, so it starts {start}; {cure}")
+    ranks.say(f"this checkpoint has no caption head, so it starts {start}; {cure}")
     return head
 
 
@@ -369,14 +469,16 @@ def take_part(name: str | None, prefix: str, stored: dict[str, Tensor]) -> dict[
     return {"folder": None, "state_dict": tensors}
 
 
-def build(
-    config: Any, opts: Options, dtype: Any, quantize: str | None, learnt: dict[str, Tensor]
-) -> Blip2:
+def load_parts(model: Model, learnt: dict[str, Tensor]) -> None:
     """The model before any training: each part from the release, or from what replaces it.
 
     Tensors that are `stored` come from the release, `learnt` ones from --init; `fresh` are new.
     """
-    model = Blip2(config, opts.stage)
+    opts, config = model.opts, load_config(model.opts)
+    dtype, quantize = release.storage(opts)
+    for name in [name for name, _ in model.named_children()]:
+        delattr(model, name)
+    model.make_bridge(config, opts.stage)
     fresh = model.state_dict()
     stored = {}
     if not opts.vision_model:
@@ -412,7 +514,6 @@ def build(
         text |= {"opts": opts, "dtype": dtype, "quantize": quantize}
         model.language_model = any_model.load_pretrained(loader, **text)
         model.has_plain_head = any_model.has_plain_head(model.language_model)
-    return model
 
 
 def current_name(config: Any, name: str) -> str:
@@ -424,80 +525,14 @@ def stock_name(config: Any, name: str) -> str:
     return name.replace("ln_vision", LAST_NORM) if has_own_tower(config) else name
 
 
-def peft_name(opts: Options, config: Any, name: str) -> str | None:
-    """What stock peft calls a trained tensor, if --model is a whole model with a place for it."""
-    is_stock = has_own_tower(config) and not (opts.bert_model or opts.text_model)
-    if not is_stock or re.search(NOT_IN_TRANSFORMERS, name):
-        return None
-    return stock_name(config, name)
-
-
-def sizes(opts: Options) -> memory.Sizes:
-    """For the estimate of memory, from a model without weights. A pass is a whole micro-batch."""
-    config = load_config(opts)
-    tower, queries = config.vision_config, config.num_query_tokens
-    with torch.device("meta"):
-        model = Blip2(config, opts.stage)
-        model.vision_model = any_model.tower_class(tower)(tower)
-        if opts.stage == 2:
-            model.language_model = any_model.language_class(config.text_config)(config.text_config)
-
-    # Without --max-length, the length of the rows is a guess.
-    tokens = queries + (opts.longest_caption or 64)
-    patches = 1 + (opts.image_size // tower.patch_size) ** 2
-    found = memory.Sizes.of(model, part_of, queries, patches / tokens)
-    found.is_padded = True
-    found.row_tokens = opts.batch_size * tokens
-    found.feature_width = 0 if opts.augment else patches * tower.hidden_size // queries
-
-    # In stage 1 each row goes through the Q-Former four times with its image, and once without.
-    in_qformer = 5 * tokens - queries if opts.stage == 1 else queries
-    layers = memory.Stack.of(model, lambda name: name.startswith("qformer."))
-    found.bridge = layers, opts.batch_size * in_qformer
-    return found
-
-
-def read_trained(opts: Options, config: Any) -> tuple[Learnt, bool]:
-    """What --init brings for this stage, and whether that is LAVIS's blip2_pretrained.pth."""
-    learnt = weights.read_run(opts, partial(current_name, config))
-    is_from_lavis = "model" in learnt.tensors
-    tensors = renamed(learnt.tensors["model"]) if is_from_lavis else learnt.tensors
-    if opts.stage == 2:
-        tensors = without(STAGE_1_ONLY, tensors)
-    return learnt._replace(tensors=tensors), is_from_lavis
-
-
-def load_model(opts: Options) -> tuple[Any, Tuned]:
-    """The model, and what a run has to save of it."""
-    config = load_config(opts)
-    learnt, is_from_lavis = read_trained(opts, config)
-    is_training = opts.mode == "train"
-
-    # The release, with tower and language model in half precision or fewer bits.
-    dtype, quantize = release.storage(opts)
-    model = build(config, opts, dtype, quantize, learnt.tensors)
-    if is_from_lavis:
-        needed = without("^(vision_model|language)", dict(model.named_parameters()))
-        release.require_match(opts.init, needed.keys() - learnt.tensors.keys(), [], [])
-
-    # LoRA: the adapter that --init brings, or a new one.
-    adapter = learnt.adapter
-    targets = []
-    if opts.tune == "lora" and opts.stage == 2:
-        targets.append(adapters.match_layers(model, DECODER, opts.lora_targets or []))
-    if opts.lora_vision:
-        targets.append(adapters.match_layers(model, any_model.tower_blocks("vision_model"), []))
-    if is_training and targets and not adapter:
-        adapter = peft.LoraConfig(
-            r=opts.lora_rank,
-            lora_alpha=2 * opts.lora_rank if opts.lora_alpha is None else opts.lora_alpha,
-            lora_dropout=opts.lora_dropout,
-            target_modules="|".join(targets),
-        )
-    if opts.stage == 2:
-        any_model.untie_head(model, learnt)
-    if adapter:
-        adapters.inject(adapter, model, opts)
+def load_model(opts: Options) -> Model:
+    model = Model.load(opts)
+    lora = peft.LoraConfig(
+        r=opts.lora_rank,
+        lora_alpha=2 * opts.lora_rank if opts.lora_alpha is None else opts.lora_alpha,
+        lora_dropout=opts.lora_dropout,
+    )
+    model.add_lora(lora)
     if opts.stage == 2 and opts.dtype == "fp16":
         any_model.keep_t5_finite(model.language_model)
 
@@ -510,7 +545,7 @@ def load_model(opts: Options) -> tuple[Any, Tuned]:
         "adapter": opts.tune == "lora",
     }
     for name, parameter in model.named_parameters():
-        parameter.requires_grad_(is_training and trains[part_of(name)])
+        parameter.requires_grad_(opts.is_training and trains[model.part_of(name)])
     any_model.freeze_unused(model.vision_model)
 
     for part in model.children():
@@ -518,10 +553,9 @@ def load_model(opts: Options) -> tuple[Any, Tuned]:
             any_model.checkpoint_layers(part)
     for name, module in model.named_modules():
         is_layer = isinstance(module, transformers.GradientCheckpointingLayer)
-        if opts.compile and is_training and is_layer and part_of(name) != "vision":
+        if opts.compile and opts.is_training and is_layer and model.part_of(name) != "vision":
             module.compile(dynamic=True)
-    tuned = tuning.restore(model, learnt)
-    return model.eval(), Tuned(tuned, adapter, part_of, partial(peft_name, opts, config))
+    return model.ready()
 
 
 # ------------------------------------------------------------------------------- images and batches
@@ -586,18 +620,14 @@ def pad(rows: Sequence[list[int]], value: int = 0, side: str = "right") -> tuple
     return stack(ids, padding_value=value), stack(keep, padding_value=False)
 
 
-class Prompter(prompting.Prompter):
-    """Turns samples into rows, in the loading processes, and tokens back into text."""
-
+class Prompter(api.Prompter):
     def __init__(self, opts: Options) -> None:
         super().__init__(opts)
-        config = load_config(opts)
-        self.config = config
-        self.t5 = opts.stage == 2 and config.text_config.is_encoder_decoder
+        self.t5 = opts.stage == 2 and self.config.text_config.is_encoder_decoder
+        self.AUGMENTATIONS = [crop_and_flip, *AUGMENTATIONS] if opts.augment else AUGMENTATIONS
 
-        # Stage 1 has BERT's vocabulary, and stage 2 the language model's.
-        part = opts.bert_model if opts.stage == 1 else opts.text_model
-        folder = release.model_folder(part or opts.model, None if part else opts.revision)
+    def load_tokenizer(self) -> None:
+        opts, config, folder = self.opts, self.config, self.folder
         self.tokenizer = vocabulary.load_tokenizer(folder)
         if opts.stage == 1:
             self.tokenizer.add_special_tokens({"bos_token": "[DEC]"})
@@ -621,28 +651,11 @@ class Prompter(prompting.Prompter):
         if None in self.stops:
             fail(f"the tokenizer in {folder} has no token to end a text; set its eos_token")
 
-    def encode(self, text: str) -> list[int]:
-        as_text = {"add_special_tokens": False, "split_special_tokens": True, "verbose": False}
-        return self.added.encode(text, partial(self.tokenizer.encode, **as_text))
+    def grid(self, _width: int, _height: int) -> Grid:
+        return Grid(1, 1, tokens=self.config.num_query_tokens)
 
-    def decode(self, ids: list[int]) -> str:
-        return self.tokenizer.decode(ids)
-
-    @packing.once_per_batch
-    def picture(self, path: str, training: bool = False) -> Picture:
-        """An image's cached features, or else its pixels."""
-        key, queries = self.cache.key(path), self.config.num_query_tokens
-        features = self.cache.get(key)
-        if features is not None:
-            return Picture(key, queries, None, features)
-
-        image = common.open_image(path)
-        if training and self.opts.augment:
-            image = crop_and_flip(image)
-        for change in AUGMENTATIONS if training else []:
-            image = change(image)
-        side: Any = self.opts.image_size
-        return Picture(key, queries, common.resize(image, side, side), None)
+    def pixels(self, image: Image.Image, _grid: Grid) -> Tensor:
+        return common.resize(image, self.opts.image_size, self.opts.image_size)
 
     def caption(self, text: str, extra: int = 0) -> list[int]:
         """For the Q-Former: [CLS], the caption cut to length, and [SEP]."""
@@ -682,7 +695,9 @@ class Prompter(prompting.Prompter):
             samples=[row.sample for row in rows],
         )
 
-    def packed(self, rows: list[Row], size: int, to_generate: bool = False) -> list[Any]:
+    def packed(
+        self, rows: list[Row], size: int, to_generate: bool = False, together: int = 1
+    ) -> list[Any]:
         """Micro-batches. Prompts are padded on the left, so that their answers start together."""
         side = "left" if to_generate else "right"
         size = min(size, max(self.opts.batch_size, self.opts.eval_batch_size))
@@ -698,39 +713,11 @@ class Prompter(prompting.Prompter):
         """Write the release's processor with this run's size of image, if transformers has it."""
         opts = self.opts
         if not (opts.vision_model or opts.bert_model or opts.text_model):
-            processors.copy_processor(release.model_folder(opts.model, opts.revision), folder)
+            processors.copy_processor(self.folder, folder)
             write_pixel_settings(self, folder)
 
 
 # ----------------------------------------------------------------------------- what both stages use
-
-
-def encode_images(model: Any, prompter: Prompter, images: list[Any]) -> Tensor:
-    """From bytes to patches, (images, patches, width), before ln_vision."""
-    opts = prompter.opts
-    pixels = torch.stack([upload(image, opts.device) for image in images])
-    pixels = common.standardise(pixels, **prompter.config.pixels)
-    return any_model.run_tower(model.vision_model, pixels).to(DTYPES[opts.dtype])
-
-
-def image_features(model: Any, prompter: Prompter, pictures: list[Picture]) -> Tensor:
-    """The pictures' patches. A frozen tower's are cached."""
-    opts = prompter.opts
-    encode = partial(encode_images, model, prompter)
-    if not opts.frozen_tower:
-        return encode([picture.pixels for picture in pictures])
-    return torch.stack(prompter.cache.features(pictures, encode, opts.device))
-
-
-def open_cache(model: Any, prompter: Prompter) -> None:
-    """If the tower is frozen, keep its features, under a name for all that they depend on."""
-    opts, config = prompter.opts, prompter.config
-    if not opts.frozen_tower or opts.augment or AUGMENTATIONS:
-        return
-    frozen = model.vision_model.parameters()
-    pixels = config.pixels, opts.image_size
-    code = [__file__, common.__file__]
-    prompter.cache.open(opts, frozen, code, config.vision_config.to_dict(), pixels)
 
 
 def qformer(
@@ -839,13 +826,13 @@ def from_all_ranks(rows: Tensor, keys: list[list[str]]) -> Tensor:
 
 
 def stage_1_losses(
-    model: Any, prompter: Prompter, pairs: Pairs, keys: list[list[str]]
+    model: Any, prompter: Any, pairs: Pairs, keys: list[list[str]]
 ) -> tuple[Tensor, Tensor]:
     """The three losses, and that of each caption token.
 
     `keys[r][i]` names the image in row i of rank r. It also tells how many rows each rank has.
     """
-    patches = image_features(model, prompter, pairs.pictures).index_select(0, pairs.which)
+    patches = model.image_features(pairs.pictures).index_select(0, pairs.which)
     ids, keep = pairs.ids, pairs.keep
 
     # Captioning. Its queries see no text, so they serve the contrastive loss too.
@@ -903,7 +890,7 @@ RECALLS = ("i2t_r1", "i2t_r5", "i2t_r10", "t2i_r1", "t2i_r5", "t2i_r10")
 def stage_1_generate(model: Any, prompter: Prompter, pairs: Pairs) -> list[Answer]:
     """Write captions. Queries see no text, so they and the image go through the layers once."""
     layers = model.qformer.encoder.layer
-    patches = image_features(model, prompter, pairs.pictures).index_select(0, pairs.which)
+    patches = model.image_features(pairs.pictures).index_select(0, pairs.which)
     image = model.ln_vision(patches.float())
     x = model.qformer.layernorm(model.query_tokens).expand(len(image), -1, -1)
     seen = []  # each layer's inputs so far, (rows, queries + tokens, width)
@@ -919,7 +906,7 @@ def stage_1_generate(model: Any, prompter: Prompter, pairs: Pairs) -> list[Answe
             seen[i] = torch.cat([seen[i], x], dim=1)
             x = layer.feed_forward_chunk(layer.attention(x, encoder_hidden_states=seen[i]))
         logits = caption_logits(model, x[:, 0])
-        tokens = common.pick_tokens(logits, unfinished, prompter.opts)
+        tokens = answers.pick_tokens(logits, unfinished, prompter.opts)
         ids = torch.cat([ids, tokens[:, None]], dim=1)
 
         going = answers.extend(unfinished, logits, tokens)
@@ -939,7 +926,7 @@ def text_batches(opts: Options, texts: list[list[int]]) -> Iterator[tuple[Tensor
 
 def match_scores(model: Any, prompter: Prompter, path: str, texts: list[list[int]]) -> Tensor:
     """The matching head's logits for one image and many texts."""
-    patches = image_features(model, prompter, [prompter.picture(path)])
+    patches = model.image_features([prompter.picture(path)])
     logits = []
     for ids, keep in text_batches(prompter.opts, texts):
         logits.append(matching_logits(model, patches.expand(len(ids), -1, -1), ids, keep))
@@ -1018,14 +1005,14 @@ def describe_images(
     opts = prompter.opts
     captions: dict[str, Reply] = {}
     arrays: dict[str, Any] = {}  # a tensor would take its whole batch along to the other ranks
-    for batch in loader.eval_batches(samples, prompter.batch, opts):
+    for batch in prompter.eval_batches(samples):
         for pairs in batch.packs:
             paths = [sample.images[0] for sample in pairs.samples]
             if opts.max_new_tokens:
-                for sample, reply in answer(model, prompter, [pairs], len(paths)):
+                for sample, reply in model.answer(prompter, [pairs], len(paths)):
                     captions[sample.images[0]] = reply
-            with devices.inference(opts):
-                queries, _ = qformer(model, image_features(model, prompter, pairs.pictures))
+            with api.inference(opts):
+                queries, _ = qformer(model, model.image_features(pairs.pictures))
                 vectors = image_vectors(model, queries).cpu()
             arrays.update(zip(paths, vectors[pairs.which].numpy(), strict=True))
 
@@ -1035,19 +1022,19 @@ def describe_images(
     return captions, {path: torch.tensor(array) for path, array in arrays.items()}
 
 
-def stage_1_evaluate(model: Any, prompter: Prompter, samples: list[Sample]) -> scoring.Evaluation:
+def stage_1_evaluate(model: Any, prompter: Prompter, samples: list[Sample]) -> api.Evaluation:
     """The three losses, a caption for each image, and recall."""
     opts = prompter.opts
     if opts.mode == "eval":  # it reads each image several times
-        open_cache(model, prompter)
+        model.open_cache(prompter)
 
     # The losses, on shuffled rows, so that a batch has several images to contrast.
     results, skipped, sums = [], [], torch.zeros(3)
-    for batch in loader.eval_batches(samples, prompter.batch, opts, shuffle=True):
+    for batch in prompter.eval_batches(samples, shuffle=True):
         for pairs in batch.packs:
             common.seed(opts.seed, pairs.samples[0].index)  # the same negatives every time
             keys = [image_keys(pairs)]
-            with devices.inference(opts):
+            with api.inference(opts):
                 losses, tokens = stage_1_losses(model, prompter, pairs.to(opts.device), keys)
             sums += losses.cpu() * len(pairs.ids)
             results += scoring.results(pairs, tokens)
@@ -1056,7 +1043,7 @@ def stage_1_evaluate(model: Any, prompter: Prompter, samples: list[Sample]) -> s
     everyone = [result for share in ranks.gather(results) for result in share]
     everyone.sort(key=lambda result: result.sample.index)
     if not everyone:
-        return scoring.Evaluation(results, skipped, {})  # the log says why
+        return api.Evaluation(results, skipped, {})  # the log says why
     itc, itm, _ = (ranks.all_reduce(sums) / len(everyone)).tolist()
     lm = sum(result.loss for result in everyone) / sum(result.tokens for result in everyone)
     scores = {"loss": itc + itm + lm, "loss_itc": itc, "loss_itm": itm, "loss_lm": lm}
@@ -1065,32 +1052,36 @@ def stage_1_evaluate(model: Any, prompter: Prompter, samples: list[Sample]) -> s
     usable = [result.sample for result in everyone]
     one_for_each_image = list({sample.images: sample for sample in usable}.values())
     captions, vectors = describe_images(model, prompter, one_for_each_image)
-    with devices.inference(opts):
+    with api.inference(opts):
         scores |= recalls(model, prompter, usable, vectors)
     for i, result in enumerate(results):
         results[i] = result._replace(prediction=captions.get(result.sample.images[0], Reply("")))
-    return scoring.Evaluation(results, skipped, scores)
+    return api.Evaluation(results, skipped, scores)
 
 
-def rank_texts(model: Any, prompter: Prompter) -> None:
-    """--mode ask with texts: each one's share of the contrastive softmax, the nearest first."""
+def rank_texts(model: Any, prompter: Prompter) -> str:
+    """--mode ask with texts: each one's chance in the contrastive softmax, the nearest first."""
     opts = prompter.opts
-    pictures = prompter.row(question(opts.image, "")).pictures
+    pictures = prompter.row(api.question(opts.image, "")).pictures
     captions = [prompter.caption(text) for text in opts.prompt]
-    with devices.inference(opts):
-        queries, _ = qformer(model, image_features(model, prompter, pictures))
+    with api.inference(opts):
+        queries, _ = qformer(model, model.image_features(pictures))
         texts = torch.cat([text_vectors(model, *batch) for batch in text_batches(opts, captions)])
         (cosines,) = similarity(image_vectors(model, queries), texts)
-        shares = (cosines / model.temp).softmax(0)
+        chances = (cosines / model.temp).softmax(0)
         matches = match_scores(model, prompter, opts.image[0], captions).softmax(1)[:, 1]
+
+    lines = []
     for i in cosines.argsort(descending=True).tolist():
-        print(f"{shares[i]:.3f}  cosine {cosines[i]:.3f}  match {matches[i]:.3f}  {opts.prompt[i]}")
+        scores = f"{chances[i]:.3f}  cosine {cosines[i]:.3f}  match {matches[i]:.3f}"
+        lines.append(f"{scores}  {opts.prompt[i]}")
+    return "\n".join(lines)
 
 
 # -------------------------------------------------------------------------------- stage 1: training
 
 
-def stand_in(prompter: Prompter) -> Pairs:
+def stand_in(prompter: Any) -> Pairs:
     """A rank without rows still takes part in the exchanges, with one that counts for nothing."""
     side: Any = prompter.opts.image_size
     pixels = torch.zeros(3, side, side, dtype=torch.uint8)
@@ -1098,7 +1089,7 @@ def stand_in(prompter: Prompter) -> Pairs:
     return prompter.pairs([Row(Sample((), ()), ids=[0, 0], labels=[0, 0], pictures=[black])])
 
 
-def micro_steps(prompter: Prompter, batch: packing.Batch) -> Iterator[tuple[Pairs, Any, float]]:
+def micro_steps(prompter: Any, batch: api.Batch) -> Iterator[tuple[Pairs, Any, float]]:
     """Each micro-batch, the keys of all ranks' images beside it, and its weight in the loss."""
     images = ranks.gather([image_keys(pairs) for pairs in batch.packs])
     for micro in range(max(map(len, images))):
@@ -1109,37 +1100,27 @@ def micro_steps(prompter: Prompter, batch: packing.Batch) -> Iterator[tuple[Pair
             yield stand_in(prompter), keys, 0
 
 
-def stage_1_train(opts: Options, prompter: Prompter, run: Run) -> None:
-    model, tuned = load_model(opts)
-    device, dtype = torch.device(opts.device), DTYPES[opts.dtype]
+def stage_1_train(opts: Options, run: api.Run) -> None:
+    model = load_model(opts)
+    device, dtype = torch.device(opts.device), common.DTYPES[opts.dtype]
 
     # The optimiser, and the scaler that keeps small gradients from vanishing in fp16.
     rates = {"vision": opts.vision_lr, "projector": opts.projector_lr}
-    groups = common.parameter_groups(model, part_of, opts.lr, **rates)
+    groups = common.parameter_groups(model, model.part_of, opts.lr, **rates)
     parameters = [parameter for group in groups for parameter in group["params"]]
     adamw = partial(torch.optim.AdamW, betas=(0.9, 0.999))
     optimizer = adamw(groups, weight_decay=opts.weight_decay, fused=device.type != "mps")
-    scaler = torch.amp.GradScaler(device.type, enabled=opts.dtype == "fp16")
+    scaler = common.grad_scaler(opts)
     gradients = common.flat_gradients(parameters)
 
-    # Start at step 0, or with --resume where the last save left off.
-    run.plan_cache(tuned)
-    open_cache(model, prompter)
-    run.start(tuned, optimizer, scaler, partial(image_features, model, prompter))
-    for samples in run.to_evaluate():
-        run.record(evaluate(model, prompter, samples))
-
-    bad_steps = 0
-    for step, batch in run.batches(prompter.batch):
-        if not model.training:
-            model.train()
-            model.vision_model.train(not opts.frozen_tower)
+    # From step 0, or with --resume from the last save. Between steps the run evaluates and saves.
+    for step, batch in run.batches(model, optimizer, scaler):
         common.seed(opts.seed, step, ranks.rank())
 
         # This step's rate.
-        share = common.cosine_schedule(step, run.steps, opts.warmup)
+        lr_scale = common.cosine_schedule(step, run.steps, opts.warmup)
         for group in optimizer.param_groups:
-            group["lr"] = group["peak"] * share
+            group["lr"] = group["peak"] * lr_scale
 
         # As in LAVIS, each micro-batch of each rank takes its own means, and all count alike.
         (micro_batches,) = ranks.totals(len(batch.packs))
@@ -1147,10 +1128,10 @@ def stage_1_train(opts: Options, prompter: Prompter, run: Run) -> None:
         # Forward and backward, with all ranks in step. Nothing here waits for the device.
         total = torch.zeros(3, device=device)
         scaler.scale(total)  # this only starts the scaler, for a step that has no rows
-        for pairs, keys, weight in micro_steps(prompter, batch):
+        for pairs, keys, weight in micro_steps(run.prompter, batch):
             # Autocast's cache would keep a weight that was cast without gradient, so it is off.
             with torch.autocast(device.type, dtype, dtype != torch.float32, cache_enabled=False):
-                losses, _ = stage_1_losses(model, prompter, pairs.to(device), keys)
+                losses, _ = stage_1_losses(model, run.prompter, pairs.to(device), keys)
             scaler.scale((weight * losses).sum()).backward()
             total += weight * losses.detach()
 
@@ -1162,26 +1143,15 @@ def stage_1_train(opts: Options, prompter: Prompter, run: Run) -> None:
         itc, itm, lm, grad_norm = torch.cat([total, norm[None]]).tolist()
         step_loss = itc + itm + lm
 
-        # Update, unless the step is not finite.
-        if math.isfinite(step_loss + grad_norm):
-            bad_steps = 0
-            if micro_batches:
-                optimizer.step()
-        else:
-            bad_steps += 1
-            say(f"step {step + 1} skipped: its loss or gradient is not finite")
+        # Update, unless the step is not finite. The run stops after several such in a row.
+        if micro_batches and math.isfinite(step_loss + grad_norm):
+            optimizer.step()
         scaler.update()
         optimizer.zero_grad(set_to_none=False)  # the gradients stay in their one buffer
         model.temp.data.clamp_(0.001, 0.5)  # BLIP-1's guard, which a healthy run never meets
 
-        logged_loss = step_loss if micro_batches else None
-        each = {"loss_itc": itc, "loss_itm": itm, "loss_lm": lm}
-        run.end_step(batch, loss=logged_loss, **each, lr=opts.lr * share, grad_norm=grad_norm)
-        if bad_steps == (20 if opts.dtype == "fp16" else 5):  # fp16 takes some to find its scale
-            fail(f"{bad_steps} steps in a row were not finite; lower --lr, or try bf16 or fp32")
-        for samples in run.to_evaluate():
-            run.record(evaluate(model, prompter, samples))
-    run.finish()
+        means = {"loss": step_loss, "loss_itc": itc, "loss_itm": itm, "loss_lm": lm}
+        run.end_step(batch, **means, lr=opts.lr * lr_scale, grad_norm=grad_norm)
 
 
 # -------------------------------------------------------------------- stage 2: prompt, labels, loss
@@ -1245,12 +1215,12 @@ def stage_2_row(prompter: Prompter, sample: Sample, picture: Callable[[str], Pic
     return row.checked(math.inf)
 
 
-def prompt_embeddings(model: Any, prompter: Prompter, pairs: Pairs) -> Tensor:
+def prompt_embeddings(model: Any, pairs: Pairs) -> Tensor:
     """The language model's input, (rows, tokens, width), with the images in their slots."""
     x = model.language_model.get_input_embeddings()(pairs.ids.clamp(min=0))
     if not pairs.pictures:
         return x
-    queries, _ = qformer(model, image_features(model, prompter, pairs.pictures))
+    queries, _ = qformer(model, model.image_features(pairs.pictures))
     features = model.language_projection(queries).index_select(0, pairs.which)
     features = features.flatten(0, 1).to(x.dtype)  # (slots, width)
 
@@ -1275,12 +1245,12 @@ def padding_arguments(language: Any, keep: Tensor) -> dict[str, Tensor]:
     return {"attention_mask": keep}
 
 
-def token_losses(model: Any, prompter: Prompter, pairs: Pairs) -> Tensor:
+def token_losses(model: Any, pairs: Pairs) -> Tensor:
     """The loss of each supervised token. Under a plain head, no other position gets logits."""
     language = model.language_model
     inputs: dict[str, Any] = padding_arguments(language, pairs.keep)
-    inputs["inputs_embeds"] = prompt_embeddings(model, prompter, pairs)
-    if prompter.t5:
+    inputs["inputs_embeds"] = prompt_embeddings(model, pairs)
+    if language.config.is_encoder_decoder:
         start = language.config.decoder_start_token_id
         inputs["decoder_input_ids"] = F.pad(pairs.answers[:, :-1], (1, 0), value=start)
 
@@ -1307,7 +1277,7 @@ def stage_2_generate(model: Any, prompter: Prompter, pairs: Pairs) -> list[Answe
     language = model.language_model
     keyword = any_model.cache_keyword(language)
     accepted = inspect.signature(language.forward).parameters
-    x, keep = prompt_embeddings(model, prompter, pairs), pairs.keep.long()
+    x, keep = prompt_embeddings(model, pairs), pairs.keep.long()
     if prompter.t5:
         encoded = language.get_encoder()(inputs_embeds=x, attention_mask=keep).last_hidden_state
         tokens = torch.full_like(keep[:, 0], language.config.decoder_start_token_id)
@@ -1325,7 +1295,7 @@ def stage_2_generate(model: Any, prompter: Prompter, pairs: Pairs) -> list[Answe
         output = language(**inputs, **{keyword: past}, attention_mask=keep, use_cache=True)
         past = output[keyword]
         logits = output.logits[:, -1]
-        tokens = common.pick_tokens(logits, unfinished, prompter.opts)
+        tokens = answers.pick_tokens(logits, unfinished, prompter.opts)
 
         going = answers.extend(unfinished, logits, tokens)
         if not going:
@@ -1344,49 +1314,39 @@ def stage_2_generate(model: Any, prompter: Prompter, pairs: Pairs) -> list[Answe
 # -------------------------------------------------------------------------------- stage 2: training
 
 
-def stage_2_train(opts: Options, prompter: Prompter, run: Run) -> None:
-    model, tuned = load_model(opts)
-    device, dtype = torch.device(opts.device), DTYPES[opts.dtype]
+def stage_2_train(opts: Options, run: api.Run) -> None:
+    model = load_model(opts)
+    device, dtype = torch.device(opts.device), common.DTYPES[opts.dtype]
 
     # The optimiser, and the scaler that keeps small gradients from vanishing in fp16.
     rates = {"vision": opts.vision_lr, "projector": opts.projector_lr}
-    groups = common.parameter_groups(model, part_of, opts.lr, **rates)
+    groups = common.parameter_groups(model, model.part_of, opts.lr, **rates)
     parameters = [parameter for group in groups for parameter in group["params"]]
     adamw = partial(torch.optim.AdamW, betas=(0.9, 0.999))
     optimizer = adamw(groups, weight_decay=opts.weight_decay, fused=device.type != "mps")
-    scaler = torch.amp.GradScaler(device.type, enabled=opts.dtype == "fp16")
+    scaler = common.grad_scaler(opts)
     gradients = common.flat_gradients(parameters)
 
-    # Start at step 0, or with --resume where the last save left off.
-    run.plan_cache(tuned)
-    open_cache(model, prompter)
-    run.start(tuned, optimizer, scaler, partial(image_features, model, prompter))
-    for samples in run.to_evaluate():
-        run.record(evaluate(model, prompter, samples))
-
-    bad_steps = 0
-    for step, batch in run.batches(prompter.batch):
-        if not model.training:
-            model.train()
-            model.vision_model.train(not opts.frozen_tower)
+    # From step 0, or with --resume from the last save. Between steps the run evaluates and saves.
+    for step, batch in run.batches(model, optimizer, scaler):
         common.seed(opts.seed, step, ranks.rank())
 
         # This step's rate.
-        share = common.cosine_schedule(step, run.steps, opts.warmup)
+        lr_scale = common.cosine_schedule(step, run.steps, opts.warmup)
         for group in optimizer.param_groups:
-            group["lr"] = group["peak"] * share
+            group["lr"] = group["peak"] * lr_scale
 
         # The loss is a mean over the supervised tokens of the whole step, on all ranks,
-        # so the gradient is the same however the rows are split into ranks and micro-batches.
-        (supervised,) = ranks.totals(sum(len(pairs.targets) for pairs in batch.packs))
+        # so the gradient is the same however the rows are split into ranks and packs.
+        (supervised,) = ranks.totals(sum(len(pack.targets) for pack in batch.packs))
 
-        # Forward and backward, a micro-batch at a time. Nothing here waits for the device.
+        # Forward and backward, a pack at a time. Nothing here waits for the device.
         total = torch.zeros((), device=device)
         scaler.scale(total)  # this only starts the scaler, for a rank that has no rows
-        for pairs in batch.packs:
+        for pack in batch.packs:
             # Autocast's cache would keep a weight that was cast without gradient, so it is off.
             with torch.autocast(device.type, dtype, dtype != torch.float32, cache_enabled=False):
-                loss = token_losses(model, prompter, pairs.to(device)).sum() / supervised
+                loss = token_losses(model, pack.to(device)).sum() / supervised
             if loss.requires_grad:  # rows without images have none when only the Q-Former trains
                 scaler.scale(loss).backward()
             total += loss.detach()
@@ -1399,60 +1359,19 @@ def stage_2_train(opts: Options, prompter: Prompter, run: Run) -> None:
         norm = common.clip(gradients, parameters, opts.grad_clip)
         step_loss, grad_norm = torch.stack([total, norm]).tolist()
 
-        # Update, unless the step is not finite.
-        if math.isfinite(step_loss + grad_norm):
-            bad_steps = 0
-            if supervised:
-                optimizer.step()
-        else:
-            bad_steps += 1
-            say(f"step {step + 1} skipped: its loss or gradient is not finite")
+        # Update, unless the step is not finite. The run stops after several such in a row.
+        if supervised and math.isfinite(step_loss + grad_norm):
+            optimizer.step()
         scaler.update()
         optimizer.zero_grad(set_to_none=False)  # the gradients stay in their one buffer
 
-        logged_loss = step_loss if supervised else None
-        each = {"loss_lm": step_loss}
-        run.end_step(batch, loss=logged_loss, **each, lr=opts.lr * share, grad_norm=grad_norm)
-        if bad_steps == (20 if opts.dtype == "fp16" else 5):  # fp16 takes some to find its scale
-            fail(f"{bad_steps} steps in a row were not finite; lower --lr, or try bf16 or fp32")
-        for samples in run.to_evaluate():
-            run.record(evaluate(model, prompter, samples))
-    run.finish()
+        means = {"loss": step_loss, "loss_lm": step_loss}
+        run.end_step(batch, **means, lr=opts.lr * lr_scale, grad_norm=grad_norm)
 
 
-# ------------------------------------------------------------------------------------- either stage
-
-
-def train(opts: Options, prompter: Prompter, run: Run) -> None:
+def train(opts: Options, run: api.Run) -> None:
     own = stage_1_train if opts.stage == 1 else stage_2_train
-    own(opts, prompter, run)
-
-
-def generate(model: Any, prompter: Prompter, pairs: Pairs) -> list[Answer]:
-    own = stage_1_generate if prompter.opts.stage == 1 else stage_2_generate
-    return own(model, prompter, pairs)
-
-
-def answer(
-    model: Any, prompter: Prompter, batches: Iterable[Pairs], _rows: int
-) -> Iterator[tuple[Sample, Reply]]:
-    """What `generate` gives, as text."""
-    for pairs in batches:
-        with devices.inference(prompter.opts):
-            written = generate(model, prompter, pairs.to(prompter.opts.device))
-        for sample, ids in zip(pairs.samples, written, strict=True):
-            text = prompter.decode(prompter.added.shown(ids)).strip()
-            yield sample, prompter.reply(sample, text, ids)
-
-
-def evaluate(model: Any, prompter: Prompter, samples: list[Sample]) -> scoring.Evaluation:
-    """Each row's loss and answer. It runs uncompiled, or each length of answer would compile."""
-    model.eval()
-    with torch.compiler.set_stance("force_eager"):
-        if prompter.opts.stage == 1:
-            return stage_1_evaluate(model, prompter, samples)
-        losses = partial(token_losses, model, prompter)
-        return evaluating.evaluate(samples, prompter, losses, partial(answer, model, prompter))
+    own(opts, run)
 
 
 # ------------------------------------------------------------------------------------------- export
@@ -1475,11 +1394,7 @@ def write_as_released(opts: Options, folder: Path, tensors: dict[str, Tensor]) -
 def write_joined(prompter: Prompter, folder: Path, tensors: dict[str, Tensor]) -> None:
     """Write a model that was made of parts, and so has no release to follow."""
     opts, config = prompter.opts, prompter.config
-    dtype = DTYPES.get(opts.dtype)
-    first_names = {id(tensor): name for name, tensor in reversed(tensors.items())}
-    layout = {name: tensors[name].to("meta", dtype) for name in first_names.values()}
-    exporting.write_shard(folder / "model.safetensors", layout, tensors.__getitem__)
-
+    dtype = common.DTYPES.get(opts.dtype)
     settings = without("^pixels$", config.to_dict())
     kind = "Blip2ForImageTextRetrieval" if opts.stage == 1 else "Blip2ForConditionalGeneration"
     more: dict[str, Any] = {
@@ -1489,7 +1404,7 @@ def write_joined(prompter: Prompter, folder: Path, tensors: dict[str, Tensor]) -
     if not has_own_tower(config):  # then it must not claim to be what transformers can load
         more = {"architectures": None, "dtype": None, "model_type": "vltune-blip-2"}
         more["tower"] = settings.pop("vision_config")
-    files.write_json(folder / "config.json", settings | more)
+    exporting.write_joined(folder, tensors, settings | more, dtype)
     prompter.tokenizer.save_pretrained(folder)
 
 
@@ -1523,7 +1438,7 @@ def write_prompt_settings(prompter: Prompter, folder: Path) -> list[str]:
     image_token = tokenizer.convert_tokens_to_ids("<image>")
 
     # Around a text, the processor puts what the tokenizer adds, and without one bos_token_id.
-    around = prompter.row(question([], "?")).prompt().ids
+    around = prompter.row(api.question([], "?")).prompt().ids
     is_t5, bos = prompter.t5, prompter.tokenizer.bos_token_id
     if tokenizer.encode(QUESTION.format("?")) != around:
         tokenizer.add_bos_token = not is_t5 and bos is not None
@@ -1560,32 +1475,16 @@ def write_pixel_settings(prompter: Prompter, folder: Path) -> None:
     )
 
 
-def merged_model(opts: Options, config: Any) -> tuple[Any, dict[str, Tensor]]:
-    """The model before training, and its tensors after it. Tied ones stay one tensor."""
-    learnt, _ = read_trained(opts, config)
-    model = build(config, opts, *release.storage(opts), learnt.tensors)
-    if opts.stage == 2:
-        any_model.untie_head(model, learnt)
-    layers = quantizing.linear_layers(model, DECODER)
-    trained = merging.Trained(learnt, opts, without(r"\.wo$", layers))
+def export(model: Model, prompter: Prompter, folder: Path) -> api.Card:
+    """Write the model with the training merged in, and the run's settings as its own."""
+    opts, config, side = prompter.opts, prompter.config, prompter.opts.image_size
+    model.load_weights(model.learnt)
 
     # What is between tower and language model is built in fp32, whatever the release stores.
     stored = {}
     if not (opts.vision_model or opts.bert_model or opts.text_model):
-        stored = release.stored_tensors(opts)
-    merged = {}
-    for name, weight in model.named_parameters():
-        dtype = stored.get(stock_name(config, name), weight).dtype
-        merged[weight] = trained.merged(name, weight.detach().to(dtype))
-    trained.require_all_used()
-    named = tuning.named_weights(model, tied=True)
-    return model, {name: merged[weight] for name, weight in named.items()}
-
-
-def export(opts: Options, prompter: Prompter) -> None:
-    """Write the model with the training merged in, and the run's settings as its own."""
-    config, side = prompter.config, opts.image_size
-    model, named = merged_model(opts, config)
+        stored = {current_name(config, name): own for name, own in model.stored_tensors().items()}
+    named = model.merger().merged_model(model, stored)
     tensors = {stock_name(config, name): tensor for name, tensor in named.items()}
 
     # transformers interpolates the tower's positions only when asked to, so we do it for good.
@@ -1594,66 +1493,38 @@ def export(opts: Options, prompter: Prompter) -> None:
         table = release.resize_position_table(tensors[POSITION_TABLE][0], grid)
         tensors[POSITION_TABLE] = table[None]
 
-    with exporting.staged(opts.out) as folder:
-        if opts.bert_model or opts.text_model:
-            write_joined(prompter, folder, without(NOT_IN_TRANSFORMERS, tensors))
-        else:
-            write_as_released(opts, folder, without(NOT_IN_TRANSFORMERS, tensors))
+    if opts.bert_model or opts.text_model:
+        write_joined(prompter, folder, without(NOT_IN_TRANSFORMERS, tensors))
+    else:
+        write_as_released(opts, folder, without(NOT_IN_TRANSFORMERS, tensors))
 
-        # The size and the statistics of the pixels.
-        files.update_json(folder / "config.json", image_size=side)
-        if has_own_tower(config):
-            tower = files.read_mapping(folder / "config.json").get("vision_config") or {}
-            tower["image_size"] = side
-            files.update_json(folder / "config.json", vision_config=tower)
-        write_pixel_settings(prompter, folder)
+    # The size and the statistics of the pixels.
+    files.update_json(folder / "config.json", image_size=side)
+    if has_own_tower(config):
+        tower = files.read_mapping(folder / "config.json").get("vision_config") or {}
+        tower["image_size"] = side
+        files.update_json(folder / "config.json", vision_config=tower)
+    write_pixel_settings(prompter, folder)
 
-        if opts.stage == 1:
-            with files.atomic(folder / HEAD_FILE) as file:
-                torch.save(only(NOT_IN_TRANSFORMERS, named), file)
-            warnings = [f"Stock transformers does not read {HEAD_FILE}, so it writes no captions."]
-        else:
-            table = model.language_model.get_input_embeddings().weight
-            head = model.language_model.get_output_embeddings().weight
-            if head is not table and not prompter.t5:
-                exporting.untie_config(folder)
-            warnings = write_prompt_settings(prompter, folder)
-        if not has_own_tower(config):
-            kind = config.vision_config.model_type
-            warnings = [f"Only vltune loads it: transformers' BLIP-2 cannot hold a {kind} tower."]
-        cards.write_card(folder, opts, *warnings)
+    if opts.stage == 1:
+        with files.atomic(folder / HEAD_FILE) as file:
+            torch.save(only(NOT_IN_TRANSFORMERS, named), file)
+        limits = [f"Stock transformers does not read {HEAD_FILE}, so it writes no captions."]
+    else:
+        table = model.language_model.get_input_embeddings().weight
+        head = model.language_model.get_output_embeddings().weight
+        if head is not table and not prompter.t5:
+            exporting.untie_config(folder)
+        limits = write_prompt_settings(prompter, folder)
+    if not has_own_tower(config):
+        kind = config.vision_config.model_type
+        limits = [f"Only vltune loads it: transformers' BLIP-2 cannot hold a {kind} tower."]
+    return api.Card(limits)
 
 
 # --------------------------------------------------------------------------------------------- main
 
-
-def print_answer(asker: Asker) -> None:
-    """--mode ask: caption or answer, or in stage 1 rank the texts that are given."""
-    opts: Any = asker.opts
-    if opts.stage == 1 and opts.prompt:
-        rank_texts(asker.model, asker.prompter)  # type: ignore[arg-type]
-    elif len(opts.prompt) > 1:
-        fail("stage 2 answers one --prompt; put it in quotes")
-    else:
-        cli.print_answer(asker)
-
-
-SCRIPT = cli.Script(
-    Options=Options,
-    Prompter=Prompter,
-    sizes=sizes,
-    load_model=load_model,
-    open_cache=open_cache,
-    image_features=image_features,
-    token_losses=token_losses,
-    answer=answer,
-    evaluate=evaluate,
-    train=train,
-    export=export,
-    description=__doc__,
-    less_memory="--grad-checkpointing, or a lower --batch-size, --eval-batch-size or --image-size",
-    ask=print_answer,
-)
+SCRIPT = api.Script(Options, Model, Prompter, load_model, token_losses, train)
 main = SCRIPT.main  # a command, also from Python: `folder = main(["--data", "train.jsonl"])`
 load = SCRIPT.load  # `ask = load(folder)`, and then `ask("photo.jpg", "What is this?")`
 

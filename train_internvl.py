@@ -11,12 +11,8 @@ python train_internvl.py --mode ask --init runs/internvl --image a.jpg b.jpg c.j
 python train_internvl.py --mode export --init runs/internvl --out merged
 """
 
-# A first reading needs four functions: Prompter.row, hidden_states, token_losses and train.
-#
-# A *row* is one chat as token ids, with negative ids in its images' slots. A *pack* is one forward
-# pass: several rows in one sequence, without padding or a batch axis. A start that rows share, such
-# as an image, is there only once, so a pack is a *tree*, and each token sees only its own row.
-# A *batch* is one rank's packs in a step.
+# train_smolvlm.py is the script to read first, and vltune/api.py explains all that this inherits.
+# Its tower and language model are transformers' classes, which vltune/model/any_model.py runs.
 
 # common comes first, as it says what to install if something is missing.
 if not __package__:
@@ -28,8 +24,8 @@ import json
 import math
 import re
 import shutil
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -41,88 +37,72 @@ import transformers
 from PIL import Image
 from torch import Tensor, nn
 
-from vltune import cli, files, options, ranks
+from vltune import api, files, ranks
+from vltune.api import Amount, Count, Fraction, FromInit, Grid, Pack, Picture, Row, Sample, Saved
+from vltune.api import Tree, fail
 from vltune.data import boxes
-from vltune.data.samples import Sample, question, with_system
-from vltune.errors import BadRow, fail
-from vltune.model import adapters, any_model, devices, memory, processors, prompting, quantizing
-from vltune.model import release, sharding, tensor_files, tuning, vocabulary
-from vltune.model.tuning import Learnt, Tuned
-from vltune.modes import cards, evaluating, exporting, merging
-from vltune.modes.asking import Asker
-from vltune.transfers import upload
-from vltune.options import DTYPES, Amount, Count, Fraction
-from vltune.ranks import say
-from vltune.run import migrate, recalling, weights
-from vltune.run.protocol import Run
-from vltune.scores import scoring
-from vltune.tree import packing
-from vltune.tree.answers import Answer, Reply
-from vltune.tree.generation import Tips
-from vltune.tree.packing import Pack, Picture, Row
-from vltune.tree.passes import Passes
-from vltune.tree.trees import Tree
+from vltune.model import any_model, processors, release, vocabulary
+from vltune.modes import exporting
+from vltune.run import migrate
 
 # ------------------------------------------------------------------------------------------ options
 
 Weight = Annotated[float, -1e9, 1e9]
+PROBING = api.Modes("train ask")
+JOINED = "vltune_joined"  # the model type of an export that has another tower or language model
 
 
 @dataclass
-class Options(options.Options):
+class Options(api.Options):
     """configs/internvl.yaml has the authors' recipe. --help also lists what all scripts share."""
 
     model: str = "OpenGVLab/InternVL2-4B"  # hub id or folder, as released or in the -hf layout
-    vision_model: str | None = None  # use this DINOv2, ViT, CLIP or SigLIP, with a fresh projector
-    text_model: str | None = None  # use this causal language model, with a fresh projector
+    # use this DINOv2, ViT, CLIP or SigLIP, with a fresh projector, which always trains
+    vision_model: FromInit[str | None] = None
+    text_model: FromInit[str | None] = None  # use this causal language model, likewise
     out: str = "runs/internvl"  # the run folder
-    prompt: str = "Describe this image."  # for an image without a question; by default the data's
-    template: str | None = None  # one of the script's TEMPLATES; by default the checkpoint's
-    image_size: Count | None = None  # side of a tile; by default the checkpoint's
-    max_tiles: Count | None = None  # in a row, plus thumbnails; by default as released, up to 6
-    pool: bool | None = None  # reduce each image to one token, the mean
-    weights: list[Weight] = field(default_factory=list)  # ask about this sum of the --image
+    template: Saved[str | None] = None  # one of the script's TEMPLATES; by default the checkpoint's
+    image_size: Saved[Count | None] = None  # side of a tile; by default the checkpoint's
+    max_tiles: Saved[Count | None] = None  # in a row, plus thumbnails; by default up to 6
+    pool: Saved[bool | None] = None  # reduce each image to one token, the mean
     max_length: Count = 4096  # longer rows are skipped
 
-    tune: Literal["lora", "full", "frozen"] = "lora"  # how the language model trains
-    train_vision: bool = False  # unfreeze the tower
-    train_projector: bool = False  # unfreeze the MLP after the tower; a fresh one always trains
-    lora_vision: bool = False  # put adapters on the tower too
-    lora_rank: Count = 16  # width of the adapters
-    lora_alpha: Amount | None = None  # adapters are scaled by alpha / rank; by default 2 x rank
-    lora_dropout: Fraction = 0.0  # on the adapters' input
-    lora_targets: list[str] = field(default_factory=list)  # layer names; by default all projections
+    # the images to ask about, also while training
+    image: api.Free[Annotated[list[str], PROBING]] = api.listed()
+    weights: Annotated[list[Weight], PROBING] = api.listed()  # ask about this sum of the --image
 
-    quantize: Literal["4bit", "8bit"] | None = None  # QLoRA: the frozen language model's bits
-    epochs: Count | None = None  # passes over the data; by default several for a small set
-    max_steps: Count | None = None  # or this many steps, cycling the data
+    tune: Literal["lora", "full", "frozen"] = "lora"  # how the language model trains
+    lora_rank: Count = 16  # width of the adapters
+    lora_targets: list[str] = api.listed()  # layer names; by default all projections
     batch_size: Count = 16  # rows per device; it is --pack-tokens that bounds the memory
-    grad_accum: Count = 1  # multiplies the rows in a step; its packs are what accumulates
     # peak rate; by default 1e-4, or 4e-5 for --tune full, and 5e-4 for a fresh projector
     lr: Amount | None = None
-    vision_lr: Amount | None = None  # by default --lr
-    projector_lr: Amount | None = None  # by default --lr
-    warmup: Fraction = 0.03  # share of the steps
+    warmup: Fraction = 0.03  # fraction of the steps
     weight_decay: Amount = 0.01  # on matrices only
     grad_clip: Amount = 1.0  # largest gradient norm; 0 for no limit
 
     family = "internvl"
+    model_types = ("internvl_chat", "internvl", JOINED)
     image_flags = ("max_tiles", "image_size")
-    reads = ("objects",)  # what a row may hold besides images and text
-    only_in = {"train ask": "image weights"}
+    reads = ("objects",)
 
-    # An export keeps the `exported` options as its defaults. --init also brings the `recalled`.
-    exported = ("prompt", "system", "template", "image_size", "max_tiles", "pool", "max_length")
-    trained = ("quantize", "tune", "train_vision", "train_projector")
-    recalled = (*trained, "model", "revision", "vision_model", "text_model")
+    @property
+    def release(self) -> str | None:
+        return None if self.vision_model and self.text_model else self.model
+
+    @property
+    def checkpoint(self) -> api.Checkpoint:
+        """Its folder is that of the tokenizer."""
+        config = load_config(self)
+        folder = release.model_folder(self.text_model) if self.text_model else self.model_folder
+        pixels = {f"image_{name}": config.settings[name] for name in ("mean", "std")}
+        return api.Checkpoint(folder, config, pixels)
 
     def settle(self) -> None:
         """Fill in the defaults that depend on the checkpoint."""
-        config = load_config(self)
+        folder, config, _ = self.checkpoint
         if self.vision_model or self.text_model:
-            settle_joined(self, config)
-        else:
-            recalling.recall_export(self)
+            settle_joined(self, folder, config)
         if self.lr is None:
             self.lr = 4e-5 if self.tune == "full" else 1e-4
 
@@ -144,8 +124,6 @@ class Options(options.Options):
 # -------------------------------------------------------------------------------------------- model
 # The model is a tower, a projector and a language model. The first and the last are transformers'.
 # Releases come in the authors' original layout, or in the -hf layout with transformers' names.
-
-Model = Any  # a ModuleDict of the three PARTS
 
 RENAMES = {  # from the original names to ours
     r"^vision_model\.encoder\.layers": "vision_tower.encoder.layer",
@@ -171,8 +149,6 @@ RENAMES = {  # from the original names to ours
     r"ffn_norm": "post_attention_layernorm",
 }
 PARTS = ("vision_tower", "multi_modal_projector", "language_model")
-DECODER = r"language_model\.\w+\."
-JOINED = "vltune_joined"  # the model type of an export that has another tower or language model
 PIXELS = {"mean": [0.485, 0.456, 0.406], "std": [0.229, 0.224, 0.225], "thumbnail": True}
 
 
@@ -209,35 +185,19 @@ def native_rows(name: str, rows: int, text: Any) -> dict[str, Tensor | slice]:
     return {name.format("q"): q, name.format("k"): k, name.format("v"): v}
 
 
-def current_name(name: str) -> str:
-    """Our name for a tensor of the -hf class, or of an adapter that was made on it."""
-    name = re.sub(r"^model\.language_model\.", "language_model.model.", name)
-    name = re.sub(r"^lm_head\.", "language_model.lm_head.", name)
-    return name.removeprefix("model.")
-
-
 def is_stock(opts: Options) -> bool:
     """Whether transformers' own class is this model. It loads only the -hf layout."""
     if opts.vision_model or opts.text_model or opts.pool:
         return False
-    raw = files.read_mapping(release.model_folder(opts.model, opts.revision) / "config.json")
+    raw = opts.stored_config
     return raw["model_type"] == "internvl" and "architectures" in raw
-
-
-def peft_name(opts: Options, name: str) -> str | None:
-    """The other way: what stock peft calls a trained tensor, if it can load this run's model."""
-    if not is_stock(opts):
-        return None
-    if name.startswith("language_model.lm_head."):
-        return name.removeprefix("language_model.")
-    return "model." + name.replace("language_model.model.", "language_model.")
 
 
 def places(name: str, rows: int, config: Any) -> dict[str, Tensor | slice]:
     """Our names for a stored tensor's rows. Loading reads this one way, and exporting the other."""
     if config.original:
         return native_rows(name, rows, config.text_config)
-    return {current_name(name): slice(None)}
+    return {Model.current_name(name): slice(None)}
 
 
 def native_configs(vision: dict[str, Any], text: dict[str, Any]) -> tuple[Any, Any]:
@@ -262,10 +222,7 @@ def native_configs(vision: dict[str, Any], text: dict[str, Any]) -> tuple[Any, A
 
 def release_config(opts: Options) -> Any:
     """transformers' config of --model, with `settings` for what that has no place for."""
-    raw = files.read_mapping(release.model_folder(opts.model, opts.revision) / "config.json")
-    kind = raw.get("model_type")
-    if kind not in ("internvl_chat", "internvl", JOINED):
-        fail(f"{opts.model} is a {kind} model, not InternVL; use the script of its family")
+    raw = opts.stored_config
     usual = {"downsample_ratio": 0.5, "select_layer": -1, "ps_version": "v2"}
     usual |= {"vision_feature_layer": -1, "projector_hidden_act": "gelu"}
     for name, value in usual.items():
@@ -290,7 +247,7 @@ def release_config(opts: Options) -> Any:
     vision.setdefault("model_type", "internvl_vision")
     config.vision_config = transformers.AutoConfig.for_model(**vision)
     config.original = is_original
-    config.joined = kind == JOINED or migrate.is_joined_export(raw)
+    config.joined = raw["model_type"] == JOINED or migrate.is_joined_export(raw)
 
     most_tiles = raw.get("max_dynamic_patch", 6) if raw.get("dynamic_image_size", True) else 1
     usual_template = "phi3-chat" if text["model_type"] == "phi3" else "internvl2_5"
@@ -324,36 +281,6 @@ def token_side(config: Any) -> int:
     return 2 * side_of(config.vision_config.patch_size)
 
 
-def part_of(name: str) -> str:
-    """The part of the model that a weight belongs to. Each part trains or not, at its own rate."""
-    if name.startswith("vision_tower."):
-        return "vision adapter" if ".lora_" in name else "vision"
-    if name.startswith("multi_modal_projector."):
-        return "projector"
-    return "adapter" if ".lora_" in name else "language"
-
-
-def skeleton(config: Any) -> nn.Module:
-    """The model without weights."""
-    model = nn.ModuleDict()
-    with torch.device("meta"):
-        model["vision_tower"] = any_model.tower_class(config.vision_config)(config.vision_config)
-        model["multi_modal_projector"] = Projector(config)
-        model["language_model"] = transformers.AutoModelForCausalLM.from_config(config.text_config)
-    return model
-
-
-def sizes(opts: Options) -> memory.Sizes:
-    """For the estimate of memory."""
-    config = load_config(opts)
-    tiles = opts.max_tiles or 1
-    if tiles > 1:
-        tiles += 1  # the thumbnail
-    tokens = tiles * ((opts.image_size or 0) // token_side(config)) ** 2
-    width = 4 * config.vision_config.hidden_size if opts.train_projector else None
-    return memory.Sizes.of(skeleton(config), part_of, tokens, feature_width=width)
-
-
 def read_parts(opts: Options) -> dict[str, dict[str, Tensor]]:
     """The tensors of --model, for each of the three parts under its own names."""
     config = release_config(opts)
@@ -370,65 +297,164 @@ def read_parts(opts: Options) -> dict[str, dict[str, Tensor]]:
     return parts
 
 
-def build(config: Any, opts: Options, dtype: Any, quantize: str | None) -> Any:
-    """The three parts, from --model unless another half is asked for."""
-    parts = {} if opts.vision_model and opts.text_model else read_parts(opts)
+class Model(api.VLM):
+    TOWER = any_model.tower_blocks("vision_tower")
+    LAYERS = r"language_model\.\w+\."
+    EMBEDDINGS = "language_model.model.embed_tokens"
+    HEAD = "language_model.lm_head"
 
-    def source(other: str | None, part: str) -> dict[str, Any]:
-        how = {"opts": opts, "dtype": dtype}
-        if other:
-            return how | {"folder": release.model_folder(other, weights=True)}
-        return how | {"folder": None, "state_dict": parts[part]}
+    def __init__(self, opts: Options) -> None:
+        super().__init__(opts)
+        tower, text = self.config.vision_config, self.config.text_config
+        self.vision_tower = any_model.tower_class(tower)(tower)
+        self.language_model = transformers.AutoModelForCausalLM.from_config(text)
+        self.multi_modal_projector = Projector(self.config)
+        self.side = (opts.image_size or 0) // token_side(self.config)  # of a tile, in tokens
 
-    model = nn.ModuleDict()
-    how = source(opts.vision_model, "vision_tower")
-    model["vision_tower"] = any_model.load_tower(config.vision_config, **how)
+    @staticmethod
+    def part_of(name: str) -> str:
+        """The part that a weight belongs to. Each part trains or not, at its own rate."""
+        if name.startswith("vision_tower."):
+            return "vision adapter" if ".lora_" in name else "vision"
+        if name.startswith("multi_modal_projector."):
+            return "projector"
+        return "adapter" if ".lora_" in name else "language"
 
-    how = source(opts.text_model, "language_model")
-    how["is_known"] = config.text_config.model_type in any_model.ALIKE and not config.joined
-    model["language_model"] = any_model.load_decoder(config.text_config, quantize=quantize, **how)
+    @staticmethod
+    def current_name(name: str) -> str:
+        """Our name for a tensor of the -hf class, or of an adapter that was made on it."""
+        name = re.sub(r"^model\.language_model\.", "language_model.model.", name)
+        name = re.sub(r"^lm_head\.", "language_model.lm_head.", name)
+        return name.removeprefix("model.")
 
-    projector = Projector(config)
-    if not (opts.vision_model or opts.text_model):
-        release.load_strictly(projector, parts["multi_modal_projector"], opts.model)
-    if dtype != "auto" and not opts.train_projector:
-        projector.to(dtype)
-    model["multi_modal_projector"] = projector.to(opts.device)
-    return model
+    def encode_images(self, images: list[Tensor]) -> list[Tensor]:
+        """From each image's tiles to (tokens, 4 x tower's width)."""
+        side = self.side
+        patches = any_model.run_tower(self.vision_tower, torch.cat(images))
+        patches = patches[:, -((2 * side) ** 2) :]  # (tiles, patches, width), less any class token
 
+        # The pixel shuffle: each 2 x 2 patches become one token.
+        blocks = patches.reshape(len(patches), side, 2, side, 2, -1).transpose(2, 3)
+        features = blocks.reshape(len(patches) * side**2, -1)
+        return list(features.split([len(tiles) * side**2 for tiles in images]))
 
-def load_model(opts: Options) -> tuple[Model, Tuned]:
-    """The model, and what a run has to save of it."""
-    learnt = weights.read_run(opts, current_name)
-    is_training = opts.mode == "train"
+    def project(self, features: Tensor) -> Tensor:
+        return self.multi_modal_projector(features)  # (tokens, width)
 
-    # The release, in half precision or fewer bits.
-    model = build(load_config(opts), opts, *release.storage(opts))
-    text = model.language_model
-    names = {module: name for name, module in model.named_modules()}
-    embeddings, head = names[text.get_input_embeddings()], names[text.get_output_embeddings()]
-    adapters.untie(model, learnt, embeddings, head)  # only if --init trained them apart
-    if opts.grad_checkpointing:
-        any_model.checkpoint_layers(model.vision_tower)
-        if any_model.hindrance(text):  # the others' layers are run by a tree, which does this
-            any_model.checkpoint_layers(text)
+    def image_features(self, pictures: list[Picture]) -> Tensor:
+        """With --pool, each image is the mean of its tokens."""
+        usual = super().image_features
+        if pictures[0].key == SUM:
+            return pictures[0].features  # type: ignore[return-value]
+        if self.opts.pool:
+            return torch.stack([usual([picture]).mean(0) for picture in pictures])
+        return usual(pictures)
 
-    # LoRA: the adapter that --init brings, or a new one.
-    adapter = learnt.adapter
-    targets = []
-    if opts.tune == "lora":
-        targets.append(adapters.match_layers(model, DECODER, opts.lora_targets or []))
-    if opts.lora_vision:
-        targets.append(adapters.match_layers(model, any_model.tower_blocks("vision_tower"), []))
-    if is_training and targets and not adapter:
-        adapter = peft.LoraConfig(
-            r=opts.lora_rank,
-            lora_alpha=2 * opts.lora_rank if opts.lora_alpha is None else opts.lora_alpha,
-            lora_dropout=opts.lora_dropout,
-            target_modules="|".join(targets),
+    def decoder(self, tree: Tree, x: Tensor, *where: Tensor) -> Tensor:
+        """From embeddings and their positions to the input of the head, (tokens, width)."""
+        return any_model.decoder(self.language_model, tree, x, *where)
+
+    def forward(self, pack: Pack, tree: Tree | None = None) -> Tensor:
+        """The decoder's output at each token of a pack. Generation brings a `tree`."""
+        text = self.language_model
+        x = text.get_input_embeddings()(pack.ids.clamp(min=0))  # slots are below 0
+        if pack.pictures:
+            x = pack.fill(x, self.image_features(pack.pictures))
+        return self.run_decoder(pack, *any_model.inputs(text, x, pack.positions.T), tree=tree)
+
+    def token_inputs(self, ids: Tensor, positions: Tensor, _sample: Sample) -> Sequence[Tensor]:
+        text = self.language_model
+        return any_model.inputs(text, text.get_input_embeddings()(ids), positions)
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        return any_model.logits(self.language_model, hidden)
+
+    def decoder_layers(self) -> list[nn.Module]:
+        return any_model.layers_of(self.language_model)
+
+    def load_weights(self, learnt: Any) -> None:
+        """transformers loads its two parts, from --model unless another half is asked for."""
+        opts, config = self.opts, load_config(self.opts)
+        dtype, quantize = release.storage(opts)
+        parts = read_parts(opts) if opts.release else {}
+
+        def source(other: str | None, part: str) -> dict[str, Any]:
+            how = {"opts": opts, "dtype": dtype}
+            if other:
+                return how | {"folder": release.model_folder(other, weights=True)}
+            return how | {"folder": None, "state_dict": parts[part]}
+
+        how = source(opts.vision_model, "vision_tower")
+        self.vision_tower = any_model.load_tower(config.vision_config, **how)
+
+        how = source(opts.text_model, "language_model")
+        how["is_known"] = config.text_config.model_type in any_model.ALIKE and not config.joined
+        self.language_model = any_model.load_decoder(config.text_config, quantize=quantize, **how)
+        self.hindrance = any_model.hindrance(self.language_model)
+        if opts.mode != "export":
+            any_model.untie_head(self, learnt)
+
+        projector = Projector(config)
+        if not (opts.vision_model or opts.text_model):
+            release.load_strictly(projector, parts["multi_modal_projector"], opts.model)
+        if dtype != "auto" and not opts.train_projector:
+            projector.to(dtype)
+        self.multi_modal_projector = projector.to(opts.device)
+
+        if opts.grad_checkpointing:
+            any_model.checkpoint_layers(self.vision_tower)
+            if self.hindrance:  # the others' layers are run by a tree, which does this
+                any_model.checkpoint_layers(self.language_model)
+
+    def places(self, name: str, tensor: Tensor) -> dict[str, Any]:
+        return places(name, len(tensor), self.config)
+
+    def is_tied(self, _stored: dict[str, Tensor]) -> bool:
+        return self.config.text_config.tie_word_embeddings
+
+    def peft_name(self, name: str) -> str | None:
+        """The other way from `current_name`, if transformers' class is this run's model."""
+        if not is_stock(self.opts):
+            return None
+        if name.startswith("language_model.lm_head."):
+            return name.removeprefix("language_model.")
+        return "model." + name.replace("language_model.model.", "language_model.")
+
+    @classmethod
+    def sizes(cls, prompter: "Prompter") -> api.Sizes:
+        opts, tiles = prompter.opts, prompter.tiles
+        if tiles > 1:
+            tiles += 1  # the thumbnail
+        width = 4 * prompter.config.vision_config.hidden_size if opts.train_projector else None
+        tokens = tiles * prompter.side**2
+        return api.Sizes.of(cls.skeleton(opts), cls.part_of, tokens, feature_width=width)
+
+    def cache_settings(self) -> object:
+        """A cache serves any language model, if the projector trains."""
+        opts = self.opts
+        return (
+            self.config.vision_config,
+            self.config.settings["thumbnail"],
+            opts.image_size,
+            opts.pool,
         )
-    if adapter:
-        adapters.inject(adapter, model, opts)
+
+    def ask(self, prompter: "Prompter") -> str | None:
+        opts = self.opts
+        return ask(self, prompter, opts.image, opts.weights) if opts.weights else None
+
+    def export(self, prompter: "Prompter", folder: Path) -> api.Card:
+        return export(self, prompter, folder)
+
+
+def load_model(opts: Options) -> Model:
+    model = Model.load(opts)
+    lora = peft.LoraConfig(
+        r=opts.lora_rank,
+        lora_alpha=2 * opts.lora_rank if opts.lora_alpha is None else opts.lora_alpha,
+        lora_dropout=opts.lora_dropout,
+    )
+    model.add_lora(lora)
 
     # What trains.
     trains = {
@@ -439,22 +465,9 @@ def load_model(opts: Options) -> tuple[Model, Tuned]:
         "adapter": opts.tune == "lora",
     }
     for name, parameter in model.named_parameters():
-        parameter.requires_grad_(is_training and trains[part_of(name)])
+        parameter.requires_grad_(opts.is_training and trains[model.part_of(name)])
     any_model.freeze_unused(model.vision_tower)
-
-    # Put in what --init has learnt. That, and all that trains now, is `tuned` and kept in fp32.
-    if opts.shard:
-        tuned = sharding.spread(model, any_model.layers_of(text), learnt, opts)
-    else:
-        tuned = tuning.restore(model, learnt)
-    model.passes = Passes(model, partial(decoder, model), opts, hindrance=any_model.hindrance(text))
-    return model.eval(), Tuned(tuned, adapter, part_of, partial(peft_name, opts))
-
-
-@sharding.one_forward
-def decoder(model: Model, tree: Tree, *inputs: Tensor) -> Tensor:
-    """From embeddings and their positions to the input of the head, (tokens, width)."""
-    return any_model.decoder(model.language_model, tree, *inputs)
+    return model.ready()
 
 
 # -------------------------------------------------------------------------------- prompt and labels
@@ -516,20 +529,13 @@ def tile_grid(width: int, height: int, most: int, size: int) -> tuple[int, int]:
     return best
 
 
-def tokenizer_folder(opts: Options) -> Path:
-    if opts.text_model:
-        return release.model_folder(opts.text_model)
-    return release.model_folder(opts.model, opts.revision)
-
-
-class Prompter(prompting.Prompter):
-    """Turns samples into rows, in the loading processes, and tokens back into text."""
+class Prompter(api.Prompter):
+    AUGMENTATIONS = AUGMENTATIONS
+    BLENDS_ALPHA = False  # the authors drop it
 
     def __init__(self, opts: Options) -> None:
         super().__init__(opts)
-        config = load_config(opts)
-        self.config = config
-        self.settings = config.settings
+        config = self.config
         self.box_scale = boxes.thousandths
         self.size = opts.image_size or 0  # of a tile, in pixels
         self.side = self.size // token_side(config)  # the same in tokens
@@ -537,13 +543,15 @@ class Prompter(prompting.Prompter):
         self.reach = any_model.longest(config.text_config)
         self.long_rope = any_model.long_rope_limit(config.text_config)
 
-        self.folder = tokenizer_folder(opts)
+    def load_tokenizer(self) -> None:
+        opts, config = self.opts, self.config
+        self.settings = config.settings
 
         # For Phi-3 and InternLM2, sentencepiece itself tokenises. transformers gives other ids.
         self.pieces = self.settings.get("pieces")
         if self.pieces is None:
             self.pieces = migrate.had_sentence_pieces(self.folder, self.settings["template"])
-        eos = self.load_pieces() if self.pieces else self.load_tokenizer(config)
+        eos = self.load_pieces() if self.pieces else self.load_other(config)
         self.reserved = {i for name, i in self.special.items() if re.fullmatch(CONTROL, name)}
         self.reserved |= self.added.hidden
         self.reserved.discard(self.special.get("<unk>", -1))
@@ -576,7 +584,7 @@ class Prompter(prompting.Prompter):
             self.start.append(self.tokenizer.piece_to_id("▁"))
         return self.tokenizer.eos_id()
 
-    def load_tokenizer(self, config: Any) -> int | None:
+    def load_other(self, config: Any) -> int | None:
         """Any other. Returns its end token."""
         tokenizer = vocabulary.load_tokenizer(self.folder, config=config.text_config)
         self.tokenizer = tokenizer
@@ -589,10 +597,9 @@ class Prompter(prompting.Prompter):
         self.start = [i for i in tokenizer.encode("a")[:1] if i == tokenizer.bos_token_id]
         return tokenizer.eos_token_id
 
-    def plain(self, text: str) -> list[int]:
+    def encode_plain(self, text: str) -> list[int]:
         if not self.pieces:
-            as_text = {"add_special_tokens": False, "split_special_tokens": True, "verbose": False}
-            return self.tokenizer.encode(text, **as_text)
+            return super().encode_plain(text)
         if self.opts.template == "phi3-chat":  # two ids take up the space that is put in front
             return self.tokenizer.encode("\n" + text)[2:]
         return self.tokenizer.encode(text)
@@ -600,13 +607,13 @@ class Prompter(prompting.Prompter):
     def encode(self, text: str) -> list[int]:
         ids = []
         for piece in GROUNDING.split(text):
-            for number in self.added.encode(piece, self.plain):
+            for number in super().encode(piece):
                 if number not in self.reserved:
                     ids.append(number)
                     continue
                 # InternLM2's role tokens are also ordinary pieces, such as [UNUSED_TOKEN_145].
                 for letter in self.tokenizer.decode([number]):
-                    ids += self.plain(letter)
+                    ids += self.encode_plain(letter)
         return ids
 
     def decode(self, ids: list[int]) -> str:
@@ -614,38 +621,35 @@ class Prompter(prompting.Prompter):
             return self.tokenizer.decode(ids)
 
         def between_added_tokens(run: list[int]) -> str:
-            after_a_letter = self.plain("a") + run  # or a first space would be dropped
+            after_a_letter = self.encode_plain("a") + run  # or a first space would be dropped
             return vocabulary.text_of(self.tokenizer, after_a_letter)[1:]
 
         return self.added.decode(ids, between_added_tokens)
+
+    def shown(self, ids: list[int]) -> str:
+        return self.decode([number for number in ids if number not in self.reserved]).strip()
 
     def tag(self, name: str) -> list[int]:
         """A control token, or nothing in a vocabulary that lacks it."""
         return [self.special[name]] if name in self.special else []
 
-    @packing.once_per_batch
-    def picture(
-        self, path: str, most: int, like: str | None = None, training: bool = False
-    ) -> Picture:
-        """An image's cached features or else its tiles, cut as the image `like` would be."""
-        key = self.cache.key(path, most, like and self.cache.key(like))
-        features = self.cache.get(key)
-        if features is not None:
-            return Picture(key, 1 if self.opts.pool else len(features), None, features)
+    def grid(self, width: int, height: int, most: int = 1, like: Any = None) -> Grid:
+        """Up to `most` tiles, cut as an image of the size `like` would be, and a thumbnail."""
+        width, height = like or (width, height)
+        columns, rows = tile_grid(width, height, most, self.size)
+        tiles = rows * columns
+        if tiles > 1 and self.settings["thumbnail"]:
+            tiles += 1
+        return Grid(rows, columns, tokens=1 if self.opts.pool else tiles * self.side**2)
 
-        image = common.open_image(path, blend=False)  # the authors drop alpha
-        for augment in AUGMENTATIONS if training else []:
-            image = augment(image)
-        width, height = common.open_image(like).size if like else image.size
+    def pixels(self, image: Image.Image, grid: Grid) -> Tensor:
         size = self.size
-        columns, rows = tile_grid(width, height, most, size)
-
-        pixels = common.resize(image, columns * size, rows * size)
-        tiles = pixels.reshape(3, rows, size, columns, size).permute(1, 3, 0, 2, 4)
+        pixels = common.resize(image, grid.columns * size, grid.rows * size)
+        tiles = pixels.reshape(3, grid.rows, size, grid.columns, size).permute(1, 3, 0, 2, 4)
         tiles = tiles.flatten(0, 1)  # (tiles, 3, size, size)
         if len(tiles) > 1 and self.settings["thumbnail"]:
             tiles = torch.cat([tiles, common.resize(image, size, size)[None]])
-        return Picture(key, 1 if self.opts.pool else len(tiles) * self.side**2, tiles, None)
+        return tiles
 
     def as_written(self, sample: Sample) -> Sample:
         """With its boxes in the model's own words."""
@@ -658,7 +662,7 @@ class Prompter(prompting.Prompter):
         paths = iter(sample.images)
 
         row.add(self.start)
-        for role, content, supervised in with_system(row.sample.turns, self.opts.system):
+        for role, content, supervised in self.turns(row.sample):
             if self.opts.template == "phi3-chat":  # its role tokens swallow the space after them
                 content = content.lstrip()
             elif self.opts.template == "internlm2-chat":
@@ -675,7 +679,7 @@ class Prompter(prompting.Prompter):
                 for piece in rest:
                     most = max(1, self.tiles // len(sample.images))  # a row's images share them
                     row.add(self.tag("<img>"))
-                    row.add_picture(self.picture(next(paths), most, None, training))
+                    row.add_picture(self.picture(next(paths), training, most=most))
                     row.add(self.tag("</img>") + self.encode(piece))
                 row.add(self.tag(end))
             row.add(self.encode(after))
@@ -684,7 +688,7 @@ class Prompter(prompting.Prompter):
         if max(len(row.ids), row.prompt_length + self.opts.max_new_tokens) > self.long_rope:
             row.kind = object()
         if self.reach < len(row.ids) <= self.opts.max_length:
-            raise BadRow(
+            raise api.BadRow(
                 f"too long: {len(row.ids)} tokens, and the language model sees {self.reach} at "
                 "once; lower --max-tiles or --image-size"
             )
@@ -700,154 +704,46 @@ class Prompter(prompting.Prompter):
 # --------------------------------------------------------------------------------------------- loss
 
 
-def encode_images(model: Model, prompter: Prompter, images: list[Any]) -> list[Tensor]:
-    """From bytes to features: through the tower, and the projector too unless it trains."""
-    opts, side = prompter.opts, prompter.side
-    pixels = torch.cat([upload(tiles, opts.device) for tiles in images])
-    pixels = common.standardise(pixels, prompter.settings["mean"], prompter.settings["std"])
-    patches = any_model.run_tower(model.vision_tower, pixels)
-    patches = patches[:, -((2 * side) ** 2) :]  # (tiles, patches, width), less any class token
-
-    # The pixel shuffle: each 2 x 2 patches become one token.
-    blocks = patches.reshape(len(pixels), side, 2, side, 2, -1).transpose(2, 3)
-    features = blocks.reshape(len(pixels) * side**2, -1)  # (tokens, 4 x tower's width)
-    if not opts.train_projector:
-        features = model.multi_modal_projector(features)  # (tokens, width)
-    counts = [len(tiles) * side**2 for tiles in images]
-    return list(features.to(DTYPES[opts.dtype]).split(counts))
-
-
-def image_features(model: Model, prompter: Prompter, pictures: list[Picture]) -> Tensor:
-    """The vectors that fill the pictures' slots, (slots, width). A frozen tower's are cached."""
-    opts = prompter.opts
-    if pictures[0].key == SUM:
-        return pictures[0].features  # type: ignore[return-value]
-    encode = partial(encode_images, model, prompter)
-    if opts.frozen_tower:
-        parts = prompter.cache.features(pictures, encode, opts.device)
-    else:
-        parts = encode([picture.pixels for picture in pictures])
-
-    features = torch.cat(parts)
-    if opts.train_projector:
-        features = model.multi_modal_projector(features)
-    if opts.pool:
-        features = pooled(features, [len(part) for part in parts])
-    return features
-
-
-def hidden_states(model: Model, prompter: Prompter, pack: Pack, tree: Tree | None = None) -> Tensor:
-    """The decoder's output at each token of a pack, (tokens, width). Generation brings a `tree`."""
-    text = model.language_model
-    x = text.get_input_embeddings()(pack.ids.clamp(min=0))  # slots are below 0
-    if pack.pictures:
-        x = pack.fill(x, image_features(model, prompter, pack.pictures))
-    return model.passes.run(pack, *any_model.inputs(text, x, pack.positions.T), tree=tree)
-
-
-def token_losses(model: Model, prompter: Prompter, pack: Pack, temperature: float = 1.0) -> Tensor:
+def token_losses(model: Model, pack: Pack, temperature: float = 1.0) -> Tensor:
     """The loss of each supervised token. No other position gets logits.
 
     The labels are shifted already: the output at `pack.sources[i]` predicts `pack.targets[i]`.
     """
 
     def loss(hidden: Tensor, targets: Tensor) -> Tensor:
-        logits = any_model.logits(model.language_model, hidden)  # (supervised, vocabulary)
+        logits = model.logits(hidden)  # (supervised, vocabulary)
         if temperature != 1:  # GRPO trains on the chances that it samples with
             logits = logits / temperature
         return F.cross_entropy(logits, targets, reduction="none")
 
-    hidden = hidden_states(model, prompter, pack).index_select(0, pack.sources)
+    hidden = model(pack).index_select(0, pack.sources)
     return common.in_chunks(loss, hidden, pack.targets)
-
-
-# --------------------------------------------------------------------------------------- evaluation
-
-
-def generate(
-    model: Model, prompter: Prompter, packs: Iterable[Pack], rows: int
-) -> Iterator[tuple[Sample, Answer]]:
-    """Each round adds a token to every unfinished row. As rows end, those of later packs join.
-
-    `tips` are the rows' growing ends. It keeps their KV cache, in which each row has a seat.
-    """
-    opts, text = prompter.opts, model.language_model
-    tips = Tips(model.passes, packs, rows, opts, prompter.stops, prompter.reach)
-    while tips.unfinished():
-        for pack, tree in tips.arrivals():
-            tips.join(tree, hidden_states(model, prompter, pack, tree))
-        logits = any_model.logits(text, tips.hidden)  # (rows, vocabulary)
-        yield from tips.grow(logits, common.pick_tokens(logits, tips.answers, opts))
-        if tips.seated:
-            x = text.get_input_embeddings()(tips.ids)
-            tips.advance(*any_model.inputs(text, x, tips.positions))
-
-
-def answer(
-    model: Model, prompter: Prompter, packs: Iterable[Pack], rows: int
-) -> Iterator[tuple[Sample, Reply]]:
-    """The same as text."""
-    with devices.inference(prompter.opts):
-        for sample, ids in generate(model, prompter, packs, rows):
-            shown = [number for number in ids if number not in prompter.reserved]
-            yield sample, prompter.reply(sample, prompter.decode(shown).strip(), ids)
-
-
-def evaluate(model: Model, prompter: Prompter, samples: list[Sample]) -> scoring.Evaluation:
-    """Each row's loss and answer."""
-    model.eval()
-    losses = partial(token_losses, model, prompter)
-    return evaluating.evaluate(samples, prompter, losses, partial(answer, model, prompter))
 
 
 # ----------------------------------------------------------------------------------------- training
 
 
-def open_cache(model: Model, prompter: Prompter) -> None:
-    """If the tower is frozen, keep its features, under a name for all that they depend on."""
-    opts = prompter.opts
-    if not opts.frozen_tower or AUGMENTATIONS:
-        return
-    frozen = list(model.vision_tower.parameters())
-    if not opts.train_projector:
-        frozen += model.multi_modal_projector.parameters()
-    pixels = prompter.size, [prompter.settings[name] for name in PIXELS]
-    code = [__file__, common.__file__]
-    prompter.cache.open(opts, frozen, code, model.vision_tower.config.to_dict(), pixels)
-
-
-def train(opts: Options, prompter: Prompter, run: Run) -> None:
-    model, tuned = load_model(opts)
-    device, dtype = torch.device(opts.device), DTYPES[opts.dtype]
+def train(opts: Options, run: api.Run) -> None:
+    model = load_model(opts)
+    device, dtype = torch.device(opts.device), common.DTYPES[opts.dtype]
 
     # The optimiser, and the scaler that keeps small gradients from vanishing in fp16.
     rates = {"vision": opts.vision_lr, "projector": opts.projector_lr}
-    groups = common.parameter_groups(model, part_of, opts.lr, **rates)
+    groups = common.parameter_groups(model, model.part_of, opts.lr, **rates)
     parameters = [parameter for group in groups for parameter in group["params"]]
     adamw = partial(torch.optim.AdamW, betas=(0.9, 0.999))
     optimizer = adamw(groups, weight_decay=opts.weight_decay, fused=device.type != "mps")
-    scaler = sharding.grad_scaler(opts)
+    scaler = common.grad_scaler(opts)
     gradients = common.flat_gradients(parameters)
 
-    # Start at step 0, or with --resume where the last save left off.
-    run.plan_cache(tuned)
-    open_cache(model, prompter)
-    run.start(tuned, optimizer, scaler, partial(image_features, model, prompter))
-    for samples in run.to_evaluate():
-        probe(model, prompter, run)
-        run.record(evaluate(model, prompter, samples))
-
-    bad_steps = 0
-    for step, batch in run.batches(prompter.batch):
-        if not model.training:
-            model.train()
-            model.vision_tower.train(not opts.frozen_tower)
+    # From step 0, or with --resume from the last save. Between steps the run evaluates and saves.
+    for step, batch in run.batches(model, optimizer, scaler, partial(probe_too, model, run)):
         common.seed(opts.seed, step, ranks.rank())
 
         # This step's rate.
-        share = common.cosine_schedule(step, run.steps, opts.warmup)
+        lr_scale = common.cosine_schedule(step, run.steps, opts.warmup)
         for group in optimizer.param_groups:
-            group["lr"] = group["peak"] * share
+            group["lr"] = group["peak"] * lr_scale
 
         # The loss is a mean over the supervised tokens of the whole step, on all ranks,
         # so the gradient is the same however the rows are split into ranks and packs.
@@ -859,7 +755,7 @@ def train(opts: Options, prompter: Prompter, run: Run) -> None:
         for pack in batch.packs:
             # Autocast's cache would keep a weight that was cast without gradient, so it is off.
             with torch.autocast(device.type, dtype, dtype != torch.float32, cache_enabled=False):
-                loss = token_losses(model, prompter, pack.to(device)).sum() / supervised
+                loss = token_losses(model, pack.to(device)).sum() / supervised
             scaler.scale(loss).backward()
             total += loss.detach()
             del loss  # or its graph lives on through the next forward pass
@@ -871,31 +767,16 @@ def train(opts: Options, prompter: Prompter, run: Run) -> None:
         norm = common.clip(gradients, parameters, opts.grad_clip)
         step_loss, grad_norm = torch.stack([total, norm]).tolist()
 
-        # Update, unless the step is not finite.
-        if math.isfinite(step_loss + grad_norm):
-            bad_steps = 0
-            if supervised:
-                optimizer.step()
-        else:
-            bad_steps += 1
-            say(f"step {step + 1} skipped: its loss or gradient is not finite")
+        # Update, unless the step is not finite. The run stops after several such in a row.
+        if supervised and math.isfinite(step_loss + grad_norm):
+            optimizer.step()
         scaler.update()
         optimizer.zero_grad(set_to_none=False)  # the gradients stay in their one buffer
-
-        logged_loss = step_loss if supervised else None
-        run.end_step(batch, loss=logged_loss, lr=(opts.lr or 0) * share, grad_norm=grad_norm)
-        if bad_steps == (20 if opts.dtype == "fp16" else 5):  # fp16 takes some to find its scale
-            fail(f"{bad_steps} steps in a row were not finite; lower --lr, or try bf16 or fp32")
-        for samples in run.to_evaluate():
-            probe(model, prompter, run)
-            run.record(evaluate(model, prompter, samples))
-    run.finish()
+        run.end_step(batch, loss=step_loss, lr=(opts.lr or 0) * lr_scale, grad_norm=grad_norm)
 
 
 # ------------------------------------------------------------------------------------------- export
 
-EMBEDDINGS = "language_model.model.embed_tokens"
-HEAD = "language_model.lm_head"
 POSITIONS = "vision_tower.embeddings.position_embeddings"
 
 # `Prompter.row` for other software. The lines that `chat_template` puts first set its variables.
@@ -923,39 +804,19 @@ def chat_template(prompter: Prompter, config: Any) -> str:
     return processors.with_default_system("\n".join([*lines, CHAT]), prompter.opts.system)
 
 
-def write_tensors(prompter: Prompter, config: Any, folder: Path, learnt: Learnt) -> None:
+def write_tensors(model: Model, folder: Path) -> None:
     """Copy the release a shard at a time, with all that trained merged in."""
-    opts = prompter.opts
-    stored = release.stored_tensors(opts)
-    names: dict[str, str] = {}  # from ours to the release's
-    for name, tensor in stored.items():
-        names |= dict.fromkeys(places(name, len(tensor), config), name)
-    if any(".experts.0." in name for name in names):
-        learnt = learnt._replace(tensors=any_model.experts_apart(learnt.tensors))
-    trained = merging.Trained(learnt, opts, quantizing.linear_layers(skeleton(config), DECODER))
-
-    def merged(name: str, tensor: Tensor) -> Tensor:
-        result = torch.empty(tensor.shape)
-        for place, rows in places(name, len(tensor), config).items():
-            result[rows] = trained.merged(place, tensor[rows]).float()
-        return result
+    stored = release.stored_tensors(model.opts)
+    if any(".experts.0." in name for name in stored):
+        model.learnt = model.learnt._replace(tensors=any_model.experts_apart(model.learnt.tensors))
+    merger = model.merger()
 
     # Other software takes the tile's size from the position table, so that is stored resized.
-    table = merged(names[POSITIONS], stored[names[POSITIONS]])[0]
-    added = {names[POSITIONS]: release.resize_position_table(table, 2 * prompter.side)[None]}
-
-    # Another trainer's adapter may have changed tied embeddings and head apart.
-    is_untied = config.text_config.tie_word_embeddings and not trained.tie(EMBEDDINGS, HEAD)
-    if is_untied and f"{HEAD}.weight" not in names:
-        added[f"{HEAD}.weight"] = merged(f"{HEAD}.weight", stored[names[f"{EMBEDDINGS}.weight"]])
-
-    def change(name: str, tensor: Tensor) -> Tensor:
-        return tensor if name in added else merged(name, tensor)
-
-    exporting.copy_release(opts, folder, change, added)
-    trained.require_all_used()
-    if is_untied:
-        exporting.untie_config(folder)
+    (table,) = [own for name, own in stored.items() if POSITIONS in model.places(name, own)]
+    table = release.resize_position_table(
+        merger.merged(POSITIONS, table)[0].float(), 2 * model.side
+    )
+    model.write_merged(folder, merger, added={POSITIONS: table[None]})
 
 
 def write_processor(prompter: Prompter, folder: Path) -> None:
@@ -999,26 +860,22 @@ def limits_of(opts: Options, config: Any) -> list[str]:
     return []
 
 
-def export(opts: Options, prompter: Prompter) -> None:
+def export(model: Model, prompter: Prompter, folder: Path) -> api.Card:
     """Write the release again with the training merged in, and the run's settings as its own."""
-    config = load_config(opts)
-    learnt = weights.read_run(opts, current_name)
+    opts, config = prompter.opts, prompter.config
+    if config.joined:
+        write_joined(model, prompter, folder)
+    else:
+        write_tensors(model, folder)
+        write_image_size(prompter, folder / "config.json")
+        write_processor(prompter, folder)
+        exporting.write_generation_config(folder, prompter.stops)
 
-    with exporting.staged(opts.out) as folder:
-        if config.joined:
-            write_joined(prompter, config, folder, learnt)
-        else:
-            write_tensors(prompter, config, folder, learnt)
-            write_image_size(prompter, folder / "config.json")
-            write_processor(prompter, folder)
-            exporting.write_generation_config(folder, prompter.stops)
-
-        settings = {name: getattr(opts, name, value) for name, value in prompter.settings.items()}
-        settings["pieces"] = prompter.pieces
-        own = {"template": opts.template, "system_message": opts.system, "vltune": settings}
-        files.update_json(folder / "config.json", **own)
-        serving = cards.serving_commands(folder, opts) if is_stock(opts) else []
-        cards.write_card(folder, opts, *limits_of(opts, config), serving=serving)
+    settings = {name: getattr(opts, name, value) for name, value in prompter.settings.items()}
+    settings["pieces"] = prompter.pieces
+    own = {"template": opts.template, "system_message": opts.system, "vltune": settings}
+    files.update_json(folder / "config.json", **own)
+    return api.Card(limits_of(opts, config), is_served=is_stock(opts))
 
 
 # ------------------------------------------------------------- optional: probes, and sums of images
@@ -1026,52 +883,42 @@ def export(opts: Options, prompter: Prompter) -> None:
 SUM = "sum"  # the key of a picture whose features are finished
 
 
-def pooled(features: Tensor, counts: list[int]) -> Tensor:
-    """With --pool, each image is the mean of its tokens."""
-    return torch.stack([part.mean(0) for part in features.split(counts)])
-
-
-def ask(model: Model, prompter: Prompter, images: list[str], weights: Sequence[float] = ()) -> str:
+def ask(model: Model, prompter: Any, images: list[str], weights: Sequence[float] = ()) -> str:
     """Answer --prompt about the images, or about the weighted sum of their features."""
     opts = prompter.opts
-    row = prompter.row(question(images[:1] if weights else images, opts.prompt))
+    row = prompter.row(api.question(images[:1] if weights else images, opts.prompt))
     if weights:
-        like = None if opts.pool else images[0]  # to be added up, they need as many tokens each
+        like = common.open_image(images[0]).size  # to be added up, they need as many tokens each
         terms = []
         for path, weight in zip(images, weights, strict=True):
-            picture = prompter.picture(path, prompter.tiles, like)
-            with devices.inference(opts):
-                terms.append(weight * image_features(model, prompter, [picture]))
+            picture = prompter.picture(path, most=prompter.tiles, like=None if opts.pool else like)
+            with api.inference(opts):
+                terms.append(weight * model.image_features([picture]))
         row.pictures = [Picture(SUM, len(terms[0]), None, torch.stack(terms).sum(0))]
-    ((_, reply),) = answer(model, prompter, [packing.merge_rows([row.prompt()])], 1)
+    ((_, reply),) = model.answer(prompter, prompter.packed([row.prompt()], 1), 1)
     return reply
 
 
-def print_answer(asker: Asker) -> None:
-    """--mode ask."""
-    opts: Any = asker.opts
-    if opts.weights:
-        print(ask(asker.model, asker.prompter, opts.image, opts.weights))  # type: ignore[arg-type]
-    else:
-        cli.print_answer(asker)
+def probe_too(model: Model, run: api.Run, samples: list[Sample]) -> api.Evaluation:
+    """A run's usual evaluation, after the probes."""
+    if run.opts.image and ranks.rank() == 0 and samples is run.data.val.samples:
+        probe(model.eval(), run)
+    return model.evaluate(run.prompter, samples)
 
 
-def probe(model: Model, prompter: Prompter, run: Run) -> None:
-    """During training, ask about each --image, and about their sum if there are --weights."""
-    opts = prompter.opts
-    if not opts.image or ranks.rank() > 0 or run.scored is not run.data.val:
-        return
-    model.eval()
+def probe(model: Model, run: api.Run) -> None:
+    """Ask about each --image, and about their sum if there are --weights."""
+    opts = run.opts
     cases: list[tuple[list[str], list[float]]] = [([path], []) for path in opts.image]
     if opts.weights:
         cases.append((opts.image, opts.weights))
 
     probes = []
-    for images, shares in cases:
-        text = ask(model, prompter, images, shares)
-        probes.append({"images": images, "weights": shares, "prompt": opts.prompt, "answer": text})
+    for images, weights in cases:
+        text = ask(model, run.prompter, images, weights)
+        probes.append({"images": images, "weights": weights, "prompt": opts.prompt, "answer": text})
         names = " ".join(Path(path).name for path in images)
-        say(f"  probe {names} {shares or ''} -> {text!r}")
+        ranks.say(f"  probe {names} {weights or ''} -> {text!r}")
     run.log.write(run.step, probes=probes)
 
 
@@ -1098,33 +945,27 @@ def joined_config(opts: Options) -> Any:
     return config
 
 
-def settle_joined(opts: Options, config: Any) -> None:
+def settle_joined(opts: Options, folder: Path, config: Any) -> None:
     if opts.text_model and not opts.template:
-        tokenizer = vocabulary.load_tokenizer(tokenizer_folder(opts), config=config.text_config)
+        tokenizer = vocabulary.load_tokenizer(folder, config=config.text_config)
         opts.template = "chatml" if "<|im_end|>" in tokenizer.get_added_vocab() else "plain"
 
-    learnt = weights.read_run(opts, current_name).tensors
-    if "projector" not in map(part_of, learnt):  # it is fresh, and of no use until it has trained
+    learnt = api.read_init(opts, Model.current_name).tensors
+    if "projector" not in map(Model.part_of, learnt):  # it is fresh, and has to train
         opts.train_projector = True
         if opts.lr is None:
             opts.lr = 5e-4
 
 
-def write_joined(prompter: Prompter, config: Any, folder: Path, learnt: Learnt) -> None:
+def write_joined(model: Model, prompter: Prompter, folder: Path) -> None:
     """There is no release to follow, so the tensors keep our names, under a type of their own."""
-    opts = prompter.opts.but(device="cpu")
-    model = build(config, opts, *release.storage(opts))
-    trained = merging.Trained(learnt, opts, quantizing.linear_layers(model, DECODER))
-    tensors = model.state_dict()
-    for name in tuning.named_weights(model, tied=True).keys() - tuning.named_weights(model):
-        del tensors[name]  # a tied head
+    model.load_weights(model.learnt)
+    merger = model.merger()
+    tensors = merger.merged_model(model)
 
-    file = folder / "model.safetensors"
-    tensor_files.write_tensors(file, tensors, lambda name: trained.merged(name, tensors[name]))
-    trained.require_all_used()
-
+    config = prompter.config
     halves = {name: getattr(config, name).to_dict() for name in ("vision_config", "text_config")}
-    files.write_json(folder / "config.json", {"model_type": JOINED} | halves)
+    exporting.write_joined(folder, tensors, {"model_type": JOINED} | halves)
     for file in prompter.folder.iterdir():
         if re.match("tokenizer|vocab|merges|spiece|added_tokens|special_tokens", file.name):
             shutil.copyfile(file, folder / file.name)
@@ -1132,22 +973,7 @@ def write_joined(prompter: Prompter, config: Any, folder: Path, learnt: Learnt) 
 
 # --------------------------------------------------------------------------------------------- main
 
-SCRIPT = cli.Script(
-    Options=Options,
-    Prompter=Prompter,
-    sizes=sizes,
-    load_model=load_model,
-    open_cache=open_cache,
-    image_features=image_features,
-    token_losses=token_losses,
-    answer=answer,
-    evaluate=evaluate,
-    train=train,
-    export=export,
-    description=__doc__,
-    less_memory="--grad-checkpointing, --quantize 4bit, or a lower --max-tiles or --pack-tokens",
-    ask=print_answer,
-)
+SCRIPT = api.Script(Options, Model, Prompter, load_model, token_losses, train)
 main = SCRIPT.main  # a command, also from Python: `folder = main(["--data", "train.jsonl"])`
 load = SCRIPT.load  # `ask = load(folder)`, and then `ask("photo.jpg", "What is this?")`
 

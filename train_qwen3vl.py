@@ -11,11 +11,7 @@ python train_qwen3vl.py --mode ask --init runs/qwen3vl --video clip.mp4 --prompt
 python train_qwen3vl.py --mode export --init runs/qwen3vl --out merged
 """
 
-# A *row* is one chat as token ids, with negative ids in its images' slots. A *pack* is one forward
-# pass: several rows in one sequence, without padding or a batch axis. A start that rows share, such
-# as an image, is there only once, so a pack is a *tree*, and each token sees only its own row.
-# A *batch* is one rank's packs in a step.
-#
+# train_smolvlm.py is the script to read first, and vltune/api.py explains all that this inherits.
 # For a first reading: Attention, Layer and Model; Prompter.row; token_losses; and train.
 
 # common comes first, as it says what to install if something is missing.
@@ -28,8 +24,8 @@ import fractions
 import json
 import math
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal
@@ -41,98 +37,69 @@ import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor, nn
 
-from vltune import cli, files, options, ranks
+from vltune import api, ranks
+from vltune.api import SLOT, Amount, Count, Fraction, Grid, Pack, Picture, Row, Sample, Saved, Tree
 from vltune.data import boxes, video
-from vltune.data.samples import Sample, Span
-from vltune.errors import fail
-from vltune.model import adapters, chatml, devices, memory, processors, prompting, quantizing
-from vltune.model import release, sharding, tuning, vocabulary
-from vltune.model.tuning import Tuned
-from vltune.modes import cards, evaluating, exporting, merging
-from vltune.options import DTYPES, Amount, Count, Fraction
-from vltune.ranks import say
-from vltune.run import recalling, weights
-from vltune.run.protocol import Run
-from vltune.scores import scoring
-from vltune.tree import packing, recurrence
-from vltune.tree.answers import Answer, Reply
-from vltune.transfers import upload
-from vltune.tree.generation import Tips
-from vltune.tree.packing import SLOT, Pack, Picture, Row
-from vltune.tree.passes import Passes
-from vltune.tree.trees import Tree
+from vltune.model import chatml, processors
+from vltune.tree import recurrence
 from vltune.tree.windows import Windows
 
 # ------------------------------------------------------------------------------------------ options
 
-SYSTEM = None  # the default of --system; these models have none of their own
+PROJECTIONS = (
+    "q_proj k_proj v_proj o_proj in_proj_qkv in_proj_z out_proj gate_proj up_proj down_proj"
+)
 
 
 @dataclass
-class Options(options.Options):
+class Options(api.Options):
     """configs/qwen.yaml has the authors' recipe. --help also lists what all scripts share."""
 
     model: str = "Qwen/Qwen3-VL-2B-Instruct"  # hub id or folder, as released
     out: str = "runs/qwen3vl"  # the run folder
-    prompt: str = "Describe this image."  # for an image without a question; by default the data's
-    min_pixels: Count | None = None  # smaller images grow; by default the checkpoint's limit
-    max_pixels: Count | None = None  # larger ones shrink; by default that too, up to 1024 tokens
-    max_frames: Count | None = None  # taken from a video, at two a second; by default up to 128
-    max_video_pixels: Count | None = None  # in all of a video's frames; by default 4096 tokens
-    video: list[str] = field(default_factory=list)  # the videos to ask about
-    thinking: bool | None = None  # think before answering; by default if most rows reason
-    max_length: Count = 8192  # longer rows are skipped
+    min_pixels: Saved[Count | None] = None  # smaller images grow; by default as released
+    max_pixels: Saved[Count | None] = None  # larger ones shrink; by default so, up to 1024 tokens
+    max_frames: Saved[Count | None] = None  # of a video, at two a second; by default up to 128
+    max_video_pixels: Saved[Count | None] = None  # in all of its frames; by default 4096 tokens
+    video: api.ForAsking[list[str]] = api.listed()  # the videos to ask about
+    thinking: Saved[bool | None] = None  # think before answering; by default if most rows reason
 
     tune: Literal["lora", "full", "frozen"] = "lora"  # how the language model trains
-    train_vision: bool = False  # unfreeze the tower
-    train_projector: bool = False  # unfreeze the merger between tower and language model
-    lora_vision: bool = False  # put adapters on the tower too
     lora_rank: Count = 16  # width of the adapters
-    lora_alpha: Amount | None = None  # adapters are scaled by alpha / rank; by default 2 x rank
-    lora_dropout: Fraction = 0.0  # on the adapters' input
-    lora_targets: list[str] | None = None  # layer names; by default all the decoder's projections
-
-    quantize: Literal["4bit", "8bit"] | None = None  # QLoRA: the frozen language model's bits
-    epochs: Count | None = None  # passes over the data; by default several for a small set
-    max_steps: Count | None = None  # or this many steps, cycling the data
     batch_size: Count = 16  # rows per device; it is --pack-tokens that bounds the memory
-    grad_accum: Count = 1  # multiplies the rows in a step; its packs are what accumulates
     lr: Amount | None = None  # peak rate; by default 1e-4, or 1e-6 for --tune full
-    vision_lr: Amount | None = None  # by default --lr
-    projector_lr: Amount | None = None  # by default --lr
-    warmup: Fraction = 0.03  # share of the steps
+    warmup: Fraction = 0.03  # fraction of the steps
     weight_decay: Amount = 0.0  # on matrices only
     grad_clip: Amount = 1.0  # largest gradient norm; 0 for no limit
 
-    # These are no flags. They tell vltune/ about this script.
     family = "qwen3vl"
+    model_types = ("qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe")
     image_flags = ("max_pixels",)
-    reads = ("objects", "videos", "reasoning", "tools")  # in a row, besides images and text
-
-    # An export keeps the `exported` options as its defaults. --init also brings the `recalled`.
-    limits = ("min_pixels", "max_pixels", "max_frames", "max_video_pixels", "max_length")
-    exported = ("prompt", "system", "thinking", *limits)
-    recalled = ("model", "revision", "quantize", "tune", "train_vision", "train_projector")
+    reads = ("objects", "videos", "reasoning", "tools")
 
     def settle(self) -> None:
-        """Fill in the defaults that depend on the checkpoint."""
-        config = load_config(self)
-        recalling.recall_export(self)
-        if self.system is None:
-            self.system = SYSTEM
+        """Fill in the defaults that depend on the checkpoint, and refuse another architecture."""
+        folder, config, _ = self.checkpoint
+        text = config.text_config
+        self.require(
+            hidden_act=(text.hidden_act, "silu"),
+            rope_type=(text.rope_parameters["rope_type"].replace("mrope", "default"), "default"),
+            use_sliding_window=(bool(getattr(text, "use_sliding_window", False)), False),
+            tower_act=(config.vision_config.hidden_act, "gelu_pytorch_tanh"),
+        )
+
         if self.lr is None:
             self.lr = 1e-6 if self.tune == "full" else 1e-4
         if self.lora_targets is None:
-            names = {name.rpartition(".")[2] for name, _ in skeleton(config).named_modules()}
+            names = {name.rpartition(".")[2] for name, _ in Model.skeleton(self).named_modules()}
             self.lora_targets = [name for name in PROJECTIONS.split() if name in names]
         if config.model_type.endswith("_moe") and (self.tune == "full" or self.quantize):
-            fail(
+            api.fail(
                 f"{self.model} has experts, which can be neither tuned nor quantised here; "
                 "use --tune lora without --quantize, and --shard if it does not fit"
             )
 
         # The releases allow more tokens for an image or a video than a row has room for.
-        folder = release.model_folder(self.model, self.revision)
         area = token_side(config) ** 2
         limits = processors.pixel_limits(folder, self.min_pixels, self.max_pixels, area)
         self.min_pixels, self.max_pixels = limits
@@ -144,7 +111,9 @@ class Options(options.Options):
         if self.max_video_pixels is None:
             self.max_video_pixels = min(released.most_pixels, 4096 * volume)
         if self.max_frames < 2 or self.max_video_pixels < volume:
-            fail(f"--max-frames must be at least 2, and --max-video-pixels {volume} (one token)")
+            api.fail(
+                f"--max-frames must be at least 2, and --max-video-pixels {volume} (one token)"
+            )
 
     def settle_on(self, rows: Sequence[Sample]) -> None:
         """Fill in those that depend on the data: the model thinks if most rows reason."""
@@ -153,9 +122,11 @@ class Options(options.Options):
             most_reason = sum(map(chatml.reasons, rows)) > len(rows) / 2
             self.thinking = habits.must_think or (habits.can_think and most_reason)
         if self.thinking and not habits.can_think:
-            fail(f"{self.model} has no --thinking; use a Thinking release, or Qwen3.5 or later")
+            api.fail(f"{self.model} has no --thinking; use a Thinking release, or Qwen3.5 or later")
         if habits.must_think and not self.thinking:
-            fail(f"{self.model} always thinks; leave out --no-thinking, or use an Instruct model")
+            api.fail(
+                f"{self.model} always thinks; leave out --no-thinking, or use an Instruct model"
+            )
 
         is_usual = self.max_new_tokens == Options.max_new_tokens
         if self.thinking and is_usual and "max_new_tokens" not in self.given:
@@ -165,6 +136,11 @@ class Options(options.Options):
 # --------------------------------------------------------------------------------- model: the tower
 # A ViT over images of any size, whose patches lie end to end. A merger then makes each 2 x 2
 # patches into one token of the decoder. All modules have the release's own tensor names.
+
+
+def token_side(config: Any) -> int:
+    """An image token stands for a square of 2 x 2 patches, with this many pixels to a side."""
+    return config.vision_config.patch_size * config.vision_config.spatial_merge_size
 
 
 def frequencies(theta: float, count: int, device: torch.device) -> Tensor:
@@ -258,7 +234,7 @@ class Tower(nn.Module):
 
         # ... and from a rotary embedding, in which half the pairs go by row and half by column.
         rates = frequencies(10000, config.hidden_size // config.num_heads // 4, x.device)
-        angles = upload(torch.cat(places), x.device)[:, :, None] * rates
+        angles = api.upload(torch.cat(places), x.device)[:, :, None] * rates
         angles = angles.flatten(1)[:, None]  # (patches, 1, pairs)
         cos, sin = angles.cos(), angles.sin()
 
@@ -445,12 +421,17 @@ class Layer(nn.Module):
         return x + self.mlp(self.post_attention_layernorm(x))
 
 
-class Model(nn.Module):
-    passes: Passes  # runs `decoder`, with --compile as CUDA graphs
+class Model(api.VLM):
+    TOWER = "model.visual.blocks"
+    LAYERS = "model.language_model.layers"
+    EMBEDDINGS = "model.language_model.embed_tokens"
+    UNUSED = r"^mtp\."  # Qwen3.5's draft head
+    STATISTICS = api.CLIP
 
-    def __init__(self, config: Any) -> None:
-        super().__init__()
-        self.config = text = config.text_config
+    def __init__(self, opts: Options) -> None:
+        super().__init__(opts)
+        config, text = self.config, self.config.text_config
+        self.is_recurrent = is_3_5(config)
         language_model = common.Group(
             embed_tokens=nn.Embedding(text.vocab_size, text.hidden_size),
             layers=nn.ModuleList(Layer(text, depth) for depth in range(text.num_hidden_layers)),
@@ -459,20 +440,57 @@ class Model(nn.Module):
         self.model = common.Group(visual=Tower(config.vision_config), language_model=language_model)
         self.lm_head = nn.Linear(text.hidden_size, text.vocab_size, bias=False)
 
+    @staticmethod
+    def part_of(name: str) -> str:
+        """The part that a weight belongs to. Each part trains or not, at its own rate."""
+        if ".visual." in name:  # Deepstack's own mergers go with the tower, as the authors have it
+            if ".merger." in name:
+                return "projector"
+            return "vision adapter" if ".lora_" in name else "vision"
+        return "adapter" if ".lora_" in name else "language"
+
+    def encode_images(self, images: list[Tensor]) -> list[Tensor]:
+        """From each image or video to (tokens, widths): the last block's, and then Deepstack's."""
+        config, side = self.config.vision_config, token_side(self.config)
+        merge, patch = config.spatial_merge_size, config.patch_size
+        pair = config.temporal_patch_size
+
+        # The patches of a token lie together, and each spans two frames. A still is given twice.
+        counts, grids, patches = [], [], []
+        for pixels in images:
+            rows, columns = pixels.shape[-2] // side, pixels.shape[-1] // side
+            if pixels.ndim == 3:
+                pixels = pixels.expand(pair, -1, -1, -1)  # (frames, 3, height, width)
+            pixels = pixels.reshape(-1, pair, 3, rows, merge, patch, columns, merge, patch)
+            pixels = pixels.permute(0, 3, 6, 4, 7, 2, 1, 5, 8)  # (pairs, rows, columns, 2, 2, ...)
+            patches.append(pixels.flatten(0, 4))  # (patches, 3, 2, patch, patch)
+            counts.append(len(pixels) * rows * columns)
+            grids += [(rows * merge, columns * merge)] * len(pixels)
+
+        levels = self.model.visual(torch.cat(patches), grids, self.opts)
+        return list(torch.cat(levels, dim=1).split(counts))
+
+    def project(self, features: Tensor) -> Tensor:
+        """Merge the last block's patches. Deepstack's are merged already."""
+        tower = self.model.visual
+        last, deepstack = features.tensor_split([tower.joined], dim=1)
+        merged = tower.merger(last.contiguous())
+        return torch.cat([merged, deepstack.to(merged.dtype)], dim=1)
+
     def angles(self, positions: Tensor) -> Tensor:
         """M-RoPE, from (tokens, 3) positions to (tokens, 1, pairs).
 
         A head's pairs are interleaved: time, row, column, time, and so on. The last all go by time.
         """
-        rope = self.config.rope_parameters
-        pairs = int(self.config.head_dim * rope.get("partial_rotary_factor", 1)) // 2
+        text = self.config.text_config
+        rope = text.rope_parameters
+        pairs = int(text.head_dim * rope.get("partial_rotary_factor", 1)) // 2
         _, by_row, by_column = rope["mrope_section"]
         per_pair = positions[:, :1].repeat(1, pairs)
         per_pair[:, 1 : 3 * by_row : 3] = positions[:, 1:2]
         per_pair[:, 2 : 3 * by_column : 3] = positions[:, 2:3]
         return (per_pair * frequencies(rope["rope_theta"], pairs, positions.device))[:, None]
 
-    @sharding.one_forward
     def decoder(self, tree: Tree, x: Tensor, positions: Tensor, *deepstack: Tensor) -> Tensor:
         """From embeddings to the input of the head, both (tokens, width)."""
         angles = self.angles(positions)
@@ -483,106 +501,44 @@ class Model(nn.Module):
                 x = x + deepstack[depth]
         return self.model.language_model.norm(x)
 
+    def forward(self, pack: Pack, tree: Tree | None = None) -> Tensor:
+        """The decoder's output at each token of a pack. Generation brings a `tree`."""
+        x = self.model.language_model.embed_tokens(pack.ids.clamp(min=0))  # slots are below 0
+        deepstack = []
+        if pack.pictures:
+            features, *levels = self.image_features(pack.pictures).split(x.shape[1], dim=1)
+            x = pack.fill(x, features)
+            deepstack = [pack.fill(torch.zeros_like(x), level) for level in levels]
+        return self.run_decoder(pack, x, pack.positions.T, *deepstack, tree=tree)
 
-# ----------------------------------------------------------------------------------- model: loading
+    @classmethod
+    def sizes(cls, prompter: "Prompter") -> api.Sizes:
+        """These layers keep more for the backward pass than the usual estimate counts."""
+        sizes = super().sizes(prompter)
 
-TOWER = "model.visual.blocks."
-DECODER = "model.language_model."
-EMBEDDINGS = "model.language_model.embed_tokens"
-HEAD = "lm_head"
-PROJECTIONS = (
-    "q_proj k_proj v_proj o_proj in_proj_qkv in_proj_z out_proj gate_proj up_proj down_proj"
-)
+        # The heads' norms keep their input, in fp32 and in half: 6 bytes.
+        normed = [a for a in sizes.decoder.linears if a.name.endswith(("q_proj", "k_proj", "qkv"))]
+        sizes.also_kept = 6 * sum(linear.outputs for linear in normed)
 
+        # Each expert that a token picks keeps its gate, up, activation and output, in half.
+        for own in cls.skeleton(prompter.opts).modules():
+            if isinstance(own, Experts):
+                _, outputs, inner = own.experts.down_proj.shape
+                sizes.also_kept += 2 * own.picked * (3 * inner + outputs)
+        return sizes
 
-def load_config(opts: Options) -> Any:
-    folder = release.model_folder(opts.model, opts.revision)
-    kind = files.read_mapping(folder / "config.json").get("model_type")
-    if str(kind).startswith("qwen4"):
-        fail(f"{opts.model} is a Qwen4 model ({kind}), which is not supported; use Qwen3.5")
-    if kind not in ("qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe"):
-        script = "train_qwen2vl.py" if "qwen2" in str(kind) else "the script of its family"
-        fail(f"{opts.model} is a {kind} model, not Qwen3-VL or Qwen3.5; use {script}")
-    config = release.read_config(folder)
-    release.require_as_written(opts, config, tower_activation="gelu_pytorch_tanh")
-    return config
-
-
-def token_side(config: Any) -> int:
-    """An image token stands for a square of 2 x 2 patches, with this many pixels to a side."""
-    return config.vision_config.patch_size * config.vision_config.spatial_merge_size
-
-
-def part_of(name: str) -> str:
-    """The part of the model that a weight belongs to. Each part trains or not, at its own rate."""
-    if ".visual." in name:  # Deepstack's own mergers go with the tower, as the authors have it
-        if ".merger." in name:
-            return "projector"
-        return "vision adapter" if ".lora_" in name else "vision"
-    return "adapter" if ".lora_" in name else "language"
+    def export(self, prompter: "Prompter", folder: Path) -> api.Card:
+        return super().export(prompter, folder)._replace(vllm_flags=vllm_flags(prompter))
 
 
-def skeleton(config: Any) -> Model:
-    """The model without weights."""
-    with torch.device("meta"):
-        return Model(config)
-
-
-def sizes(opts: Options) -> memory.Sizes:
-    """For the estimate of memory."""
-    config = load_config(opts)
-    model = skeleton(config)
-    if release.is_tied(config, {}, EMBEDDINGS, HEAD):
-        del model.lm_head
-    image_tokens = (opts.max_pixels or 0) // token_side(config) ** 2
-    width = (1 + len(model.model.visual.deep)) * config.text_config.hidden_size
-    found = memory.Sizes.of(model, part_of, image_tokens, feature_width=width)
-
-    # The heads' norms keep their input for the backward pass, in fp32 and in half: 6 bytes.
-    normed = [a for a in found.decoder.linears if a.name.endswith(("q_proj", "k_proj", "qkv"))]
-    found.also_kept = 6 * sum(linear.outputs for linear in normed)
-
-    # Each expert that a token picks keeps its gate, up, activation and output, in half precision.
-    for own in model.modules():
-        if isinstance(own, Experts):
-            _, outputs, inner = own.experts.down_proj.shape
-            found.also_kept += 2 * own.picked * (3 * inner + outputs)
-    return found
-
-
-def load_model(opts: Options) -> tuple[Model, Tuned]:
-    """The model, and what a run has to save of it."""
-    config = load_config(opts)
-    learnt = weights.read_run(opts)
-    is_training = opts.mode == "train"
-
-    # The release, in half precision or fewer bits. Qwen3.5's draft head goes unused.
-    model = skeleton(config)
-    stored = release.stored_tensors(opts)
-    release.stack_experts(stored, model)
-    if release.is_tied(config, stored, EMBEDDINGS, HEAD):
-        model.lm_head.weight = model.model.language_model.embed_tokens.weight
-    if opts.quantize:
-        quantizing.replace_layers(model, DECODER, opts.quantize)
-    release.fill(model, stored, opts, spare=r"^mtp\.")
-    adapters.untie(model, learnt, EMBEDDINGS, HEAD)  # only if --init trained them apart
-
-    # LoRA: the adapter that --init brings, or a new one.
-    adapter = learnt.adapter
-    targets = []
-    if opts.tune == "lora":
-        targets.append(adapters.match_layers(model, DECODER, opts.lora_targets or []))
-    if opts.lora_vision:
-        targets.append(adapters.match_layers(model, TOWER, []))
-    if is_training and targets and not adapter:
-        adapter = peft.LoraConfig(
-            r=opts.lora_rank,
-            lora_alpha=2 * opts.lora_rank if opts.lora_alpha is None else opts.lora_alpha,
-            lora_dropout=opts.lora_dropout,
-            target_modules="|".join(targets),
-        )
-    if adapter:
-        adapters.inject(adapter, model, opts)
+def load_model(opts: Options) -> Model:
+    model = Model.load(opts)
+    lora = peft.LoraConfig(
+        r=opts.lora_rank,
+        lora_alpha=2 * opts.lora_rank if opts.lora_alpha is None else opts.lora_alpha,
+        lora_dropout=opts.lora_dropout,
+    )
+    model.add_lora(lora)
 
     # What trains.
     trains = {
@@ -593,15 +549,8 @@ def load_model(opts: Options) -> tuple[Model, Tuned]:
         "adapter": opts.tune == "lora",
     }
     for name, parameter in model.named_parameters():
-        parameter.requires_grad_(is_training and trains[part_of(name)])
-
-    # Put in what --init has learnt. That, and all that trains now, is `tuned` and kept in fp32.
-    if opts.shard:
-        tuned = sharding.spread(model, model.model.language_model.layers, learnt, opts)
-    else:
-        tuned = tuning.restore(model, learnt)
-    model.passes = Passes(model, model.decoder, opts, is_recurrent=is_3_5(config))
-    return model.eval(), Tuned(tuned, adapter, part_of)
+        parameter.requires_grad_(opts.is_training and trains[model.part_of(name)])
+    return model.ready()
 
 
 # -------------------------------------------------------------------------------- prompt and labels
@@ -610,8 +559,6 @@ def load_model(opts: Options) -> tuple[Model, Tuned]:
 # A row's boxes do not move with its image.
 AUGMENTATIONS: list[Callable[[Image.Image], Image.Image]] = []
 
-# Typed by a user, the control tokens stay text. Other added tokens, such as <think>, stay whole.
-CONTROL = r"<\|(im_\w+|endoftext|vision_\w+|image_pad|video_pad|audio_\w+)\|>|<tts_\w+>"
 NO_THOUGHT = "<think>\n\n</think>\n\n"
 
 
@@ -630,53 +577,32 @@ def rotary_positions(length: int, grids: list[tuple[int, int, int]]) -> np.ndarr
     return positions
 
 
-class Prompter(prompting.Prompter):
-    """Turns samples into rows, in the loading processes, and tokens back into text."""
+class Prompter(api.Prompter):
+    STOPS = ("<|im_end|>", "<|endoftext|>")
+    CONTROL = r"<\|(im_\w+|endoftext|vision_\w+|image_pad|video_pad|audio_\w+)\|>|<tts_\w+>"
+    AUGMENTATIONS = AUGMENTATIONS
 
     def __init__(self, opts: Options) -> None:
         super().__init__(opts)
-        config = load_config(opts)
-        self.folder = release.model_folder(opts.model, opts.revision)
-        self.side = token_side(config)
-        self.pair = config.vision_config.temporal_patch_size  # frames in a token
-        self.statistics = release.pixel_statistics(self.folder, release.CLIP_MEAN, release.CLIP_STD)
+        self.side = token_side(self.config)
+        self.pair = self.config.vision_config.temporal_patch_size  # frames in a token
         self.video_settings = processors.video_settings(self.folder)
         self.template = load_template(opts)
         self.habits = chatml.habits_of(self.template)  # how this release treats thoughts and space
         self.box_scale = boxes.thousandths
 
         # Each branch of a tree costs a recurrent layer a whole chunk.
-        self.least_shared = recurrence.CHUNK if is_3_5(config) else 0
+        self.least_shared = recurrence.CHUNK if is_3_5(self.config) else 0
 
-        self.tokenizer = vocabulary.load_tokenizer(self.folder, config.text_config.vocab_size)
-        self.special = self.tokenizer.get_added_vocab()
-        self.added = vocabulary.Added(vocabulary.special_tokens(self.tokenizer), CONTROL)
-        self.stops = [self.special["<|im_end|>"], self.special["<|endoftext|>"]]
-
-    def encode(self, text: str) -> list[int]:
-        as_text = {"add_special_tokens": False, "split_special_tokens": True, "verbose": False}
-        return self.added.encode(text, partial(self.tokenizer.encode, **as_text))
-
-    def decode(self, ids: list[int]) -> str:
-        return self.tokenizer.decode(ids)
-
-    @packing.once_per_batch
-    def picture(self, path: str, training: bool = False) -> tuple[Picture, int, int]:
-        """An image's cached features or else its pixels, and its rows and columns of tokens."""
-        key = self.cache.key(path)
-        features = self.cache.get(key)
-        if features is not None:
-            _, rows, columns, _ = features.shape
-            return Picture(key, rows * columns, None, features), rows, columns
-
-        image = common.open_image(path)
-        for augment in AUGMENTATIONS if training else []:
-            image = augment(image)
+    def grid(self, width: int, height: int) -> Grid:
+        """An image keeps its shape, in whole tokens, and its area comes within the limits."""
         limits = self.opts.min_pixels, self.opts.max_pixels
-        width, height = common.fitted_size(*image.size, self.side, *limits)
+        width, height = common.fitted_size(width, height, self.side, *limits)
         rows, columns = height // self.side, width // self.side
-        pixels = common.resize(image, width, height)
-        return Picture(key, rows * columns, pixels, None), rows, columns
+        return Grid(rows, columns, tokens=rows * columns)
+
+    def pixels(self, image: Image.Image, grid: Grid) -> Tensor:
+        return common.resize(image, grid.columns * self.side, grid.rows * self.side)
 
     @property
     def video_pixels(self) -> tuple[int, int]:
@@ -684,8 +610,8 @@ class Prompter(prompting.Prompter):
         most = self.opts.max_video_pixels
         return min(self.video_settings.least_pixels, most), most
 
-    @packing.once_per_batch
-    def clip(self, path: str, span: Span) -> tuple[Picture, int, int, list[str]]:
+    @api.once_per_batch
+    def clip(self, path: str, span: video.Span) -> tuple[Picture, list[str]]:
         """As `picture`, for a video, and with the text that goes before each pair of frames."""
         clip = video.open_clip(path)
         rate, fewest = self.video_settings.rate, self.video_settings.fewest_frames
@@ -696,10 +622,8 @@ class Prompter(prompting.Prompter):
         # A frame's share of the limits is a fraction, which rounds as the authors' formula does.
         limits = [fractions.Fraction(limit, pairs.size) for limit in self.video_pixels]
         key = self.cache.video_key(path, pairs.tolist(), limits)
-        features = self.cache.get(key)
-        if features is not None:
-            _, rows, columns, _ = features.shape
-            return Picture(key, len(pairs) * rows * columns, None, features), rows, columns, stamps
+        if cached := self.cache.picture(key):
+            return cached, stamps
 
         frames: list[Tensor] = []
         for frame in video.read_frames(clip, pairs.flat):
@@ -708,7 +632,7 @@ class Prompter(prompting.Prompter):
             frames.append(common.resize(frame, width, height))
         rows, columns = height // self.side, width // self.side
         pixels = torch.stack(frames)  # (frames, 3, height, width)
-        return Picture(key, len(pairs) * rows * columns, pixels, None), rows, columns, stamps
+        return Picture(key, len(pairs) * rows * columns, pixels, None, (rows, columns)), stamps
 
     def as_written(self, sample: Sample) -> Sample:
         """With boxes and tool calls in the model's own words, and thoughts apart from answers."""
@@ -773,11 +697,11 @@ class Prompter(prompting.Prompter):
                 text = f"user\n{first}"
                 for marker, piece in zip(rest[::2], rest[1::2], strict=True):
                     if marker == "<image>":
-                        picture, rows, columns = self.picture(next(images), training)
-                        stamps = [""]
+                        picture, stamps = self.picture(next(images), training), [""]
                     else:
-                        picture, rows, columns, stamps = self.clip(*next(clips))
+                        picture, stamps = self.clip(*next(clips))
                     row.pictures.append(picture)
+                    rows, columns = picture.grid
 
                     # The first stamp is encoded with the text before it: they may share a token.
                     for words in [text + stamps[0], *stamps[1:]]:
@@ -792,6 +716,21 @@ class Prompter(prompting.Prompter):
             row.opening = self.encode("<think>\n" if self.opts.thinking else NO_THOUGHT)
         row.positions = rotary_positions(len(row.ids), grids)
         return row.checked(self.opts.max_length)
+
+    def shown(self, ids: list[int]) -> str:
+        return self.decode(self.added.shown(ids))
+
+    def reply(self, sample: Sample, ids: api.Answer, thought_tokens: int = 0) -> api.Reply:
+        """With thinking on, all is thought up to </think>. An answer may never get past that."""
+        if self.habits.can_think and (closing := self.encode("</think>")[-1]) in ids:
+            thought_tokens = ids.index(closing) + 1
+        elif self.opts.thinking:
+            thought_tokens = len(ids)
+
+        reply = super().reply(sample, ids, thought_tokens)
+        thought = self.shown(ids[:thought_tokens]).removesuffix("</think>")
+        reply.thinking = thought.rpartition("<think>")[2].strip("\n")
+        return reply
 
     def save(self, folder: Path) -> None:
         """Write the release's processor with this run's settings as its own."""
@@ -808,63 +747,7 @@ class Prompter(prompting.Prompter):
 # --------------------------------------------------------------------------------------------- loss
 
 
-def encode_images(model: Model, prompter: Prompter, images: list[Any]) -> list[Tensor]:
-    """From bytes to features. If the merger trains, this stops before it, as that can be cached."""
-    opts, tower = prompter.opts, model.model.visual
-    merge, patch = tower.config.spatial_merge_size, tower.config.patch_size
-
-    # The patches of a token lie together, and each spans two frames. A still image is given twice.
-    shapes, grids, patches = [], [], []
-    for image in images:
-        rows, columns = image.shape[-2] // prompter.side, image.shape[-1] // prompter.side
-        pixels = common.standardise(upload(image, opts.device), **prompter.statistics)
-        if pixels.ndim == 3:
-            pixels = pixels.expand(prompter.pair, -1, -1, -1)  # (frames, 3, height, width)
-        pixels = pixels.reshape(-1, prompter.pair, 3, rows, merge, patch, columns, merge, patch)
-        pixels = pixels.permute(0, 3, 6, 4, 7, 2, 1, 5, 8)  # (pairs, rows, columns, 2, 2, 3, ...)
-        patches.append(pixels.flatten(0, 4))  # (patches, 3, 2, patch, patch)
-        shapes.append((len(pixels), rows, columns))
-        grids += [(rows * merge, columns * merge)] * len(pixels)
-
-    last, *deepstack = tower(torch.cat(patches), grids, opts)
-    if not opts.train_projector:
-        last = tower.merger(last)
-    features = torch.cat([last, *deepstack], dim=1)  # (tokens, all levels' widths)
-    parts = features.to(DTYPES[opts.dtype]).split([math.prod(shape) for shape in shapes])
-    return [part.unflatten(0, shape) for part, shape in zip(parts, shapes, strict=True)]
-
-
-def image_features(model: Model, prompter: Prompter, pictures: list[Picture]) -> list[Tensor]:
-    """The vectors that fill the pictures' slots, then Deepstack's: each is (slots, width)."""
-    opts, tower = prompter.opts, model.model.visual
-    encode = partial(encode_images, model, prompter)
-    if opts.frozen_tower:
-        parts = prompter.cache.features(pictures, encode, opts.device)
-    else:
-        parts = encode([picture.pixels for picture in pictures])
-
-    width = model.config.hidden_size
-    widths = [tower.joined if opts.train_projector else width] + [width] * len(tower.deep)
-    last, *deepstack = torch.cat([part.flatten(0, 2) for part in parts]).split(widths, dim=1)
-    if opts.train_projector:
-        last = tower.merger(last)
-    return [last, *deepstack]
-
-
-def hidden_states(model: Model, prompter: Prompter, pack: Pack, tree: Tree | None = None) -> Tensor:
-    """The decoder's output at each token of a pack, (tokens, width). Generation brings a `tree`."""
-    x = model.model.language_model.embed_tokens(pack.ids.clamp(min=0))  # slots are below 0
-    deepstack = []
-    if pack.pictures:
-        features, *levels = image_features(model, prompter, pack.pictures)
-        x = pack.fill(x, features)
-        deepstack = [pack.fill(torch.zeros_like(x), level) for level in levels]
-
-    # This calls model.decoder, with the pack's tree.
-    return model.passes.run(pack, x, pack.positions.T, *deepstack, tree=tree)
-
-
-def token_losses(model: Model, prompter: Prompter, pack: Pack, temperature: float = 1.0) -> Tensor:
+def token_losses(model: Model, pack: Pack, temperature: float = 1.0) -> Tensor:
     """The loss of each supervised token. No other position gets logits.
 
     The labels are shifted already: the output at `pack.sources[i]` predicts `pack.targets[i]`.
@@ -876,101 +759,34 @@ def token_losses(model: Model, prompter: Prompter, pack: Pack, temperature: floa
             logits = logits / temperature
         return F.cross_entropy(logits, targets, reduction="none")
 
-    hidden = hidden_states(model, prompter, pack).index_select(0, pack.sources)
+    hidden = model(pack).index_select(0, pack.sources)
     return common.in_chunks(loss, hidden, pack.targets)
-
-
-# --------------------------------------------------------------------------------------- evaluation
-
-
-def generate(
-    model: Model, prompter: Prompter, packs: Iterable[Pack], rows: int
-) -> Iterator[tuple[Sample, Answer]]:
-    """Each round adds a token to every unfinished row. As rows end, those of later packs join.
-
-    `tips` are the rows' growing ends. It keeps their KV cache, in which each row has a seat.
-    """
-    opts = prompter.opts
-    tips = Tips(model.passes, packs, rows, opts, prompter.stops)
-    while tips.unfinished():
-        for pack, tree in tips.arrivals():  # read new prompts into the cache
-            tips.join(tree, hidden_states(model, prompter, pack, tree))
-        logits = model.lm_head(tips.hidden)  # (rows, vocabulary)
-        yield from tips.grow(logits, common.pick_tokens(logits, tips.answers, opts))
-        if tips.seated:  # run the decoder on the new tokens
-            tips.advance(model.model.language_model.embed_tokens(tips.ids), tips.positions)
-
-
-def answer(
-    model: Model, prompter: Prompter, packs: Iterable[Pack], rows: int
-) -> Iterator[tuple[Sample, Reply]]:
-    """The same as text, apart from its thoughts."""
-    with devices.inference(prompter.opts):
-        for sample, ids in generate(model, prompter, packs, rows):
-            # With thinking on, all is thought up to </think>. An answer may never get past that.
-            cut = 0
-            if prompter.habits.can_think and (closing := prompter.encode("</think>")[-1]) in ids:
-                cut = ids.index(closing) + 1
-            elif prompter.opts.thinking:
-                cut = len(ids)
-            thought = prompter.decode(prompter.added.shown(ids[:cut]))
-            text = prompter.decode(prompter.added.shown(ids[cut:]))
-
-            reply = prompter.reply(sample, text.lstrip("\n") if cut else text, ids, cut)
-            reply.thinking = thought.removesuffix("</think>").rpartition("<think>")[2].strip("\n")
-            yield sample, reply
-
-
-def evaluate(model: Model, prompter: Prompter, samples: list[Sample]) -> scoring.Evaluation:
-    """Each row's loss and answer."""
-    model.eval()
-    losses = partial(token_losses, model, prompter)
-    return evaluating.evaluate(samples, prompter, losses, partial(answer, model, prompter))
 
 
 # ----------------------------------------------------------------------------------------- training
 
 
-def open_cache(model: Model, prompter: Prompter) -> None:
-    """If the tower is frozen, keep its features, under a name for all that they depend on."""
-    opts, tower = prompter.opts, model.model.visual
-    if not opts.frozen_tower or AUGMENTATIONS:
-        return
-    frozen = [weight for weight in tower.parameters() if not weight.requires_grad]
-    settings = opts.min_pixels, opts.max_pixels, opts.train_projector, prompter.statistics
-    prompter.cache.open(opts, frozen, [__file__, common.__file__], tower.config.to_dict(), settings)
-
-
-def train(opts: Options, prompter: Prompter, run: Run) -> None:
-    model, tuned = load_model(opts)
-    device, dtype = torch.device(opts.device), DTYPES[opts.dtype]
+def train(opts: Options, run: api.Run) -> None:
+    model = load_model(opts)
+    device, dtype = torch.device(opts.device), common.DTYPES[opts.dtype]
 
     # The optimiser, and the scaler that keeps small gradients from vanishing in fp16.
     rates = {"vision": opts.vision_lr, "projector": opts.projector_lr}
-    groups = common.parameter_groups(model, part_of, opts.lr, **rates)
+    groups = common.parameter_groups(model, model.part_of, opts.lr, **rates)
     parameters = [parameter for group in groups for parameter in group["params"]]
     adamw = partial(torch.optim.AdamW, betas=(0.9, 0.999))
     optimizer = adamw(groups, weight_decay=opts.weight_decay, fused=device.type != "mps")
-    scaler = sharding.grad_scaler(opts)
+    scaler = common.grad_scaler(opts)
     gradients = common.flat_gradients(parameters)
 
-    # Start at step 0, or with --resume where the last save left off.
-    run.plan_cache(tuned)
-    open_cache(model, prompter)
-    run.start(tuned, optimizer, scaler, partial(image_features, model, prompter))
-    for samples in run.to_evaluate():
-        run.record(evaluate(model, prompter, samples))
-
-    bad_steps = 0
-    for step, batch in run.batches(prompter.batch):
-        if not model.training:
-            model.train()
+    # From step 0, or with --resume from the last save. Between steps the run evaluates and saves.
+    for step, batch in run.batches(model, optimizer, scaler):
         common.seed(opts.seed, step, ranks.rank())
 
         # This step's rate.
-        share = common.cosine_schedule(step, run.steps, opts.warmup)
+        lr_scale = common.cosine_schedule(step, run.steps, opts.warmup)
         for group in optimizer.param_groups:
-            group["lr"] = group["peak"] * share
+            group["lr"] = group["peak"] * lr_scale
 
         # The loss is a mean over the supervised tokens of the whole step, on all ranks,
         # so the gradient is the same however the rows are split into ranks and packs.
@@ -982,7 +798,7 @@ def train(opts: Options, prompter: Prompter, run: Run) -> None:
         for pack in batch.packs:
             # Autocast's cache would keep a weight that was cast without gradient, so it is off.
             with torch.autocast(device.type, dtype, dtype != torch.float32, cache_enabled=False):
-                loss = token_losses(model, prompter, pack.to(device)).sum() / supervised
+                loss = token_losses(model, pack.to(device)).sum() / supervised
             scaler.scale(loss).backward()
             total += loss.detach()
             del loss  # or its graph lives on through the next forward pass
@@ -994,24 +810,12 @@ def train(opts: Options, prompter: Prompter, run: Run) -> None:
         norm = common.clip(gradients, parameters, opts.grad_clip)
         step_loss, grad_norm = torch.stack([total, norm]).tolist()
 
-        # Update, unless the step is not finite.
-        if math.isfinite(step_loss + grad_norm):
-            bad_steps = 0
-            if supervised:
-                optimizer.step()
-        else:
-            bad_steps += 1
-            say(f"step {step + 1} skipped: its loss or gradient is not finite")
+        # Update, unless the step is not finite. The run stops after several such in a row.
+        if supervised and math.isfinite(step_loss + grad_norm):
+            optimizer.step()
         scaler.update()
         optimizer.zero_grad(set_to_none=False)  # the gradients stay in their one buffer
-
-        logged_loss = step_loss if supervised else None
-        run.end_step(batch, loss=logged_loss, lr=(opts.lr or 0) * share, grad_norm=grad_norm)
-        if bad_steps == (20 if opts.dtype == "fp16" else 5):  # fp16 takes some to find its scale
-            fail(f"{bad_steps} steps in a row were not finite; lower --lr, or try bf16 or fp32")
-        for samples in run.to_evaluate():
-            run.record(evaluate(model, prompter, samples))
-    run.finish()
+        run.end_step(batch, loss=step_loss, lr=(opts.lr or 0) * lr_scale, grad_norm=grad_norm)
 
 
 # ------------------------------------------------------------------------------------------- export
@@ -1042,29 +846,16 @@ END_OF_DEFAULTS = "{# the end of a fine-tuned model's defaults #}"
 
 def load_template(opts: Options) -> str:
     """The checkpoint's chat template, less the defaults that an export has put before it."""
-    template = processors.read_template(release.model_folder(opts.model, opts.revision))
+    template = processors.read_template(opts.model_folder)
     if not template:
-        return f"{{%- set thinks = {is_3_5(load_config(opts))} -%}}{CHATML}"
+        return f"{{%- set thinks = {is_3_5(opts.checkpoint.config)} -%}}{CHATML}"
     return template.rpartition(END_OF_DEFAULTS)[2]
 
 
-def export(opts: Options, prompter: Prompter) -> None:
-    """Write the release again with the training merged in, and the run's settings as its own."""
-    config = load_config(opts)
-    quantised = quantizing.linear_layers(skeleton(config), DECODER)
-    trained = merging.Trained(weights.read_run(opts), opts, quantised)
-    is_tied = release.is_tied(config, release.stored_tensors(opts), EMBEDDINGS, HEAD)
-
-    with exporting.staged(opts.out) as folder:
-        merging.write_merged(opts, folder, trained, tied=(EMBEDDINGS, HEAD) if is_tied else None)
-        prompter.save(folder)
-        exporting.write_generation_config(folder, prompter.stops)
-        serving = cards.serving_commands(folder, opts, *vllm_flags(opts, prompter))
-        cards.write_card(folder, opts, serving=serving)
-
-
-def vllm_flags(opts: Options, prompter: Prompter) -> list[str]:
+def vllm_flags(prompter: Prompter) -> list[str]:
     """What vLLM does not read from an export."""
+    opts = prompter.opts
+
     # Its reader for Qwen3-VL takes the limit as max_frames, and its general one as num_frames.
     rate = prompter.video_settings.rate
     frames = {"num_frames": opts.max_frames, "max_frames": opts.max_frames, "fps": rate}
@@ -1082,21 +873,7 @@ def vllm_flags(opts: Options, prompter: Prompter) -> list[str]:
 
 # --------------------------------------------------------------------------------------------- main
 
-SCRIPT = cli.Script(
-    Options=Options,
-    Prompter=Prompter,
-    sizes=sizes,
-    load_model=load_model,
-    open_cache=open_cache,
-    image_features=image_features,
-    token_losses=token_losses,
-    answer=answer,
-    evaluate=evaluate,
-    train=train,
-    export=export,
-    description=__doc__,
-    less_memory="--grad-checkpointing, --quantize 4bit, or a lower --max-pixels or --pack-tokens",
-)
+SCRIPT = api.Script(Options, Model, Prompter, load_model, token_losses, train)
 main = SCRIPT.main  # a command, also from Python: `folder = main(["--data", "train.jsonl"])`
 load = SCRIPT.load  # `ask = load(folder)`, and then `ask("photo.jpg", "What is this?")`
 

@@ -37,7 +37,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from vltune import api, ranks
-from vltune.api import SLOT, Amount, Count, Fraction, Grid, Pack, Row, Sample, Tree
+from vltune.api import SLOT, Amount, Count, Fraction, Grid, Pack, Row, Sample, Saved, Tree
 
 # ------------------------------------------------------------------------------------------ options
 
@@ -50,7 +50,7 @@ class Options(api.Options):
 
     model: str = "HuggingFaceTB/SmolVLM-256M-Instruct"  # hub id or folder, as released
     out: str = "runs/smolvlm"  # the run folder
-    longest_edge: Edge | None = None  # of an image before it is tiled; by default from the data
+    longest_edge: Saved[Edge | None] = None  # of an image before tiling; by default from the data
 
     tune: Literal["lora", "full", "frozen"] = "lora"  # how the language model trains
     lora_rank: Count = 16  # width of the adapters
@@ -66,7 +66,6 @@ class Options(api.Options):
 
     def settle(self) -> None:
         """Fill in the defaults that depend on other options, and refuse another architecture."""
-        super().settle()
         if self.lr is None:
             self.lr = 1e-4 if self.tune == "full" or self.train_vision else 1e-3
 
@@ -268,11 +267,15 @@ class Model(api.VLM):
 
 
 def load_model(opts: Options) -> Model:
+    model = Model.load(opts)
     lora = peft.LoraConfig(
         r=opts.lora_rank,
         lora_alpha=2 * opts.lora_rank if opts.lora_alpha is None else opts.lora_alpha,
         lora_dropout=opts.lora_dropout,
     )
+    model.add_lora(lora)
+
+    # What trains.
     trains = {
         "vision": opts.train_vision,
         "vision adapter": not opts.frozen_tower,
@@ -280,7 +283,9 @@ def load_model(opts: Options) -> Model:
         "language": opts.tune == "full",
         "adapter": opts.tune == "lora",
     }
-    return Model.load(opts, lora, trains)
+    for name, parameter in model.named_parameters():
+        parameter.requires_grad_(opts.is_training and trains[model.part_of(name)])
+    return model.ready()
 
 
 # -------------------------------------------------------------------------------- prompt and labels
@@ -301,7 +306,8 @@ CHAT_TEMPLATE = r"""{{- '<|im_start|>' -}}
             {%- endfor -%}
         {%- endif -%}
     {%- endset -%}
-    {%- set gap = '' if text.startswith('<image>') else ' ' -%}
+    {#- The second is llama.cpp's marker for an image. -#}
+    {%- set gap = '' if text.startswith('<image>') or text.startswith('<__media') else ' ' -%}
     {{- message.role | capitalize + ':' + gap + text + '<end_of_utterance>\n' -}}
 {%- endfor -%}
 {%- if add_generation_prompt -%}Assistant:{%- endif -%}"""

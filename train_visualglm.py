@@ -10,11 +10,7 @@ python train_visualglm.py --mode ask --init runs/visualglm --image photo.jpg --p
 python train_visualglm.py --mode export --init runs/visualglm --out merged
 """
 
-# A first reading needs four functions: Prompter.row, hidden_states, token_losses and train.
-#
-# A *row* is one chat as token ids, with negative ids in its images' slots. A *pack* is one forward
-# pass: several rows in one sequence, without padding or a batch axis, where each token sees only
-# its own row. A *batch* is one rank's packs in a step.
+# train_smolvlm.py is the script to read first, and vltune/api.py explains all that this inherits.
 
 # common comes first, as it says what to install if something is missing.
 if not __package__:
@@ -24,7 +20,7 @@ else:  # as vltune.train_visualglm, in a program that may have a `common` of its
 
 import math
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -39,33 +35,15 @@ from PIL import Image
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from vltune import cli, files, options, ranks
-from vltune.data.samples import Sample, with_system
-from vltune.errors import BadRow, fail
-from vltune.model import adapters, devices, memory, prompting, quantizing, release, sharding
-from vltune.model import tuning, vocabulary
-from vltune.model.tuning import Learnt, Tuned
-from vltune.modes import cards, evaluating, exporting, merging
-from vltune.transfers import upload
-from vltune.options import DTYPES, Amount, Count, Fraction, Whole
-from vltune.ranks import say
-from vltune.run import recalling, weights
-from vltune.run.protocol import Run
-from vltune.scores import scoring
-from vltune.tree import packing
-from vltune.tree.answers import Answer, Reply
-from vltune.tree.generation import Tips
-from vltune.tree.packing import Pack, Picture, Row
-from vltune.tree.passes import Passes
-from vltune.tree.trees import Tree
+from vltune import api, ranks
+from vltune.api import Amount, Count, Fraction, Grid, Pack, Row, Sample, Tree
+from vltune.model import vocabulary
 
 # ------------------------------------------------------------------------------------------ options
 
-SYSTEM = None  # the model has no role for one, so it would be a plain line before the chat
-
 
 @dataclass
-class Options(options.Options):
+class Options(api.Options):
     """An ordinary LoRA with the authors' optimiser. --help also lists what all scripts share."""
 
     model: str = "THUDM/visualglm-6b"  # hub id or folder, as released
@@ -74,58 +52,50 @@ class Options(options.Options):
     max_length: Count = 2048  # longer rows are skipped
 
     tune: Literal["lora", "full", "frozen"] = "lora"  # how the language model trains
-    train_vision: bool = False  # unfreeze the tower
-    train_projector: bool = False  # unfreeze the Q-Former and its projection
-    lora_vision: bool = False  # put adapters on the tower too
     lora_rank: Count = 16  # width of the adapters
-    lora_alpha: Amount | None = None  # adapters are scaled by alpha / rank; by default 2 x rank
-    lora_dropout: Fraction = 0.0  # on the adapters' input
     # the names of the layers that get adapters
     lora_targets: list[str] = field(default_factory=lambda: ["query_key_value", "dense"])
     # the decoder's layers to adapt, from 0; by default all
-    lora_layers: list[Whole] = field(default_factory=list)
-
-    quantize: Literal["4bit", "8bit"] | None = None  # QLoRA: the frozen language model's bits
-    epochs: Count | None = None  # passes over the data; by default several for a small set
-    max_steps: Count | None = None  # or this many steps, cycling the data
+    lora_layers: api.ForTraining[list[api.Whole]] = api.listed()
     batch_size: Count = 4  # rows per device; it is --pack-tokens that bounds the memory
-    grad_accum: Count = 1  # multiplies the rows in a step; its packs are what accumulates
     lr: Amount | None = None  # peak rate; by default 1e-4, or 1e-5 for --tune full
-    vision_lr: Amount | None = None  # by default --lr
-    projector_lr: Amount | None = None  # by default --lr
-    schedule: Literal["cosine", "annealing"] = "cosine"  # annealing is MindFormers' AnnealingLR
-    warmup: Fraction = 0.02  # share of the steps
+    # annealing is MindFormers' AnnealingLR
+    schedule: api.ForTraining[Literal["cosine", "annealing"]] = "cosine"
+    warmup: Fraction = 0.02  # fraction of the steps
     weight_decay: Amount = 0.01  # on matrices only
     grad_clip: Amount = 0.1  # largest gradient norm; 0 for no limit
 
     family = "visualglm"
-    only_in = {"train": "schedule lora_layers"}
 
-    # An export keeps the `exported` options as its defaults. --init also brings the `recalled`.
-    exported = ("prompt", "system", "max_length")
-    trained = ("quantize", "tune", "train_vision", "train_projector")
-    recalled = (*trained, "model", "revision")
+    def __post_init__(self) -> None:
+        if Path(self.model, "model_config.json").exists() or self.model.endswith("model_states.pt"):
+            api.fail(
+                f"{self.model} is a SAT checkpoint, which orders its weights otherwise; "
+                "use THUDM/visualglm-6b"
+            )
+
+    @property
+    def checkpoint(self) -> api.Checkpoint:
+        """transformers has no class for its config."""
+        config = SimpleNamespace(**self.stored_config)
+        if not getattr(config, "eva_config", None):
+            self.refuse_model("VisualGLM")
+        config.eva_config = SimpleNamespace(**config.eva_config)
+        config.qformer_config = SimpleNamespace(**config.qformer_config)
+        return api.Checkpoint(self.model_folder, config, processor={})
 
     def settle(self) -> None:
         """Fill in the defaults that depend on the checkpoint."""
-        depth = load_config(self).num_layers
-        recalling.recall_export(self)
-        if self.system is None:
-            self.system = SYSTEM
+        depth = self.checkpoint.config.num_layers
         if self.lr is None:
             self.lr = 1e-5 if self.tune == "full" else 1e-4
         if any(layer >= depth for layer in self.lora_layers):
-            fail(f"--lora-layers go from 0 to {depth - 1}")
+            api.fail(f"--lora-layers go from 0 to {depth - 1}")
 
 
 # -------------------------------------------------------------------------------------------- model
 # A ViT turns an image into patches. A Q-Former sums those up in 32 vectors, which take the place
 # of 32 tokens in ChatGLM-6B.
-
-TOWER = "image_encoder.vit.transformer.layers."
-DECODER = "transformer.layers."
-EMBEDDINGS = "transformer.word_embeddings"
-HEAD = "lm_head"
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, heads: int) -> Tensor:
@@ -247,45 +217,62 @@ def image_encoder(config: Any) -> common.Group:
     )
 
 
-class Model(common.Group):
-    passes: Passes  # runs `decoder`, with --compile as CUDA graphs
+class Model(api.VLM):
+    TOWER = "image_encoder.vit.transformer.layers"
+    LAYERS = "transformer.layers"
+    EMBEDDINGS = "transformer.word_embeddings"
+    UNUSED = r"\.inv_freq$"
+    STATISTICS = api.CLIP
+    NESTED = True
 
-    def __init__(self, config: Any) -> None:
-        super().__init__()
-        width = config.hidden_size
+    def __init__(self, opts: Options) -> None:
+        super().__init__(opts)
+        config, width = self.config, self.config.hidden_size
         self.half_head = width // config.num_attention_heads // 2
-        self.checkpointing = False
         self.transformer = common.Group(
             word_embeddings=nn.Embedding(config.vocab_size, width),
             layers=nn.ModuleList(GLMLayer(config) for _ in range(config.num_layers)),
             final_layernorm=nn.LayerNorm(width, config.layernorm_epsilon),
         )
         self.image_encoder = image_encoder(config)
+        self.lm_head = nn.Linear(width, config.vocab_size, bias=False)
+
+    @staticmethod
+    def part_of(name: str) -> str:
+        """The part that a weight belongs to. Each part trains or not, at its own rate."""
+        if ".lora_" in name:
+            return "vision adapter" if ".vit." in name else "adapter"
+        if name.startswith("image_encoder."):
+            return "vision" if ".vit." in name else "projector"
+        return "language"
 
     def run(self, layers: nn.ModuleList, x: Tensor, *inputs: Any) -> Tensor:
         """The layers of the image side."""
         for layer in layers:
-            if self.checkpointing and torch.is_grad_enabled():
+            if self.opts.grad_checkpointing and torch.is_grad_enabled():
                 x = checkpoint(layer, x, *inputs, use_reentrant=False)
             else:
                 x = layer(x, *inputs)
         return x
 
-    def tower(self, pixels: Tensor) -> Tensor:
+    def encode_images(self, images: list[Tensor]) -> list[Tensor]:
+        """The ViT: from each image to (1 + patches, width)."""
         mixins = self.image_encoder.vit.mixins
         vit = self.image_encoder.vit.transformer
-        x = mixins.patch_embedding.proj(pixels).flatten(2).mT  # (images, patches, width)
+        x = mixins.patch_embedding.proj(torch.stack(images))
+        x = x.flatten(2).mT  # (images, patches, width)
         class_token = vit.word_embeddings.weight.expand(len(x), 1, -1).to(x.dtype)
         x = torch.cat([class_token, x], dim=1) + vit.position_embeddings.weight
-        return mixins.cls.ln_vision(self.run(vit.layers, x))
+        return list(mixins.cls.ln_vision(self.run(vit.layers, x)))
 
-    def projector(self, patches: Tensor) -> Tensor:
+    def project(self, features: Tensor) -> Tensor:
+        """The Q-Former: from each image's patches to its few tokens."""
+        patches = features.unflatten(0, (-1, self.config.eva_config.max_sequence_length))
         qformer = self.image_encoder.qformer.transformer
         queries = qformer.word_embeddings.weight.expand(len(patches), -1, -1)
         x = qformer.final_layernorm(self.run(qformer.layers, queries, patches))
-        return self.image_encoder.glm_proj(x)  # (images, queries, decoder's width)
+        return self.image_encoder.glm_proj(x).flatten(0, 1)  # (images x queries, decoder's width)
 
-    @sharding.one_forward
     def decoder(self, tree: Tree, x: Tensor, positions: Tensor) -> Tensor:
         """From embeddings to the input of the head. `positions` is (tokens, 2)."""
         layers = self.transformer.layers
@@ -299,102 +286,53 @@ class Model(common.Group):
             x = tree.run(layer, x, angles, gain)
         return self.transformer.final_layernorm(x)
 
-    def lm_head(self, hidden: Tensor) -> Tensor:
-        """The head is tied to the embeddings, though the release stores a copy."""
-        return F.linear(hidden, self.transformer.word_embeddings.weight)
+    def forward(self, pack: Pack, tree: Tree | None = None) -> Tensor:
+        """The decoder's output at each token of a pack. Generation brings a `tree`."""
+        x = self.transformer.word_embeddings(pack.ids.clamp(min=0))  # slots are below 0
+        if pack.pictures:
+            x = pack.fill(x, self.image_features(pack.pictures))
+        return self.run_decoder(pack, x, pack.positions.T, tree=tree)
 
+    def is_tied(self, _stored: dict[str, Tensor]) -> bool:
+        """Always, though the release stores a copy as its head."""
+        return True
 
-def load_config(opts: Options) -> Any:
-    if Path(opts.model, "model_config.json").exists() or opts.model.endswith("model_states.pt"):
-        fail(
-            f"{opts.model} is a SAT checkpoint, which orders its weights otherwise; "
-            "use THUDM/visualglm-6b"
+    def read_init(self) -> Any:
+        learnt = super().read_init()
+        adapts_a_table = any(".lora_embedding_" in name for name in learnt.tensors)
+        if adapts_a_table or learnt.parts_ways(self.EMBEDDINGS, self.HEAD):
+            api.fail(
+                f"{self.opts.init} changes word_embeddings or lm_head alone, and VisualGLM ties "
+                "them; use an adapter of the layers only"
+            )
+        return learnt
+
+    def peft_name(self, name: str) -> str | None:
+        """In the authors' class, only the decoder's LoRA is sure to load."""
+        return name if name.startswith("transformer.layers.") and ".lora_" in name else None
+
+    def export(self, prompter: "Prompter", folder: Path) -> api.Card:
+        self.write_merged(folder, self.merger(), added={})
+        if not self.opts.system:
+            return api.Card()
+        limit = (
+            "The authors' chat() has no place for the system prompt that this was trained with. "
+            "Build the prompt yourself, with it as a line before the first question."
         )
-    folder = release.model_folder(opts.model, opts.revision)
-    settings = files.read_mapping(folder / "config.json")
-    if not settings.get("eva_config"):
-        kind = settings.get("model_type")
-        fail(f"{opts.model} is a {kind} model, not VisualGLM; use the script of its family")
-
-    config = SimpleNamespace(**settings)
-    config.eva_config = SimpleNamespace(**config.eva_config)
-    config.qformer_config = SimpleNamespace(**config.qformer_config)
-    return config
+        return api.Card(limits=[limit])
 
 
-def part_of(name: str) -> str:
-    """The part of the model that a weight belongs to. Each part trains or not, at its own rate."""
-    if ".lora_" in name:
-        return "vision adapter" if ".vit." in name else "adapter"
-    if name.startswith("image_encoder."):
-        return "vision" if ".vit." in name else "projector"
-    return "language"
-
-
-def peft_name(name: str) -> str | None:
-    """What peft calls a trained tensor in the authors' class. Only the decoder's LoRA is sure."""
-    return name if name.startswith("transformer.layers.") and ".lora_" in name else None
-
-
-def skeleton(config: Any) -> Model:
-    """The model without weights."""
-    with torch.device("meta"):
-        return Model(config)
-
-
-def sizes(opts: Options) -> memory.Sizes:
-    """For the estimate of memory."""
-    config = load_config(opts)
-    model = skeleton(config)
-    patches = config.eva_config.max_sequence_length / config.image_length
-    cached = round(patches * config.eva_config.hidden_size) if opts.train_projector else None
-    return memory.Sizes.of(model, part_of, config.image_length, patches, cached)
-
-
-def read_trained(opts: Options) -> Learnt:
-    """What --init brings."""
-    learnt = weights.read_run(opts)
-    adapts_a_table = any(".lora_embedding_" in name for name in learnt.tensors)
-    if adapts_a_table or adapters.parts_ways(learnt, EMBEDDINGS, HEAD):
-        fail(
-            f"{opts.init} changes word_embeddings or {HEAD} alone, and VisualGLM ties them; "
-            "use an adapter of the layers only"
-        )
-    return learnt
-
-
-def load_model(opts: Options) -> tuple[Model, Tuned]:
-    """The model, and what a run has to save of it."""
-    learnt = read_trained(opts)
-    is_training = opts.mode == "train"
-
-    # The release, in half precision or fewer bits.
-    model = skeleton(load_config(opts))
-    model.checkpointing = opts.grad_checkpointing
-    if opts.quantize:
-        quantizing.replace_layers(model, DECODER, opts.quantize, nested=True)
-    release.fill(model, release.stored_tensors(opts), opts, spare=r"^lm_head\.weight$|\.inv_freq$")
-
-    # LoRA: the adapter that --init brings, or a new one.
-    adapter = learnt.adapter
-    targets = []
-    if opts.tune == "lora":
-        numbers = "|".join(map(str, opts.lora_layers)) if opts.lora_layers else r"\d+"
-        within = rf"transformer\.layers\.({numbers})\."
-        targets.append(adapters.match_layers(model, within, opts.lora_targets or []))
-    if opts.lora_vision:
-        targets.append(adapters.match_layers(model, TOWER, []))
-    if is_training and targets and not adapter:
-        adapter = peft.LoraConfig(
-            r=opts.lora_rank,
-            lora_alpha=2 * opts.lora_rank if opts.lora_alpha is None else opts.lora_alpha,
-            lora_dropout=opts.lora_dropout,
-            target_modules="|".join(targets),
-        )
-    if adapter:
-        adapters.inject(adapter, model, opts)
-        # Saved, it names its layers. peft goes by a name's end, and the image side's end alike.
-        adapter.exclude_modules = r"image_encoder\..*"
+def load_model(opts: Options) -> Model:
+    model = Model.load(opts)
+    numbers = "|".join(map(str, opts.lora_layers)) if opts.lora_layers else r"\d+"
+    lora = peft.LoraConfig(
+        r=opts.lora_rank,
+        lora_alpha=2 * opts.lora_rank if opts.lora_alpha is None else opts.lora_alpha,
+        lora_dropout=opts.lora_dropout,
+    )
+    model.add_lora(lora, within=rf"transformer\.layers\.({numbers})\.")
+    if model.adapter:  # peft goes by a name's end, and the image side's names end alike
+        model.adapter.exclude_modules = r"image_encoder\..*"
 
     # What trains.
     trains = {
@@ -405,15 +343,8 @@ def load_model(opts: Options) -> tuple[Model, Tuned]:
         "adapter": opts.tune == "lora",
     }
     for name, parameter in model.named_parameters():
-        parameter.requires_grad_(is_training and trains[part_of(name)])
-
-    # Put in what --init has learnt. That, and all that trains now, is `tuned` and kept in fp32.
-    if opts.shard:
-        tuned = sharding.spread(model, model.transformer.layers, learnt, opts)
-    else:
-        tuned = tuning.restore(model, learnt)
-    model.passes = Passes(model, model.decoder, opts)
-    return model.eval(), Tuned(tuned, adapter, part_of, peft_name)
+        parameter.requires_grad_(opts.is_training and trains[model.part_of(name)])
+    return model.ready()
 
 
 # -------------------------------------------------------------------------------- prompt and labels
@@ -421,8 +352,9 @@ def load_model(opts: Options) -> tuple[Model, Tuned]:
 # Functions from an image to an image, for training alone. With any, features are not cached.
 AUGMENTATIONS: list[Callable[[Image.Image], Image.Image]] = []
 
-# Typed by a user, the control tokens stay text. Tokens that a user added stay whole.
-CONTROL = r"</?s>|</?img>|<(unk|pad|sop|eop)>|\[[gs]?MASK\]"
+# The tokenizer narrows full-width punctuation. Beside Chinese, the authors widen it again.
+NARROWED = re.compile("(?<=[一-鿿])[,!:;?]|[,!:;?](?=[一-鿿])")
+WIDE = str.maketrans(",!:;?", "，！：；？")
 
 
 def without_marker(text: str) -> str:
@@ -447,29 +379,23 @@ def two_positions(length: int, gmask: int) -> np.ndarray:
     return np.stack([first, index - first])
 
 
-class Prompter(prompting.Prompter):
-    """Turns samples into rows, in the loading processes, and tokens back into text."""
+class Prompter(api.Prompter):
+    CONTROL = r"</?s>|</?img>|<(unk|pad|sop|eop)>|\[[gs]?MASK\]"
+    AUGMENTATIONS = AUGMENTATIONS
+    BLENDS_ALPHA = False  # the authors drop it
 
-    def __init__(self, opts: Options) -> None:
-        super().__init__(opts)
-        config = load_config(opts)
-        self.config = config
+    def load_tokenizer(self) -> None:
+        rows = self.config.vocab_size
+        self.tokenizer, self.added = vocabulary.load_pieces(
+            self.folder / "ice_text.model", self.CONTROL, rows
+        )
+        self.stops = [self.config.eos_token_id]  # <eop>
 
-        folder = release.model_folder(opts.model, opts.revision)
-        self.tokenizer = vocabulary.sentence_pieces(folder / "ice_text.model")
-        self.added = vocabulary.Added(vocabulary.added_to_pieces(folder), CONTROL)
-        highest = max([self.tokenizer.vocab_size() - 1, *self.added.ids.values()])
-        vocabulary.require_rows(folder, highest + 1, config.vocab_size)
-        self.stops = [config.eos_token_id]  # <eop>
-
-    def encode(self, text: str) -> list[int]:
-        def plain(text: str) -> list[int]:
-            # sentencepiece would fold white space, so the authors spell it out.
-            text = re.sub(" {2,80}", lambda spaces: f"<|blank_{len(spaces[0])}|>", text)
-            text = text.replace("\n", "<n>").replace("\t", "<|tab|>")
-            return self.tokenizer.encode(text)
-
-        return self.added.encode(text, plain)
+    def encode_plain(self, text: str) -> list[int]:
+        """sentencepiece would fold white space, so the authors spell it out."""
+        text = re.sub(" {2,80}", lambda spaces: f"<|blank_{len(spaces[0])}|>", text)
+        text = text.replace("\n", "<n>").replace("\t", "<|tab|>")
+        return self.tokenizer.encode(text)
 
     def decode(self, ids: list[int]) -> str:
         def plain(ids: list[int]) -> str:
@@ -479,20 +405,14 @@ class Prompter(prompting.Prompter):
 
         return self.added.decode(ids, plain)
 
-    @packing.once_per_batch
-    def picture(self, path: str, training: bool = False) -> Picture:
-        """An image's cached features, or else its pixels."""
-        key = self.cache.key(path)
-        tokens = self.config.image_length
-        features = self.cache.get(key)
-        if features is not None:
-            return Picture(key, tokens, None, features)
+    def shown(self, ids: list[int]) -> str:
+        return NARROWED.sub(lambda mark: mark[0].translate(WIDE), super().shown(ids))
 
-        image = common.open_image(path, blend=False)  # the authors drop alpha
-        for augment in AUGMENTATIONS if training else []:
-            image = augment(image)
-        pixels = common.resize(image, *self.config.eva_config.image_size)
-        return Picture(key, tokens, pixels, None)
+    def grid(self, _width: int, _height: int) -> Grid:
+        return Grid(1, 1, tokens=self.config.image_length)
+
+    def pixels(self, image: Image.Image, _grid: Grid) -> Tensor:
+        return common.resize(image, *self.config.eva_config.image_size)
 
     def row(self, sample: Sample, training: bool = False) -> Row:
         """<img> image </img> chat [gMASK] <sop> answer <eop>, supervised from <sop> on.
@@ -501,8 +421,8 @@ class Prompter(prompting.Prompter):
         """
         if len(sample.images) > 1:
             count = len(sample.images)
-            raise BadRow(f"VisualGLM takes at most one image in a row, not {count}")
-        *earlier, last = with_system(sample.turns, self.opts.system)
+            raise api.BadRow(f"VisualGLM takes at most one image in a row, not {count}")
+        *earlier, last = self.turns(sample)
         chat = ""
         for role, content, _ in earlier:
             if role == "user":
@@ -539,44 +459,14 @@ class Prompter(prompting.Prompter):
             shorter.append(sample)
         return shorter
 
+    def save(self, folder: Path) -> None:
+        """The release has no processor."""
+
 
 # --------------------------------------------------------------------------------------------- loss
 
 
-def encode_images(model: Model, prompter: Prompter, images: list[Any]) -> Tensor:
-    """From bytes to features: through the tower, and the projector too unless it trains."""
-    opts = prompter.opts
-    pixels = torch.stack([upload(image, opts.device) for image in images])
-    pixels = common.standardise(pixels, release.CLIP_MEAN, release.CLIP_STD)
-    features = model.tower(pixels)  # (images, 1 + patches, tower's width)
-    if not opts.train_projector:
-        features = model.projector(features)  # (images, queries, width)
-    return features.to(DTYPES[opts.dtype])
-
-
-def image_features(model: Model, prompter: Prompter, pictures: list[Picture]) -> Tensor:
-    """The vectors that fill the pictures' slots, (slots, width). A frozen tower's are cached."""
-    opts = prompter.opts
-    encode = partial(encode_images, model, prompter)
-    if opts.frozen_tower:
-        features = torch.stack(prompter.cache.features(pictures, encode, opts.device))
-    else:
-        features = encode([picture.pixels for picture in pictures])
-
-    if opts.train_projector:
-        features = model.projector(features)
-    return features.flatten(0, 1)
-
-
-def hidden_states(model: Model, prompter: Prompter, pack: Pack, tree: Tree | None = None) -> Tensor:
-    """The decoder's output at each token of a pack, (tokens, width). Generation brings a `tree`."""
-    x = model.transformer.word_embeddings(pack.ids.clamp(min=0))  # slots are below 0
-    if pack.pictures:
-        x = pack.fill(x, image_features(model, prompter, pack.pictures))
-    return model.passes.run(pack, x, pack.positions.T, tree=tree)
-
-
-def token_losses(model: Model, prompter: Prompter, pack: Pack, temperature: float = 1.0) -> Tensor:
+def token_losses(model: Model, pack: Pack, temperature: float = 1.0) -> Tensor:
     """The loss of each supervised token. No other position gets logits.
 
     The labels are shifted already: the output at `pack.sources[i]` predicts `pack.targets[i]`.
@@ -588,58 +478,15 @@ def token_losses(model: Model, prompter: Prompter, pack: Pack, temperature: floa
             logits = logits / temperature
         return F.cross_entropy(logits, targets, reduction="none")
 
-    hidden = hidden_states(model, prompter, pack).index_select(0, pack.sources)
+    hidden = model(pack).index_select(0, pack.sources)
     return common.in_chunks(loss, hidden, pack.targets)
-
-
-# --------------------------------------------------------------------------------------- evaluation
-
-# The tokenizer narrows full-width punctuation. Beside Chinese, the authors widen it again.
-NARROWED = re.compile("(?<=[一-鿿])[,!:;?]|[,!:;?](?=[一-鿿])")
-WIDE = str.maketrans(",!:;?", "，！：；？")
-
-
-def generate(
-    model: Model, prompter: Prompter, packs: Iterable[Pack], rows: int
-) -> Iterator[tuple[Sample, Answer]]:
-    """Each round adds a token to every unfinished row. As rows end, those of later packs join.
-
-    `tips` are the rows' growing ends. It keeps their KV cache, in which each row has a seat.
-    """
-    opts = prompter.opts
-    tips = Tips(model.passes, packs, rows, opts, prompter.stops)
-    while tips.unfinished():
-        for pack, tree in tips.arrivals():
-            tips.join(tree, hidden_states(model, prompter, pack, tree))
-        logits = model.lm_head(tips.hidden)  # (rows, vocabulary)
-        yield from tips.grow(logits, common.pick_tokens(logits, tips.answers, opts))
-        if tips.seated:
-            tips.advance(model.transformer.word_embeddings(tips.ids), tips.positions)
-
-
-def answer(
-    model: Model, prompter: Prompter, packs: Iterable[Pack], rows: int
-) -> Iterator[tuple[Sample, Reply]]:
-    """The same as text."""
-    with devices.inference(prompter.opts):
-        for sample, ids in generate(model, prompter, packs, rows):
-            text = prompter.decode(prompter.added.shown(ids)).strip()
-            text = NARROWED.sub(lambda mark: mark[0].translate(WIDE), text)
-            yield sample, prompter.reply(sample, text, ids)
-
-
-def evaluate(model: Model, prompter: Prompter, samples: list[Sample]) -> scoring.Evaluation:
-    """Each row's loss and answer."""
-    model.eval()
-    losses = partial(token_losses, model, prompter)
-    return evaluating.evaluate(samples, prompter, losses, partial(answer, model, prompter))
 
 
 # ----------------------------------------------------------------------------------------- training
 
 
 def annealing_schedule(step: int, steps: int, warmup: float) -> float:
-    """MindFormers' AnnealingLR, as a share of the peak rate."""
+    """MindFormers' AnnealingLR, as a fraction of the peak rate."""
     rising = max(1, round(warmup * steps))
     if step < 100:  # held at 5%, after which it jumps
         return min(0.05, step / rising)
@@ -648,47 +495,28 @@ def annealing_schedule(step: int, steps: int, warmup: float) -> float:
     return 0.1 + 0.45 * (1 + math.cos(math.pi * (step - rising) / steps))  # down towards 10%
 
 
-def open_cache(model: Model, prompter: Prompter) -> None:
-    """If the tower is frozen, keep its features, under a name for all that they depend on."""
-    opts, config = prompter.opts, prompter.config
-    if not opts.frozen_tower or AUGMENTATIONS:
-        return
-    frozen = [weight for weight in model.image_encoder.parameters() if not weight.requires_grad]
-    settings = config.eva_config, config.qformer_config, opts.train_projector
-    prompter.cache.open(opts, frozen, [__file__, common.__file__], settings)
-
-
-def train(opts: Options, prompter: Prompter, run: Run) -> None:
-    model, tuned = load_model(opts)
-    device, dtype = torch.device(opts.device), DTYPES[opts.dtype]
+def train(opts: Options, run: api.Run) -> None:
+    model = load_model(opts)
+    device, dtype = torch.device(opts.device), common.DTYPES[opts.dtype]
 
     # The optimiser, and the scaler that keeps small gradients from vanishing in fp16.
     rates = {"vision": opts.vision_lr, "projector": opts.projector_lr}
-    groups = common.parameter_groups(model, part_of, opts.lr, **rates)
+    groups = common.parameter_groups(model, model.part_of, opts.lr, **rates)
     parameters = [parameter for group in groups for parameter in group["params"]]
     adamw = partial(torch.optim.AdamW, betas=(0.9, 0.95))
     optimizer = adamw(groups, weight_decay=opts.weight_decay, fused=device.type != "mps")
-    scaler = sharding.grad_scaler(opts)
+    scaler = common.grad_scaler(opts)
     gradients = common.flat_gradients(parameters)
 
-    # Start at step 0, or with --resume where the last save left off.
-    run.plan_cache(tuned)
-    open_cache(model, prompter)
-    run.start(tuned, optimizer, scaler, partial(image_features, model, prompter))
-    for samples in run.to_evaluate():
-        run.record(evaluate(model, prompter, samples))
-
-    bad_steps = 0
-    for step, batch in run.batches(prompter.batch):
-        if not model.training:
-            model.train()
+    # From step 0, or with --resume from the last save. Between steps the run evaluates and saves.
+    for step, batch in run.batches(model, optimizer, scaler):
         common.seed(opts.seed, step, ranks.rank())
 
         # This step's rate.
         schedule = annealing_schedule if opts.schedule == "annealing" else common.cosine_schedule
-        share = schedule(step, run.steps, opts.warmup)
+        lr_scale = schedule(step, run.steps, opts.warmup)
         for group in optimizer.param_groups:
-            group["lr"] = group["peak"] * share
+            group["lr"] = group["peak"] * lr_scale
 
         # The loss is a mean over the supervised tokens of the whole step, on all ranks,
         # so the gradient is the same however the rows are split into ranks and packs.
@@ -700,7 +528,7 @@ def train(opts: Options, prompter: Prompter, run: Run) -> None:
         for pack in batch.packs:
             # Autocast's cache would keep a weight that was cast without gradient, so it is off.
             with torch.autocast(device.type, dtype, dtype != torch.float32, cache_enabled=False):
-                loss = token_losses(model, prompter, pack.to(device)).sum() / supervised
+                loss = token_losses(model, pack.to(device)).sum() / supervised
             scaler.scale(loss).backward()
             total += loss.detach()
             del loss  # or its graph lives on through the next forward pass
@@ -712,62 +540,17 @@ def train(opts: Options, prompter: Prompter, run: Run) -> None:
         norm = common.clip(gradients, parameters, opts.grad_clip)
         step_loss, grad_norm = torch.stack([total, norm]).tolist()
 
-        # Update, unless the step is not finite.
-        if math.isfinite(step_loss + grad_norm):
-            bad_steps = 0
-            if supervised:
-                optimizer.step()
-        else:
-            bad_steps += 1
-            say(f"step {step + 1} skipped: its loss or gradient is not finite")
+        # Update, unless the step is not finite. The run stops after several such in a row.
+        if supervised and math.isfinite(step_loss + grad_norm):
+            optimizer.step()
         scaler.update()
         optimizer.zero_grad(set_to_none=False)  # the gradients stay in their one buffer
-
-        logged_loss = step_loss if supervised else None
-        run.end_step(batch, loss=logged_loss, lr=(opts.lr or 0) * share, grad_norm=grad_norm)
-        if bad_steps == (20 if opts.dtype == "fp16" else 5):  # fp16 takes some to find its scale
-            fail(f"{bad_steps} steps in a row were not finite; lower --lr, or try bf16 or fp32")
-        for samples in run.to_evaluate():
-            run.record(evaluate(model, prompter, samples))
-    run.finish()
-
-
-# ------------------------------------------------------------------------------------------- export
-
-
-def export(opts: Options, _prompter: Prompter) -> None:
-    """Write the release again with the training merged in, and the run's settings as its own."""
-    quantised = quantizing.linear_layers(skeleton(load_config(opts)), DECODER)
-    trained = merging.Trained(read_trained(opts), opts, quantised, nested=True)
-    warnings = []
-    if opts.system:
-        warnings.append(
-            "The authors' chat() has no place for the system prompt that this was trained with. "
-            "Build the prompt yourself, with it as a line before the first question."
-        )
-
-    with exporting.staged(opts.out) as folder:
-        merging.write_merged(opts, folder, trained, tied=(EMBEDDINGS, HEAD))
-        cards.write_card(folder, opts, *warnings)
+        run.end_step(batch, loss=step_loss, lr=(opts.lr or 0) * lr_scale, grad_norm=grad_norm)
 
 
 # --------------------------------------------------------------------------------------------- main
 
-SCRIPT = cli.Script(
-    Options=Options,
-    Prompter=Prompter,
-    sizes=sizes,
-    load_model=load_model,
-    open_cache=open_cache,
-    image_features=image_features,
-    token_losses=token_losses,
-    answer=answer,
-    evaluate=evaluate,
-    train=train,
-    export=export,
-    description=__doc__,
-    less_memory="--grad-checkpointing, --quantize 4bit, or a lower --pack-tokens or --batch-size",
-)
+SCRIPT = api.Script(Options, Model, Prompter, load_model, token_losses, train)
 main = SCRIPT.main  # a command, also from Python: `folder = main(["--data", "train.jsonl"])`
 load = SCRIPT.load  # `ask = load(folder)`, and then `ask("photo.jpg", "What is this?")`
 

@@ -10,12 +10,7 @@ python train_xcomposer.py --mode ask --init runs/xcomposer --image photo.jpg --p
 python train_xcomposer.py --mode export --init runs/xcomposer --out merged
 """
 
-# A first reading needs four functions: Prompter.row, hidden_states, token_losses and train.
-#
-# A *row* is one chat as token ids, with negative ids in its images' slots. A *pack* is one forward
-# pass: several rows in one sequence, without padding or a batch axis. A start that rows share, such
-# as an image, is there only once, so a pack is a *tree*, and each token sees only its own row.
-# A *batch* is one rank's packs in a step.
+# train_smolvlm.py is the script to read first, and vltune/api.py explains all that this inherits.
 
 # common comes first, as it says what to install if something is missing.
 if not __package__:
@@ -25,9 +20,10 @@ else:  # as vltune.train_xcomposer, in a program that may have a `common` of its
 
 import math
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, Literal
 
@@ -38,89 +34,55 @@ import transformers
 from PIL import Image
 from torch import Tensor, nn
 
-from vltune import cli, files, options, ranks
-from vltune.data import loader
-from vltune.data.samples import Sample, with_system
-from vltune.errors import fail
-from vltune.model import adapters, any_model, devices, memory, prompting, quantizing, release
-from vltune.model import sharding, tuning, vocabulary
-from vltune.model.tuning import Learnt, Tuned
-from vltune.modes import cards, evaluating, exporting, merging
-from vltune.transfers import upload
-from vltune.options import DTYPES, Amount, Count, Fraction
-from vltune.ranks import say
-from vltune.run import recalling, weights
-from vltune.run.protocol import Run
-from vltune.scores import scoring
-from vltune.tree import attention, packing
-from vltune.tree.answers import Answer, Reply
-from vltune.tree.generation import Tips
-from vltune.tree.packing import Pack, Picture, Row
-from vltune.tree.passes import Passes
-from vltune.tree.trees import Tree
+from vltune import api, files, ranks
+from vltune.api import Amount, Count, Fraction, FromInit, Grid, Pack, Row, Sample, Saved, Tree
+from vltune.model import any_model, release, vocabulary
+from vltune.tree import attention
 
 # ------------------------------------------------------------------------------------------ options
 
-SYSTEM = None  # the authors train without one
-
 
 @dataclass
-class Options(options.Options):
+class Options(api.Options):
     """The authors' recipe, but for the epochs. --help also lists what all scripts share."""
 
     model: str = "internlm/internlm-xcomposer2-vl-7b"  # hub id or folder, as released
     out: str = "runs/xcomposer"  # the run folder
-    prompt: str = "Describe this image."  # for an image without a question; by default the data's
-    image_size: Count | None = None  # by default the checkpoint's; others interpolate positions
-    pad_square: bool = False  # pad images to a square with black, and do not stretch them
+    image_size: Saved[Count | None] = None  # by default as released; others interpolate positions
+    pad_square: Saved[bool] = False  # pad images to a square with black, and do not stretch them
     max_length: Count = 4096  # longer rows are skipped
 
     # how the language model trains; plora trains its adapters for image tokens, and its head
     tune: Literal["lora", "plora", "full", "frozen"] = "lora"
-    train_vision: bool = False  # unfreeze the tower
-    train_projector: bool = False  # unfreeze the MLP between tower and language model
-
-    # the weight of ImageGuard's image-caption loss, which also trains projector and embeddings
-    caption_loss: Amount = 0.0
-    # a caption's vector: the mean of its tokens' embeddings, or the embedding of its largest id
-    caption_pool: Literal["mean", "eot"] = "mean"
-    vision_cross: bool = False  # add ImageGuard's gated text-to-image attention to every layer
-
-    lora_vision: bool = False  # put adapters on the tower too
     lora_rank: Count = 64  # width of the adapters
     lora_alpha: Amount | None = None  # adapters are scaled by alpha / rank; by default the rank
     lora_dropout: Fraction = 0.05  # on the adapters' input, Partial-LoRA's too
     # the names of the layers that get adapters
     lora_targets: list[str] = field(default_factory=lambda: ["wqkv", "wo", "w1", "w2", "w3"])
-    lora_bias: Literal["none", "lora_only", "all"] = "none"  # biases that train; all is the tower's
-
-    quantize: Literal["4bit", "8bit"] | None = None  # QLoRA: the frozen language model's bits
-    epochs: Count | None = None  # passes over the data; by default several for a small set
-    max_steps: Count | None = None  # or this many steps, cycling the data
+    # biases that train; all is the tower's
+    lora_bias: api.ForTraining[Literal["none", "lora_only", "all"]] = "none"
     batch_size: Count = 8  # rows per device; it is --pack-tokens that bounds the memory
-    grad_accum: Count = 1  # multiplies the rows in a step; its packs are what accumulates
     lr: Amount | None = None  # peak rate; by default 5e-5, or 1e-5 for --tune full
-    vision_lr: Amount | None = None  # by default --lr
-    projector_lr: Amount | None = None  # by default --lr
-    warmup: Fraction = 0.01  # share of the steps
+    warmup: Fraction = 0.01  # fraction of the steps
     weight_decay: Amount = 0.1  # on matrices only
     grad_clip: Amount = 1.0  # largest gradient norm; 0 for no limit
 
+    # the weight of ImageGuard's image-caption loss, which also trains projector and embeddings
+    caption_loss: FromInit[Amount] = 0.0
+    # a caption's vector: the mean of its tokens' embeddings, or the embedding of its largest id
+    caption_pool: FromInit[Literal["mean", "eot"]] = "mean"
+    vision_cross: FromInit[bool] = False  # add ImageGuard's text-to-image attention to every layer
+
     family = "xcomposer"
     image_flags = ("image_size",)
-    only_in = {"train": "lora_bias"}
 
-    # An export keeps the `exported` options as its defaults. --init also brings the `recalled`.
-    exported = ("prompt", "system", "image_size", "pad_square", "max_length")
-    trained = ("quantize", "tune", "train_vision", "train_projector", "vision_cross")
-    recalled = (*trained, "caption_loss", "caption_pool", "model", "revision")
+    @property
+    def checkpoint(self) -> api.Checkpoint:
+        return api.Checkpoint(self.model_folder, load_config(self), processor={})
 
     def settle(self) -> None:
         """Fill in the defaults that depend on the checkpoint."""
-        config = load_config(self)
-        recalling.recall_export(self)
-        if self.system is None:
-            self.system = SYSTEM
+        config = self.checkpoint.config
         if self.lr is None:
             self.lr = 1e-5 if self.tune == "full" else 5e-5
 
@@ -128,9 +90,16 @@ class Options(options.Options):
             self.image_size = config.img_size
         if self.image_size % config.tower.patch_size:
             patch = config.tower.patch_size
-            fail(f"--image-size must be a multiple of the patch size, {patch}")
+            api.fail(f"--image-size must be a multiple of the patch size, {patch}")
         if config.pad_square and "pad_square" not in self.given:  # an export records it
             self.pad_square = True
+
+    def without_effect(self) -> dict[str, str]:
+        idle = super().without_effect()
+        idle.pop("lora_dropout", None)  # Partial-LoRA is always there
+        if not self.caption_loss:
+            idle["caption_pool"] = "without --caption-loss"
+        return idle
 
     @property
     def reads(self) -> tuple[str, ...]:  # type: ignore[override]
@@ -156,13 +125,13 @@ class Options(options.Options):
             "adapter": self.tune == "lora",
             "added": True,
         }
-        return parts[part_of(name)]
+        return parts[Model.part_of(name)]
 
     # One bias stands for its part here: if any weight of the part trains, that bias does.
 
     @property
     def frozen_tower(self) -> bool:
-        return not (self.lora_vision or self.trains(f"{TOWER}.pre_layrnorm.bias"))
+        return not (self.lora_vision or self.trains(f"{CLIP}.pre_layrnorm.bias"))
 
     @property
     def frozen_projector(self) -> bool:
@@ -174,9 +143,8 @@ class Options(options.Options):
 # Each linear layer of that decoder has a Partial-LoRA: an adapter that acts on image tokens only.
 # In the code, `image` is (tokens, 1) and true at those tokens, or None if there are none.
 
-TOWER = "vit.vision_tower.vision_model"
-QUANTISED = r"model\.layers\.\d+\.(attention|feed_forward)\.\w+$"
-POSITIONS = f"{TOWER}.embeddings.position_embedding.weight"
+CLIP = "vit.vision_tower.vision_model"
+POSITIONS = f"{CLIP}.embeddings.position_embedding.weight"
 
 
 def partial_lora(inputs: int, outputs: int, config: Any, bias: bool = False) -> nn.Module:
@@ -263,12 +231,20 @@ class Layer(nn.Module):
         return x + self.feed_forward(self.ffn_norm(x), image)
 
 
-class Model(nn.Module):
-    passes: Passes  # runs `decoder`, with --compile as CUDA graphs
+class Model(api.VLM):
+    TOWER = f"{CLIP}.encoder.layers"
+    LAYERS = "model.layers"
+    EMBEDDINGS = "model.tok_embeddings"
+    HEAD = "output"
+    UNUSED = r"\.post_layernorm\.|\.position_ids$|\.inv_freq$|^logit_scale$"
+    STATISTICS = api.CLIP
+    QUANTISED = r"model\.layers\.\d+\.(attention|feed_forward)\.\w+$"
+    NESTED = True
 
-    def __init__(self, config: Any) -> None:
-        super().__init__()
-        width = config.hidden_size
+    def __init__(self, opts: Options) -> None:
+        super().__init__(opts)
+        config, width = self.config, self.config.hidden_size
+        self.hindrance = "--vision-cross reads the whole mask" if config.crosses else ""
         self.size = width // config.num_attention_heads
         self.theta = config.rope_theta
 
@@ -286,7 +262,25 @@ class Model(nn.Module):
         self.model.norm = RMSNorm(width, config.rms_norm_eps)
         self.output = nn.Linear(width, config.vocab_size, bias=False)
 
-    @sharding.one_forward
+    @staticmethod
+    def part_of(name: str) -> str:
+        """The part that a weight belongs to. Each part trains or not, at its own rate."""
+        if ".lora_" in name:
+            return "vision adapter" if name.startswith("vit.") else "adapter"
+        if is_cross(name) or name == "logit_scale":
+            return "added"  # by ImageGuard
+        if name.startswith("vit."):
+            return "vision"
+        return "projector" if name.startswith("vision_proj.") else "language"
+
+    def encode_images(self, images: list[Tensor]) -> list[Tensor]:
+        """From each image to (patches, tower's width), without the class token."""
+        output = self.get_submodule(CLIP)(torch.stack(images)).last_hidden_state
+        return list(output[:, 1:])
+
+    def project(self, features: Tensor) -> Tensor:
+        return self.vision_proj(features)  # (tokens, width)
+
     def decoder(
         self, tree: Tree, x: Tensor, positions: Tensor, image: Tensor | None = None
     ) -> Tensor:
@@ -297,14 +291,74 @@ class Model(nn.Module):
             x = tree.run(layer, x, image, angles)
         return self.model.norm(x)
 
+    def forward(self, pack: Pack, tree: Tree | None = None) -> Tensor:
+        """The decoder's output at each token of a pack. Generation brings a `tree`."""
+        x = self.model.tok_embeddings(pack.ids.clamp(min=0))  # slots are below 0
+        if pack.pictures:
+            x = pack.fill(x, self.image_features(pack.pictures))
+
+        # Text alone skips Partial-LoRA, unless the layers are sharded: all ranks must use the same.
+        if not (pack.pictures or self.opts.shard):
+            return self.run_decoder(pack, x, pack.positions.T, tree=tree)
+        return self.run_decoder(pack, x, pack.positions.T, pack.ids[:, None] < 0, tree=tree)
+
+    def is_tied(self, _stored: dict[str, Tensor]) -> bool:
+        return False
+
+    def read_init(self) -> Any:
+        learnt = super().read_init()
+        if learnt.adapter and learnt.adapter.use_dora and learnt.is_foreign:
+            api.fail(
+                f"{self.opts.init} uses DoRA, which in peft also scales Partial-LoRA and here does "
+                "not; use a plain LoRA adapter"
+            )
+        return learnt
+
+    def load_weights(self, learnt: Any) -> None:
+        super().load_weights(learnt)
+        opts, tower = self.opts, self.get_submodule(CLIP)
+        resize_positions(tower, opts)
+        if opts.grad_checkpointing:
+            any_model.checkpoint_layers(tower)
+
+        if opts.caption_loss or "logit_scale" in learnt.tensors:
+            scale = self.stored_tensors().get("logit_scale", math.log(1 / 0.07))
+            self.logit_scale = nn.Parameter(torch.tensor(float(scale), device=opts.device))
+
+    def peft_name(self, name: str) -> str | None:
+        """Only these are sure to load into the authors' class."""
+        is_lora = name.endswith((".lora_A.weight", ".lora_B.weight")) and not is_cross(name)
+        return name if is_lora or self.part_of(name) == "projector" else None
+
+    @classmethod
+    def sizes(cls, prompter: "Prompter") -> api.Sizes:
+        opts, config = prompter.opts, prompter.config
+        model = cls.skeleton(opts)
+        add_cross_attention(model)
+        cached = config.hidden_size if opts.frozen_projector else config.tower.hidden_size
+        sizes = api.Sizes.of(model, cls.part_of, prompter.side**2, patches=1, feature_width=cached)
+
+        sizes.also_kept = sum(own.inputs for own in sizes.decoder.linears)  # Partial-LoRA's masks
+        for name, weight in model.named_parameters():
+            if opts.trains(name) and cls.part_of(name) == "language" and opts.tune != "full":
+                sizes.also_trained += weight.numel()
+        return sizes
+
+    def evaluate(self, prompter: "Prompter", samples: list[Sample], *ways: Any) -> api.Evaluation:
+        evaluation = super().evaluate(prompter, samples, *ways)
+        if self.opts.caption_loss and not ways:
+            evaluation.scores.update(score_captions(self, prompter, samples))
+        return evaluation
+
+    def export(self, prompter: "Prompter", folder: Path) -> api.Card:
+        return export(self, prompter, folder)
+
 
 def load_config(opts: Options) -> Any:
     """The release's config, and from its tensors' shapes the sizes that the config leaves out."""
-    folder = release.model_folder(opts.model, opts.revision)
-    settings = files.read_mapping(folder / "config.json")
-    kind = settings.get("model_type")
-    if "xcomposer2" not in str(settings.get("architectures", kind)).lower():
-        fail(f"{opts.model} is a {kind} model, not XComposer2; use the script of its family")
+    folder, settings = opts.model_folder, opts.stored_config
+    if "xcomposer2" not in str(settings.get("architectures", settings.get("model_type"))).lower():
+        opts.refuse_model("XComposer2")
     defaults = {"bias": False, "rope_theta": 1e4, "pad_square": False}
     defaults["num_key_value_heads"] = settings["num_attention_heads"]
     config = SimpleNamespace(**defaults | settings)
@@ -324,8 +378,8 @@ def load_config(opts: Options) -> Any:
             release.require_match(opts.model, {name} - shapes.keys(), [], [])
             return shapes[name]
 
-        width, _, patch, _ = shape(f"{TOWER}.embeddings.patch_embedding.weight")
-        inner, _ = shape(f"{TOWER}.encoder.layers.0.mlp.fc1.weight")
+        width, _, patch, _ = shape(f"{CLIP}.embeddings.patch_embedding.weight")
+        inner, _ = shape(f"{CLIP}.encoder.layers.0.mlp.fc1.weight")
         depth = sum(name.endswith(".mlp.fc1.weight") for name in shapes)
         side = math.isqrt(shape(POSITIONS)[0])
         rank, _ = shape("model.layers.0.attention.wo.Plora_A.weight")
@@ -343,122 +397,37 @@ def load_config(opts: Options) -> Any:
 
     # ImageGuard's cross-attention comes with an export, with --init, or new.
     config.stored_cross = any(map(is_cross, shapes))
-    learnt_cross = any(map(is_cross, read_trained(opts).tensors))
+    learnt_cross = any(map(is_cross, api.read_init(opts).tensors))
     config.crosses = config.stored_cross or learnt_cross or opts.vision_cross
     return config
 
 
-def resize_positions(tower: Any, size: int) -> None:
-    """The authors' resize_pos: fit the tower's table of positions to images of this size."""
-    embeddings = tower.embeddings
+def resize_positions(tower: Any, opts: Any) -> None:
+    """The authors' resize_pos: fit the tower's table of positions to --image-size."""
+    embeddings, size = tower.embeddings, opts.image_size
+    if opts.shard:  # it is still as stored, and would be rounded to that type again
+        embeddings.position_embedding.to(common.DTYPES[opts.dtype])
     table = embeddings.position_embedding.weight
     table.data = release.resize_position_table(table.data, size // tower.config.patch_size)
     embeddings.position_ids = torch.arange(len(table), device=table.device)[None]
     embeddings.image_size = size
 
 
-def part_of(name: str) -> str:
-    """The part of the model that a weight belongs to. Each part trains or not, at its own rate."""
-    if ".lora_" in name:
-        return "vision adapter" if name.startswith("vit.") else "adapter"
-    if is_cross(name) or name == "logit_scale":
-        return "added"  # by ImageGuard
-    if name.startswith("vit."):
-        return "vision"
-    return "projector" if name.startswith("vision_proj.") else "language"
+def load_model(opts: Options) -> Model:
+    model = Model.load(opts)
+    add_cross_attention(model)
 
-
-def peft_name(name: str) -> str | None:
-    """What peft calls a trained tensor in the authors' class, if it is sure to load there."""
-    is_lora = name.endswith((".lora_A.weight", ".lora_B.weight")) and not is_cross(name)
-    return name if is_lora or part_of(name) == "projector" else None
-
-
-def skeleton(config: Any) -> Model:
-    """The model without weights."""
-    with torch.device("meta"):
-        return Model(config)
-
-
-def sizes(opts: Options) -> memory.Sizes:
-    """For the estimate of memory."""
-    config = load_config(opts)
-    config.stored_cross = config.crosses
-    model = skeleton(config)
-    tokens = ((opts.image_size or config.img_size) // config.tower.patch_size) ** 2
-    cached = config.hidden_size if opts.frozen_projector else config.tower.hidden_size
-    found = memory.Sizes.of(model, part_of, tokens, patches=1, feature_width=cached)
-    found.also_kept = sum(linear.inputs for linear in found.decoder.linears)  # Partial-LoRA's masks
-    found.also_trained = sum(
-        weight.numel()
-        for name, weight in model.named_parameters()
-        if opts.trains(name) and part_of(name) == "language" and opts.tune != "full"
+    # LoRA acts on all tokens, beside Partial-LoRA.
+    lora = peft.LoraConfig(
+        r=opts.lora_rank,
+        lora_alpha=opts.lora_rank if opts.lora_alpha is None else opts.lora_alpha,
+        lora_dropout=opts.lora_dropout,
     )
-    return found
+    model.add_lora(lora, within=r"model\.layers\.\d+\.(?!vision_cross)")
 
-
-def read_trained(opts: Options) -> Learnt:
-    """What --init brings."""
-    learnt = weights.read_run(opts)
-    if learnt.adapter and learnt.adapter.use_dora and learnt.is_foreign:
-        fail(
-            f"{opts.init} uses DoRA, which in peft also scales Partial-LoRA and here does not; "
-            "use a plain LoRA adapter"
-        )
-    return learnt
-
-
-def load_model(opts: Options) -> tuple[Model, Tuned]:
-    """The model, and what a run has to save of it."""
-    config = load_config(opts)
-    learnt = read_trained(opts)
-    is_training = opts.mode == "train"
-
-    # The release, in half precision or fewer bits.
-    model = skeleton(config)
-    if opts.quantize:
-        quantizing.replace_layers(model, QUANTISED, opts.quantize, nested=True)
-    spare = r"\.post_layernorm\.|\.position_ids$|\.inv_freq$|^logit_scale$"
-    release.fill(model, release.stored_tensors(opts), opts, spare)
-
-    tower: Any = model.get_submodule(TOWER)
-    if opts.shard:  # it is still as stored, and would be rounded to that type again
-        tower.embeddings.position_embedding.to(DTYPES[opts.dtype])
-    resize_positions(tower, opts.image_size or config.img_size)
-    if opts.grad_checkpointing:
-        any_model.checkpoint_layers(tower)
-    add_imageguard(model, opts, config, learnt.tensors)
-
-    # LoRA, on all tokens and beside Partial-LoRA: the adapter that --init brings, or a new one.
-    adapter = learnt.adapter
-    targets = []
-    if opts.tune == "lora":
-        within = r"model\.layers\.\d+\.(?!vision_cross)"
-        targets.append(adapters.match_layers(model, within, opts.lora_targets or []))
-    if opts.lora_vision:
-        targets.append(adapters.match_layers(model, any_model.tower_blocks(TOWER), []))
-    if is_training and targets and not adapter:
-        adapter = peft.LoraConfig(
-            r=opts.lora_rank,
-            lora_alpha=opts.lora_rank if opts.lora_alpha is None else opts.lora_alpha,
-            lora_dropout=opts.lora_dropout,
-            target_modules="|".join(targets),
-        )
-    if adapter:
-        adapters.inject(adapter, model, opts)
-
-    # What trains.
     for name, parameter in model.named_parameters():
-        parameter.requires_grad_(is_training and opts.trains(name))
-
-    # Put in what --init has learnt. That, and all that trains now, is `tuned` and kept in fp32.
-    if opts.shard:
-        tuned = sharding.spread(model, model.model.layers, learnt, opts)
-    else:
-        tuned = tuning.restore(model, learnt)
-    hindrance = "--vision-cross reads the whole mask" if config.crosses else ""
-    model.passes = Passes(model, model.decoder, opts, hindrance=hindrance)
-    return model.eval(), Tuned(tuned, adapter, part_of, peft_name)
+        parameter.requires_grad_(opts.is_training and opts.trains(name))
+    return model.ready()
 
 
 # -------------------------------------------------------------------------------- prompt and labels
@@ -467,9 +436,6 @@ def load_model(opts: Options) -> tuple[Model, Tuned]:
 AUGMENTATIONS: list[Callable[[Image.Image], Image.Image]] = []
 
 START, END = "[UNUSED_TOKEN_146]", "[UNUSED_TOKEN_145]"  # of a turn
-
-# Typed by a user, the control tokens stay text. Tokens that a user added stay whole.
-CONTROL = r"</?s>|<unk>|<ImageHere>|\[UNUSED_TOKEN_14[56]\]|<\|im_(start|end)\|>"
 
 
 def pad_to_square(image: Image.Image) -> Image.Image:
@@ -480,53 +446,38 @@ def pad_to_square(image: Image.Image) -> Image.Image:
     return square
 
 
-class Prompter(prompting.Prompter):
-    """Turns samples into rows, in the loading processes, and tokens back into text."""
+class Prompter(api.Prompter):
+    CONTROL = r"</?s>|<unk>|<ImageHere>|\[UNUSED_TOKEN_14[56]\]|<\|im_(start|end)\|>"
+    AUGMENTATIONS = AUGMENTATIONS
 
     def __init__(self, opts: Options) -> None:
         super().__init__(opts)
-        config = load_config(opts)
-        self.size = opts.image_size or config.img_size
-        self.patch_size = config.tower.patch_size
-        self.crosses = config.crosses
+        self.size = opts.image_size or 0  # of an image, in pixels
+        self.side = self.size // self.config.tower.patch_size  # the same in tokens
 
-        folder = release.model_folder(opts.model, opts.revision)
-        self.tokenizer = vocabulary.sentence_pieces(folder / "tokenizer.model")
-        self.added = vocabulary.Added(vocabulary.added_to_pieces(folder), CONTROL)
-        highest = max([self.tokenizer.vocab_size() - 1, *self.added.ids.values()])
-        vocabulary.require_rows(folder, highest + 1, config.vocab_size)
-
+    def load_tokenizer(self) -> None:
+        file, rows = self.folder / "tokenizer.model", self.config.vocab_size
+        self.tokenizer, self.added = vocabulary.load_pieces(file, self.CONTROL, rows)
         self.special = {name: self.tokenizer.piece_to_id(name) for name in (START, END)}
         if self.tokenizer.unk_id() in self.special.values():
-            fail(f"the tokenizer in {folder} lacks {START} or {END}; copy the release's")
+            api.fail(f"the tokenizer in {self.folder} lacks {START} or {END}; copy the release's")
         self.stops = [self.special[END], self.tokenizer.eos_id()]
 
-    def encode(self, text: str) -> list[int]:
-        def plain(text: str) -> list[int]:
-            # sentencepiece would find a typed START or END, so those are cut in two.
-            pieces = re.split(r"(?<=\[UNUSED_TOKEN_14[56])(?=\])", text)
-            return [i for piece in pieces for i in self.tokenizer.encode(piece)]
-
-        return self.added.encode(text, plain)
+    def encode_plain(self, text: str) -> list[int]:
+        """sentencepiece would find a typed START or END, so those are cut in two."""
+        pieces = re.split(r"(?<=\[UNUSED_TOKEN_14[56])(?=\])", text)
+        return [i for piece in pieces for i in self.tokenizer.encode(piece)]
 
     def decode(self, ids: list[int]) -> str:
         return self.added.decode(ids, partial(vocabulary.text_of, self.tokenizer))
 
-    @packing.once_per_batch
-    def picture(self, path: str, training: bool = False) -> Picture:
-        """An image's cached features, or else its pixels."""
-        key = self.cache.key(path)
-        tokens = (self.size // self.patch_size) ** 2
-        features = self.cache.get(key)
-        if features is not None:
-            return Picture(key, tokens, None, features)
+    def grid(self, _width: int, _height: int) -> Grid:
+        return Grid(1, 1, tokens=self.side**2)
 
-        image = common.open_image(path)
-        for augment in AUGMENTATIONS if training else []:
-            image = augment(image)
+    def pixels(self, image: Image.Image, _grid: Grid) -> Tensor:
         if self.opts.pad_square:
             image = pad_to_square(image)
-        return Picture(key, tokens, common.resize(image, self.size, self.size), None)
+        return common.resize(image, self.size, self.size)
 
     def row(self, sample: Sample, training: bool = False) -> Row:
         """A chat as the authors train on it, in which only the answers are supervised."""
@@ -537,7 +488,7 @@ class Prompter(prompting.Prompter):
         row.add([self.tokenizer.bos_id()])
         after_images = 0
 
-        turns = with_system(sample.turns, self.opts.system)
+        turns = self.turns(sample)
         for number, (role, content, supervised) in enumerate(turns):
             content = content.strip()
             if number > 0:
@@ -562,55 +513,20 @@ class Prompter(prompting.Prompter):
 
         # With cross-attention, text before an image depends on it. Then rows must agree up to their
         # last image to share a pack, which only rows of equal `kind` do.
-        if self.crosses and self.opts.share_prefix:
+        if self.config.crosses and self.opts.share_prefix:
             row.kind = sample.images, row.ids[:after_images]
-        elif self.crosses:
+        elif self.config.crosses:
             row.kind = object()  # equal to no other
         return row.checked(self.opts.max_length)
+
+    def save(self, folder: Path) -> None:
+        """The release has no processor."""
 
 
 # --------------------------------------------------------------------------------------------- loss
 
 
-def encode_images(model: Model, prompter: Prompter, images: list[Any]) -> Tensor:
-    """From bytes to features: through the tower, and the projector too unless it trains."""
-    opts = prompter.opts
-    pixels = torch.stack([upload(image, opts.device) for image in images])
-    pixels = common.standardise(pixels, release.CLIP_MEAN, release.CLIP_STD)
-    output = model.get_submodule(TOWER)(pixels).last_hidden_state
-    features = output[:, 1:]  # (images, patches, tower's width), without the class token
-    if opts.frozen_projector:
-        features = model.vision_proj(features)
-    return features.to(DTYPES[opts.dtype])
-
-
-def image_features(model: Model, prompter: Prompter, pictures: list[Picture]) -> Tensor:
-    """The vectors for the pictures' slots, (images, slots, width). A frozen tower's are cached."""
-    opts = prompter.opts
-    encode = partial(encode_images, model, prompter)
-    if opts.frozen_tower:
-        features = torch.stack(prompter.cache.features(pictures, encode, opts.device))
-    else:
-        features = encode([picture.pixels for picture in pictures])
-
-    if not opts.frozen_projector:
-        features = model.vision_proj(features)
-    return features
-
-
-def hidden_states(model: Model, prompter: Prompter, pack: Pack, tree: Tree | None = None) -> Tensor:
-    """The decoder's output at each token of a pack, (tokens, width). Generation brings a `tree`."""
-    x = model.model.tok_embeddings(pack.ids.clamp(min=0))  # slots are below 0
-    if pack.pictures:
-        x = pack.fill(x, image_features(model, prompter, pack.pictures).flatten(0, 1))
-
-    # Text alone skips Partial-LoRA, unless ranks share the layers and must use the same weights.
-    if not (pack.pictures or prompter.opts.shard):
-        return model.passes.run(pack, x, pack.positions.T, tree=tree)
-    return model.passes.run(pack, x, pack.positions.T, pack.ids[:, None] < 0, tree=tree)
-
-
-def token_losses(model: Model, prompter: Prompter, pack: Pack, temperature: float = 1.0) -> Tensor:
+def token_losses(model: Model, pack: Pack, temperature: float = 1.0) -> Tensor:
     """The loss of each supervised token. No other position gets logits.
 
     The labels are shifted already: the output at `pack.sources[i]` predicts `pack.targets[i]`.
@@ -622,106 +538,41 @@ def token_losses(model: Model, prompter: Prompter, pack: Pack, temperature: floa
             logits = logits / temperature
         return F.cross_entropy(logits, targets, reduction="none")
 
-    hidden = hidden_states(model, prompter, pack).index_select(0, pack.sources)
+    hidden = model(pack).index_select(0, pack.sources)
     return common.in_chunks(loss, hidden, pack.targets)
-
-
-# --------------------------------------------------------------------------------------- evaluation
-
-
-def generate(
-    model: Model, prompter: Prompter, packs: Iterable[Pack], rows: int
-) -> Iterator[tuple[Sample, Answer]]:
-    """Each round adds a token to every unfinished row. As rows end, those of later packs join.
-
-    `tips` are the rows' growing ends. It keeps their KV cache, in which each row has a seat.
-    """
-    opts = prompter.opts
-    tips = Tips(model.passes, packs, rows, opts, prompter.stops)
-    while tips.unfinished():
-        for pack, tree in tips.arrivals():
-            tips.join(tree, hidden_states(model, prompter, pack, tree))
-        logits = model.output(tips.hidden)  # (rows, vocabulary)
-        yield from tips.grow(logits, common.pick_tokens(logits, tips.answers, opts))
-        if tips.seated:
-            tips.advance(model.model.tok_embeddings(tips.ids), tips.positions)
-
-
-def answer(
-    model: Model, prompter: Prompter, packs: Iterable[Pack], rows: int
-) -> Iterator[tuple[Sample, Reply]]:
-    """The same as text."""
-    with devices.inference(prompter.opts):
-        for sample, ids in generate(model, prompter, packs, rows):
-            text = prompter.decode(prompter.added.shown(ids)).strip()
-            yield sample, prompter.reply(sample, text, ids)
-
-
-def evaluate(model: Model, prompter: Prompter, samples: list[Sample]) -> scoring.Evaluation:
-    """Each row's loss and answer."""
-    model.eval()
-    losses = partial(token_losses, model, prompter)
-    evaluation = evaluating.evaluate(samples, prompter, losses, partial(answer, model, prompter))
-    if prompter.opts.caption_loss:
-        evaluation.scores.update(score_captions(model, prompter, samples))
-    return evaluation
 
 
 # ----------------------------------------------------------------------------------------- training
 
 
-def open_cache(model: Model, prompter: Prompter) -> None:
-    """If the tower is frozen, keep its features, under a name for all that they depend on."""
-    opts = prompter.opts
-    if not opts.frozen_tower or AUGMENTATIONS:
-        return
-    if opts.caption_loss:
-        prompter.cache.wanted = None  # it reads every image a second time, so all are worth keeping
-    frozen = list(model.vit.parameters())
-    if opts.frozen_projector:
-        frozen += model.vision_proj.parameters()
-    prompter.cache.open(opts, frozen, [__file__, common.__file__], opts.image_size, opts.pad_square)
-
-
-def train(opts: Options, prompter: Prompter, run: Run) -> None:
+def train(opts: Options, run: api.Run) -> None:
     if opts.caption_loss:
         warn_of_idle_captions(opts, run.data.train)
-    model, tuned = load_model(opts)
-    device, dtype = torch.device(opts.device), DTYPES[opts.dtype]
+        run.reads_images_twice = True
+    model = load_model(opts)
+    device, dtype = torch.device(opts.device), common.DTYPES[opts.dtype]
 
     # The optimiser, and the scaler that keeps small gradients from vanishing in fp16.
     rates = {"vision": opts.vision_lr, "projector": opts.projector_lr}
-    groups = common.parameter_groups(model, part_of, opts.lr, **rates)
+    groups = common.parameter_groups(model, model.part_of, opts.lr, **rates)
     parameters = [parameter for group in groups for parameter in group["params"]]
     adamw = partial(torch.optim.AdamW, betas=(0.9, 0.95))
     optimizer = adamw(groups, weight_decay=opts.weight_decay, fused=device.type != "mps")
-    scaler = sharding.grad_scaler(opts)
+    scaler = common.grad_scaler(opts)
     gradients = common.flat_gradients(parameters)
 
-    # Start at step 0, or with --resume where the last save left off.
-    run.plan_cache(tuned)
-    open_cache(model, prompter)
-    run.start(tuned, optimizer, scaler, partial(image_features, model, prompter))
-    for samples in run.to_evaluate():
-        run.record(evaluate(model, prompter, samples))
-
-    bad_steps = 0
-    for step, batch in run.batches(prompter.batch):
-        if not model.training:
-            model.train()
-            model.vit.train(not opts.frozen_tower)
+    # From step 0, or with --resume from the last save. Between steps the run evaluates and saves.
+    for step, batch in run.batches(model, optimizer, scaler):
         common.seed(opts.seed, step, ranks.rank())
 
         # This step's rate.
-        share = common.cosine_schedule(step, run.steps, opts.warmup)
+        lr_scale = common.cosine_schedule(step, run.steps, opts.warmup)
         for group in optimizer.param_groups:
-            group["lr"] = group["peak"] * share
+            group["lr"] = group["peak"] * lr_scale
 
         # The loss is a mean over the supervised tokens of the whole step, on all ranks,
         # so the gradient is the same however the rows are split into ranks and packs.
-        own = sum(len(pack.targets) for pack in batch.packs)
-        caption_groups = caption_batches(opts, batch.rows, opts.batch_size)
-        supervised, all_groups = ranks.totals(own, len(caption_groups))
+        (supervised,) = ranks.totals(sum(len(pack.targets) for pack in batch.packs))
 
         # Forward and backward, a pack at a time. Nothing here waits for the device.
         total = torch.zeros((), device=device)
@@ -729,16 +580,18 @@ def train(opts: Options, prompter: Prompter, run: Run) -> None:
         for pack in batch.packs:
             # Autocast's cache would keep a weight that was cast without gradient, so it is off.
             with torch.autocast(device.type, dtype, dtype != torch.float32, cache_enabled=False):
-                loss = token_losses(model, prompter, pack.to(device)).sum() / supervised
+                loss = token_losses(model, pack.to(device)).sum() / supervised
             scaler.scale(loss).backward()
             total += loss.detach()
             del loss  # or its graph lives on through the next forward pass
 
         # --caption-loss is a mean over groups of --batch-size rows. Without it there are none.
+        caption_groups = caption_batches(opts, batch.rows, opts.batch_size)
+        (all_groups,) = ranks.totals(len(caption_groups))
         contrast = torch.zeros_like(total)
-        for group_of_rows in caption_groups:
+        for rows in caption_groups:
             with torch.autocast(device.type, dtype, dtype != torch.float32, cache_enabled=False):
-                loss = caption_loss(model, prompter, group_of_rows) / all_groups
+                loss = caption_loss(model, run.prompter, rows) / all_groups
             scaler.scale(opts.caption_loss * loss).backward()
             contrast += loss.detach()
         total += opts.caption_loss * contrast
@@ -750,72 +603,53 @@ def train(opts: Options, prompter: Prompter, run: Run) -> None:
         norm = common.clip(gradients, parameters, opts.grad_clip)
         step_loss, step_contrast, grad_norm = torch.stack([total, contrast, norm]).tolist()
 
-        # Update, unless the step is not finite.
-        if math.isfinite(step_loss + grad_norm):
-            bad_steps = 0
-            if supervised:
-                optimizer.step()
-        else:
-            bad_steps += 1
-            say(f"step {step + 1} skipped: its loss or gradient is not finite")
+        # Update, unless the step is not finite. The run stops after several such in a row.
+        if supervised and math.isfinite(step_loss + grad_norm):
+            optimizer.step()
         scaler.update()
         optimizer.zero_grad(set_to_none=False)  # the gradients stay in their one buffer
 
-        logged_loss = step_loss if supervised else None
-        more = {"loss_caption": step_contrast} if opts.caption_loss else {}
-        run.end_step(
-            batch, loss=logged_loss, **more, lr=(opts.lr or 0) * share, grad_norm=grad_norm
-        )
-        if bad_steps == (20 if opts.dtype == "fp16" else 5):  # fp16 takes some to find its scale
-            fail(f"{bad_steps} steps in a row were not finite; lower --lr, or try bf16 or fp32")
-        for samples in run.to_evaluate():
-            run.record(evaluate(model, prompter, samples))
-    run.finish()
+        losses = {"loss": step_loss}
+        if opts.caption_loss:
+            losses["loss_caption"] = step_contrast
+        run.end_step(batch, **losses, lr=(opts.lr or 0) * lr_scale, grad_norm=grad_norm)
 
 
 # ------------------------------------------------------------------------------------------- export
 
 
-def export(opts: Options, prompter: Prompter) -> None:
-    """Write the release again with the training merged in, and the run's settings as its own."""
-    config = load_config(opts)
-    learnt = read_trained(opts)
-    quantised = quantizing.linear_layers(skeleton(config), QUANTISED)
-    trained = merging.Trained(learnt, opts, quantised, nested=True)
+def export(model: Model, prompter: Any, folder: Path) -> api.Card:
+    """Write the release again with the training merged in. Partial-LoRA cannot be, and stays."""
+    opts, config, merger = model.opts, model.config, model.merger()
 
-    # What the release lacks, or has at another size. Partial-LoRA cannot be merged, and stays.
-    added = {name: own for name, own in learnt.tensors.items() if part_of(name) == "added"}
-    table = release.stored_tensors(opts)[POSITIONS].float()
-    added[POSITIONS] = release.resize_position_table(table, prompter.size // prompter.patch_size)
+    # What the release lacks, or has at another size.
+    added = {name: own for name, own in merger.learnt.items() if model.part_of(name) == "added"}
+    table = model.stored_tensors()[POSITIONS].float()
+    added[POSITIONS] = release.resize_position_table(table, prompter.side)
+    added = {name: merger.merged(name, tensor) for name, tensor in added.items()}
+    model.write_merged(folder, merger, added)
+    api.write_generation_config(folder, prompter.stops)
 
     released_size = getattr(config, "released_img_size", config.img_size)
-    warnings = []
+    sizes = {"img_size": prompter.size, "released_img_size": released_size}
+    files.update_json(folder / "config.json", **sizes, pad_square=opts.pad_square)
+
+    limits = []
     if prompter.size != released_size:
-        warnings.append(
+        limits.append(
             f"The authors' code builds its tower for {released_size} pixels, so it cannot load "
             f"this one for {prompter.size} until new_size in its build_mlp.py is changed."
         )
     if config.stored_cross or any(map(is_cross, added)):
-        warnings.append(
+        limits.append(
             "The authors' code loads this without its vision_crossattn tensors, "
             "and then gives other answers. Use train_xcomposer.py."
         )
     if opts.pad_square:
-        warnings.append("The authors' code stretches images; pad them to a black square first.")
+        limits.append("The authors' code stretches images; pad them to a black square first.")
     if opts.system:
-        warnings.append("Give the authors' chat() the system prompt as its meta_instruction.")
-
-    with exporting.staged(opts.out) as folder:
-        exporting.copy_release(opts, folder, trained.merged, added)
-        trained.require_all_used()
-        files.update_json(
-            folder / "config.json",
-            img_size=prompter.size,
-            released_img_size=released_size,
-            pad_square=opts.pad_square,
-        )
-        exporting.write_generation_config(folder, prompter.stops)
-        cards.write_card(folder, opts, *warnings)
+        limits.append("Give the authors' chat() the system prompt as its meta_instruction.")
+    return api.Card(limits)
 
 
 # ------------------------------------------------------------- optional: ImageGuard's two additions
@@ -866,21 +700,22 @@ def is_cross(name: str) -> bool:
     return ".vision_crossattn." in name
 
 
-def add_imageguard(model: Model, opts: Options, config: Any, learnt: dict[str, Tensor]) -> None:
-    """Give the model whichever of ImageGuard's weights are wanted and not there yet."""
-    if config.crosses and not config.stored_cross:
-        for layer in model.model.layers:
-            layer.vision_crossattn = VisionCross(config).to("cpu" if opts.shard else opts.device)
-    if opts.caption_loss or "logit_scale" in learnt:
-        scale = release.stored_tensors(opts).get("logit_scale", math.log(1 / 0.07))
-        model.logit_scale = nn.Parameter(torch.tensor(float(scale), device=opts.device))
+def add_cross_attention(model: Model) -> None:
+    """Put it in beside each layer's other weights, if it is wanted and the checkpoint has none."""
+    if model.config.crosses and not model.config.stored_cross:
+        device = model.model.norm.weight.device
+        with torch.device("meta" if device.type == "meta" else "cpu"):
+            for layer in model.model.layers:
+                layer.vision_crossattn = VisionCross(model.config).to(device)
 
 
 def warn_of_idle_captions(opts: Options, data: list[Sample]) -> None:
     if opts.batch_size == 1:
-        say("warning: the caption loss contrasts a micro-step's rows; at --batch-size 1 it is 0")
+        ranks.say(
+            "warning: the caption loss contrasts a micro-step's rows; at --batch-size 1 it is 0"
+        )
     if not any(sample.caption for sample in data):
-        say("warning: no row has a `caption`, so each image stands in for its own")
+        ranks.say("warning: no row has a `caption`, so each image stands in for its own")
 
 
 def caption_batches(opts: Options, rows: list[Row], size: int) -> list[list[Row]]:
@@ -891,12 +726,12 @@ def caption_batches(opts: Options, rows: list[Row], size: int) -> list[list[Row]
     return [rows[start : start + size] for start in range(0, len(rows), size)]
 
 
-def caption_loss(model: Model, prompter: Prompter, rows: list[Row]) -> Tensor:
+def caption_loss(model: Model, prompter: Any, rows: list[Row]) -> Tensor:
     """CLIP's loss, between each image's mean token and its caption's pooled embeddings."""
     opts = prompter.opts
     images, texts = [], []
     for row in rows:
-        tokens = image_features(model, prompter, row.pictures)[0]  # (slots, width)
+        tokens = model.image_features(row.pictures)  # (slots, width)
         images.append(tokens[1:].float().mean(0))  # the original skips the first patch
 
         ids = prompter.encode(row.sample.caption)
@@ -905,7 +740,7 @@ def caption_loss(model: Model, prompter: Prompter, rows: list[Row]) -> Tensor:
             continue
         if opts.caption_pool == "eot":
             ids = [max(ids)]
-        pooled = upload(ids, opts.device)
+        pooled = api.upload(ids, opts.device)
         texts.append(model.model.tok_embeddings(pooled).float().mean(0))
 
     # Unlike CLIP, the original does not exponentiate its scale.
@@ -920,9 +755,9 @@ def caption_loss(model: Model, prompter: Prompter, rows: list[Row]) -> Tensor:
 def score_captions(model: Model, prompter: Prompter, samples: list[Sample]) -> dict[str, float]:
     opts = prompter.opts
     own = []
-    for batch in loader.eval_batches(samples, prompter.batch, opts):
+    for batch in prompter.eval_batches(samples):
         for rows in caption_batches(opts, batch.rows, opts.eval_batch_size):
-            with devices.inference(opts):
+            with api.inference(opts):
                 own.append(caption_loss(model, prompter, rows).item())
     losses = [loss for share in ranks.gather(own) for loss in share]
     return {"loss_caption": sum(losses) / len(losses)} if losses else {}
@@ -930,21 +765,7 @@ def score_captions(model: Model, prompter: Prompter, samples: list[Sample]) -> d
 
 # --------------------------------------------------------------------------------------------- main
 
-SCRIPT = cli.Script(
-    Options=Options,
-    Prompter=Prompter,
-    sizes=sizes,
-    load_model=load_model,
-    open_cache=open_cache,
-    image_features=image_features,
-    token_losses=token_losses,
-    answer=answer,
-    evaluate=evaluate,
-    train=train,
-    export=export,
-    description=__doc__,
-    less_memory="--grad-checkpointing, --quantize 4bit, or a lower --image-size or --pack-tokens",
-)
+SCRIPT = api.Script(Options, Model, Prompter, load_model, token_losses, train)
 main = SCRIPT.main  # a command, also from Python: `folder = main(["--data", "train.jsonl"])`
 load = SCRIPT.load  # `ask = load(folder)`, and then `ask("photo.jpg", "What is this?")`
 

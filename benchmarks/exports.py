@@ -9,13 +9,15 @@ python -m benchmarks.exports merged --data test.jsonl --scored runs/test --port 
 import argparse
 import base64
 import importlib
-import mimetypes
+import io
 from collections.abc import Callable
 from pathlib import Path
 
 import transformers
+from PIL import Image
 
 from vltune import files
+from vltune.data.images import open_image
 
 ROWS = 50
 
@@ -37,13 +39,17 @@ def in_transformers(export: str, new_tokens: int) -> Ask:
     return ask
 
 
-def from_a_server(export: str, new_tokens: int, port: int) -> Ask:
+def from_a_server(export: str, new_tokens: int, port: int, side: int | None) -> Ask:
     openai = importlib.import_module("openai")
     client = openai.OpenAI(base_url=f"http://localhost:{port}/v1", api_key="none")
 
     def ask(image: Path, question: str) -> str:
-        encoded = base64.b64encode(image.read_bytes()).decode()
-        url = f"data:{mimetypes.guess_type(image)[0]};base64,{encoded}"
+        picture, file = open_image(str(image)), io.BytesIO()
+        if side:
+            picture = picture.resize((side, side), Image.Resampling.LANCZOS)
+        picture.save(file, "PNG")
+
+        url = f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"
         content = [{"type": "image_url", "image_url": {"url": url}}]
         content.append({"type": "text", "text": question})
         chat = [{"role": "user", "content": content}]
@@ -61,11 +67,12 @@ def main() -> None:
     parser.add_argument("--data", type=Path, required=True, help="rows with one image each")
     parser.add_argument("--scored", type=Path, required=True)
     parser.add_argument("--port", type=int, help="of a server on this machine")
+    parser.add_argument("--resize", type=int, help="send the server squares of this side")
     args = parser.parse_args()
 
     settings = files.read_mapping(Path(args.export, "config.json"))["vltune_options"]
     if args.port:
-        ask = from_a_server(args.export, settings["max_new_tokens"], args.port)
+        ask = from_a_server(args.export, settings["max_new_tokens"], args.port, args.resize)
     else:
         ask = in_transformers(args.export, settings["max_new_tokens"])
 

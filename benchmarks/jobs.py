@@ -1,6 +1,7 @@
 """One trainer on one work, in a process of its own. The peers are set up to be as fast as they can.
 
-All train LoRA of rank 16 on the decoder's projections in bf16, and none checkpoints activations.
+All train LoRA of rank 16 on the decoder's projections, and none checkpoints activations.
+All compute in bf16, but on a CPU that lacks it, where that would take days, in fp32.
 Each trainer is imported on use, as Unsloth has to come before transformers.
 """
 
@@ -19,6 +20,8 @@ import torch
 from PIL import Image
 
 from vltune import files
+from vltune.kernels import cpu_has_bf16
+from vltune.options import DTYPES
 
 PROJECTIONS = "q_proj|k_proj|v_proj|o_proj|in_proj_qkv|in_proj_z|out_proj|(gate|up|down)_proj"
 
@@ -46,6 +49,7 @@ WORKS = {
     },
 }
 HAS_GPU = torch.cuda.is_available()
+DTYPE = "bf16" if HAS_GPU or cpu_has_bf16() else "fp32"
 ONE_TILE = 512  # SmolVLM's longest edge
 SAMPLES = 8  # GRPO's answers to a question
 
@@ -64,7 +68,7 @@ class Job:
     work: Work
     out: Path
     flags: list[str]  # for vltune
-    peer_batch: int  # the rows in one of a peer's forward passes, or 0 for a whole batch
+    peer_batch: int  # the rows in one of a peer's training passes, or 0 for a whole batch
     figures: dict[str, Any] = field(default_factory=dict)
 
 
@@ -89,36 +93,36 @@ def ours(job: Job, name: str) -> None:
     if work.tokens:
         flags += ["--max-new-tokens", work.tokens]
     if name == "answers":
-        script.main(["--mode", "predict", *flags, "--dtype", "bf16"])
+        script.main(["--mode", "predict", *flags, "--dtype", DTYPE])
         return
 
     # The tower's time and its images' tokens, and each step's without the tower's.
     tower: Any = job.figures.setdefault("tower", {"seconds": 0, "tokens": 0})
     steps = job.figures.setdefault("steps", [])
-    features, batches = FeatureCache.features, Run.batches
+    features, batches = FeatureCache.features, Run.steps_left
 
     def timed_features(cache: Any, pictures: Any, encode: Any, device: str) -> Any:
-        def timed(pixels: Any) -> Any:
+        def timed(some: Any) -> Any:
             began = now()
-            parts = encode(pixels)
+            parts = encode(some)
             tower["seconds"] += now() - began
             tower["tokens"] += sum(part.shape[:-1].numel() for part in parts)
             return parts
 
         return features(cache, pictures, timed, device)
 
-    def timed_batches(run: Run, prepare: Any) -> Iterator[Any]:
-        for step, batch in batches(run, prepare):
+    def timed_batches(run: Run, *ways: Any) -> Iterator[Any]:
+        for step, batch in batches(run, *ways):
             began = now() - tower["seconds"]
             yield step, batch
             tokens = sum(len(pack.ids) for pack in batch.packs)
             steps.append({"seconds": now() - tower["seconds"] - began, "tokens": tokens})
 
     flags += ["--batch-size", work.batch, "--epochs", work.epochs, "--val-fraction", 0]
-    flags += ["--dtype", "bf16"]
+    flags += ["--dtype", DTYPE]
     with (
         patch.object(FeatureCache, "features", timed_features),
-        patch.object(Run, "batches", timed_batches),
+        patch.object(Run, "steps_left", timed_batches),
     ):
         if name == "grpo":
             flags += ["--reward", f"{__file__}:reward", "--samples", SAMPLES]
@@ -134,7 +138,7 @@ def stock(job: Job) -> tuple[Any, Any]:
     import transformers
 
     loader, device = transformers.AutoModelForImageTextToText, 0 if HAS_GPU else "cpu"
-    model = loader.from_pretrained(job.model, dtype=torch.bfloat16, device_map=device)
+    model = loader.from_pretrained(job.model, dtype=DTYPES[DTYPE], device_map=device)
     processor = transformers.AutoProcessor.from_pretrained(job.model)
     if job.family == "smolvlm":
         processor.image_processor.size = {"longest_edge": ONE_TILE}
@@ -151,7 +155,7 @@ def settings(job: Job) -> dict[str, Any]:
         "learning_rate": 1e-4,
         "optim": "adamw_torch_fused",
         "gradient_checkpointing": False,
-        "bf16": True,
+        "bf16": DTYPE == "bf16",
         "use_cpu": not HAS_GPU,
         "dataloader_num_workers": 8 if HAS_GPU else 0,
         "dataloader_persistent_workers": HAS_GPU,
@@ -230,7 +234,7 @@ def generate(job: Job, _name: str) -> None:
     model, processor = stock(job)
     rows = files.read_log(job.data)
 
-    size = job.peer_batch or job.work.batch
+    size = job.work.batch
     for start in range(0, len(rows), size):
         some = rows[start : start + size]
         chats = [chat_of(row)[:1] for row in some]

@@ -22,9 +22,10 @@ import torch
 import vltune.train_smolvlm as train_smolvlm
 
 from benchmarks import workloads
-from benchmarks.jobs import HAS_GPU, ONE_TILE, WORKS, now
+from benchmarks.jobs import DTYPE, HAS_GPU, ONE_TILE, WORKS, now
 from vltune import files
 from vltune.model import memory, release
+from vltune.options import DTYPES
 from vltune.run import recalling
 
 PEERS = {
@@ -37,10 +38,10 @@ HEADER = "Work", "Trainer", "Whole process, s", "Times ours", "Peak GB", "Tower'
 
 
 def product_rate() -> float:
-    """The device's FLOP a second in a large product in bf16: the median at its best size."""
+    """The device's FLOP a second in a large product: the median at its best size."""
     rates = []
     for side in (4096, 8192) if HAS_GPU else (1024, 2048, 4096):
-        matrix = torch.randn(side, side, device="cuda" if HAS_GPU else "cpu").bfloat16()
+        matrix = torch.randn(side, side, device="cuda" if HAS_GPU else "cpu").to(DTYPES[DTYPE])
         seconds = []
         for _ in range(9):
             began = now()
@@ -55,7 +56,7 @@ def sizes_of(family: str, model: str) -> memory.Sizes:
     given: dict[str, Any] = {"mode": "ask", "model": model, "device": "cpu"}
     if family == "smolvlm":
         given["longest_edge"] = ONE_TILE
-    return script.sizes(script.prompter_for(recalling.resolve(script.Options, given)).opts)
+    return script.Model.sizes(script.prompter_for(recalling.resolve(script.Options, given)))
 
 
 def shares(figures: dict[str, Any], sizes: memory.Sizes) -> tuple[float, float]:
@@ -112,7 +113,7 @@ def main() -> None:
     parser.add_argument("--works", nargs="+", choices=PEERS, help="by default all of the model's")
     parser.add_argument("--peers", nargs="*", default=["generate", *installed])
     parser.add_argument("--runs", type=int, default=3, help="of ours, of which the median counts")
-    parser.add_argument("--peer-batch", type=int, default=0, help="rows in a peer's forward pass")
+    parser.add_argument("--peer-batch", type=int, default=0, help="rows in a peer's training pass")
     parser.add_argument("--flags", default="", help="for vltune")
     args = parser.parse_args()
 

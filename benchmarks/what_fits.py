@@ -32,8 +32,8 @@ def defaults_for(name: str, folder: Path) -> tuple[Any, memory.Sizes]:
         model = real_sizes.write(family, shape, folder / "model", [data], "meta")
     script = importlib.import_module(f"vltune.{random_model.script_of(family)}")
     given = {"mode": "check", "model": str(model), "data": [str(data)], "device": "cpu"}
-    opts = script.SCRIPT.prompter_for(recalling.resolve(script.Options, given)).opts
-    return opts, script.sizes(opts)
+    prompter = script.SCRIPT.prompter_for(recalling.resolve(script.Options, given))
+    return prompter.opts, script.Model.sizes(prompter)
 
 
 def main() -> None:

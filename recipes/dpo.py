@@ -27,20 +27,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from vltune import borrowing, ranks
-from vltune.data import boxes, loader
-from vltune.data.samples import Sample
-from vltune.errors import BadRow, fail
-from vltune.model import devices, sharding
-from vltune.modes import evaluating
-from vltune.transfers import upload
-from vltune.options import DTYPES, Amount, Count
-from vltune.ranks import say
-from vltune.run import checkpoints, protocol
-from vltune.run.protocol import Run
-from vltune.scores import scoring
-from vltune.tree import packing
-from vltune.tree.packing import Batch, Pack, Row
+from vltune import api, borrowing, ranks
+from vltune.api import Amount, BadRow, Batch, Count, Pack, Row, Sample
+from vltune.data import boxes
 
 # ------------------------------------------------------------------------------------------ options
 
@@ -82,22 +71,18 @@ def prepare(
     prompter: Any, samples: list[Sample], training: bool, scored: Collection[int] | None = None
 ) -> Batch:
     """Packs of whole pairs, in which the image and the question are there once for both answers."""
-    opts = prompter.opts
-    rows: list[Row] = []
+    rejected: dict[int, Row] = {}
 
-    def add(sample: Sample) -> Row:
-        chosen, rejected = halves(prompter, sample)
+    def chosen(sample: Sample) -> Row:
+        better, rejected[sample.index] = halves(prompter, sample)
         if scored is not None and sample.index not in scored:
             raise BadRow("it could not be read when the reference was scored")
-        rows.extend([chosen, rejected])
-        return chosen
+        return better
 
-    chosen, skipped = packing.encode_rows(samples, add)
-    size = opts.batch_size if training else opts.eval_batch_size
-    packs = packing.pack_rows(rows, opts, 2 * size, together=2)
-    asking, asked_as = prompter.distinct([] if training else chosen)
-    prompts = prompter.packed([row.prompt() for row in asking], size, to_generate=True)
-    return Batch(packs, prompts, chosen, skipped, asked_as)
+    batch = prompter.batch(samples, training, chosen)
+    rows = [half for row in batch.rows for half in (row, rejected[row.sample.index])]
+    size = prompter.opts.batch_size if training else prompter.opts.eval_batch_size
+    return batch._replace(packs=prompter.packed(rows, 2 * size, together=2))
 
 
 # --------------------------------------------------------------------------------------------- loss
@@ -115,7 +100,7 @@ def log_odds(pack: Pack, token_losses: Tensor) -> Tensor:
 def margins_of(pack: Pack, token_losses: Tensor, reference: Reference, beta: float) -> Tensor:
     """How much more than the reference the model favours each chosen answer, times beta."""
     before = torch.tensor([reference[sample.index] for sample in pack.samples[0::2]])
-    before = upload(before, token_losses.device)
+    before = api.upload(before, token_losses.device)
     return beta * (log_odds(pack, token_losses) - before)
 
 
@@ -123,56 +108,42 @@ def pair_losses(margins: Tensor) -> Tensor:
     return -F.logsigmoid(margins)
 
 
-def score_reference(script: Any, model: Any, prompter: Any, batches: Iterable[Batch]) -> Reference:
+def score_reference(model: Any, batches: Iterable[Batch]) -> Reference:
     """One number a pair is all that DPO needs of its reference, so there is no second model."""
-    opts = prompter.opts
+    opts = model.opts
     own: Reference = {}
     for batch in batches:
         for pack in batch.packs:
-            with devices.inference(opts):
-                losses = script.token_losses(model, prompter, pack.to(opts.device))
+            with api.inference(opts):
+                losses = model.token_losses(pack.to(opts.device))
             indices = [sample.index for sample in pack.samples[0::2]]
             own.update(zip(indices, log_odds(pack, losses).tolist(), strict=True))
     return {index: odds for share in ranks.gather(own) for index, odds in share.items()}
 
 
-def training_reference(script: Any, model: Any, prompter: Any, run: Run) -> Reference:
-    """Of the pairs that the run trains on: scored before its first step, and kept for --resume."""
-    opts, pairs = prompter.opts, run.data.train
-    file = run.out / "checkpoint/reference.pt"
-    if run.step:
-        return checkpoints.read_state(file, opts.out)["log_odds"]
-
-    say("scoring the pairs under the model as it is now, which is the reference")
-    size = protocol.rows_per_step(opts)
-    first_epoch = range(min(run.steps, math.ceil(len(pairs) / size)))
-    batches = loader.train_batches(pairs, partial(prepare, prompter), opts, size, first_epoch)
-    with run.stop.at_once(0):
-        reference = score_reference(script, model, prompter, batches)
-    if ranks.rank() == 0:
-        checkpoints.write_state(file, {"log_odds": reference})
-    return reference
+def training_reference(model: Any, run: api.Run) -> dict[str, Reference]:
+    """Of the pairs that the run trains on."""
+    ranks.say("scoring the pairs under the model as it is now, which is the reference")
+    return {"log_odds": score_reference(model, run.first_epoch(partial(prepare, run.prompter)))}
 
 
 # --------------------------------------------------------------------------------------- evaluation
 
 
 def evaluate(
-    script: Any, model: Any, prompter: Any, samples: list[Sample], reference: Reference
-) -> scoring.Evaluation:
+    model: Any, prompter: Any, references: dict[int, Reference], samples: list[Sample]
+) -> api.Evaluation:
     """DPO's loss, margin and accuracy, and generated answers scored against the chosen ones."""
-    opts = prompter.opts
-    model.eval()
+    opts, reference = prompter.opts, references[id(samples)]
     own_margins = []
 
     def token_losses(pack: Pack) -> Tensor:
-        losses = script.token_losses(model, prompter, pack)
+        losses = model.token_losses(pack)
         own_margins.extend(margins_of(pack, losses, reference, opts.beta).tolist())
         return losses
 
-    batches = loader.eval_batches(samples, partial(prepare, prompter, scored=reference), opts)
-    answer = partial(script.answer, model, prompter)
-    evaluation = evaluating.evaluate(samples, prompter, token_losses, answer, batches)
+    pairs = partial(prepare, prompter, scored=reference)
+    evaluation = model.evaluate(prompter, samples, pairs, token_losses)
 
     margins = torch.tensor([margin for share in ranks.gather(own_margins) for margin in share])
     evaluation.scores["loss"] = pair_losses(margins).mean().item()
@@ -184,44 +155,39 @@ def evaluate(
 # ----------------------------------------------------------------------------------------- training
 
 
-def train(script: Any, opts: Any, prompter: Any, run: Run) -> None:
-    model, tuned = script.load_model(opts)
-    device, dtype = torch.device(opts.device), DTYPES[opts.dtype]
+def train(script: Any, opts: Any, run: api.Run) -> None:
+    model, prompter = script.load_model(opts), run.prompter
+    device, dtype = torch.device(opts.device), common.DTYPES[opts.dtype]
 
     # The optimiser, and the scaler that keeps small gradients from vanishing in fp16.
     rates = {"vision": opts.vision_lr, "projector": opts.projector_lr}
-    groups = common.parameter_groups(model, tuned.part_of, opts.lr, **rates)
+    groups = common.parameter_groups(model, model.part_of, opts.lr, **rates)
     parameters = [parameter for group in groups for parameter in group["params"]]
     adamw = partial(torch.optim.AdamW, betas=(0.9, 0.999))
     optimizer = adamw(groups, weight_decay=opts.weight_decay, fused=device.type != "mps")
-    scaler = sharding.grad_scaler(opts)
+    scaler = common.grad_scaler(opts)
     gradients = common.flat_gradients(parameters)
 
-    run.plan_cache(tuned, more_rows=len(run.data.train))
-    script.open_cache(model, prompter)
-
     # The reference is the model as the run found it, so it is scored before --resume changes that.
-    pairs = partial(prepare, prompter)
+    run.reads_images_twice = True
+    run.open_cache(model)
     references = {}
     for samples in (run.data.val.samples, run.data.control.samples):
-        batches = loader.eval_batches(samples, pairs, opts)
-        references[id(samples)] = score_reference(script, model, prompter, batches)
+        batches = prompter.eval_batches(samples, partial(prepare, prompter))
+        references[id(samples)] = score_reference(model, batches)
 
-    # Start at step 0, or with --resume where the last save left off.
-    run.start(tuned, optimizer, scaler, partial(script.image_features, model, prompter))
-    reference = training_reference(script, model, prompter, run)
-    for samples in run.to_evaluate():
-        run.record(evaluate(script, model, prompter, samples, references[id(samples)]))
-
-    bad_steps = 0
-    for step, batch in run.batches(partial(pairs, scored=reference)):
+    # From step 0, or with --resume from the last save. Between steps the run evaluates and saves.
+    run.start(optimizer, scaler)
+    reference = run.kept("reference", partial(training_reference, model, run))["log_odds"]
+    pairs = partial(prepare, prompter, scored=reference)
+    for step, batch in run.steps_left(pairs, partial(evaluate, model, prompter, references)):
         borrowing.without_dropout(model)
         common.seed(opts.seed, step, ranks.rank())
 
         # This step's rate.
-        share = common.cosine_schedule(step, run.steps, opts.warmup)
+        lr_scale = common.cosine_schedule(step, run.steps, opts.warmup)
         for group in optimizer.param_groups:
-            group["lr"] = group["peak"] * share
+            group["lr"] = group["peak"] * lr_scale
 
         # The loss is a mean over the pairs of the whole step, on all ranks,
         # so the gradient is the same however they are split into ranks and packs.
@@ -232,7 +198,7 @@ def train(script: Any, opts: Any, prompter: Any, run: Run) -> None:
         for pack in batch.packs:
             # Autocast's cache would keep a weight that was cast without gradient, so it is off.
             with torch.autocast(device.type, dtype, dtype != torch.float32, cache_enabled=False):
-                losses = script.token_losses(model, prompter, pack.to(device))
+                losses = model.token_losses(pack.to(device))
             margins = margins_of(pack, losses, reference, opts.beta)  # (pairs,)
             loss = pair_losses(margins).sum() / count
             scaler.scale(loss).backward()
@@ -247,25 +213,14 @@ def train(script: Any, opts: Any, prompter: Any, run: Run) -> None:
         norm = common.clip(gradients, parameters, opts.grad_clip)
         step_loss, margin, accuracy, grad_norm = torch.stack([*means, norm]).tolist()
 
-        # Update, unless the step is not finite.
-        if math.isfinite(step_loss + grad_norm):
-            bad_steps = 0
-            if count:
-                optimizer.step()
-        else:
-            bad_steps += 1
-            say(f"step {step + 1} skipped: its loss or gradient is not finite")
+        # Update, unless the step is not finite. The run stops after several such in a row.
+        if count and math.isfinite(step_loss + grad_norm):
+            optimizer.step()
         scaler.update()
         optimizer.zero_grad(set_to_none=False)  # the gradients stay in their one buffer
 
         scores = {"loss": step_loss, "margin": margin, "accuracy": accuracy}
-        logged = scores if count else dict.fromkeys(scores)
-        run.end_step(batch, **logged, lr=opts.lr * share, grad_norm=grad_norm)
-        if bad_steps == (20 if opts.dtype == "fp16" else 5):  # fp16 takes some to find its scale
-            fail(f"{bad_steps} steps in a row were not finite; lower --lr, or try bf16 or fp32")
-        for samples in run.to_evaluate():
-            run.record(evaluate(script, model, prompter, samples, references[id(samples)]))
-    run.finish()
+        run.end_step(batch, **scores, lr=opts.lr * lr_scale, grad_norm=grad_norm)
 
 
 # --------------------------------------------------------------------------------------------- main
@@ -274,7 +229,7 @@ def train(script: Any, opts: Any, prompter: Any, run: Run) -> None:
 def main(argv: Sequence[object] | None = None) -> Path:
     script, opts = borrowing.read_command(Options, argv, __doc__)
     if opts.beta == 0:
-        fail("with --beta 0 nothing is learnt; the usual value is 0.1")
+        api.fail("with --beta 0 nothing is learnt; the usual value is 0.1")
     return borrowing.run_with(script, opts, partial(train, script), chosen_row)
 
 

@@ -18,6 +18,7 @@ else:
 
 import copy
 import math
+import os
 import random
 import runpy
 import statistics
@@ -30,20 +31,9 @@ from typing import Annotated, Any
 import torch
 from torch import Tensor
 
-from vltune import borrowing, ranks
-from vltune.data import loader
-from vltune.data.samples import Sample
-from vltune.errors import BadRow, fail
-from vltune.model import sharding
-from vltune.modes import evaluating
-from vltune.transfers import upload
-from vltune.options import DTYPES, Amount, Count, full_path
-from vltune.ranks import say
-from vltune.run.protocol import Run
+from vltune import api, borrowing, ranks
+from vltune.api import Amount, BadRow, Batch, Count, Pack, Reply, Row, Sample, fail
 from vltune.scores import scoring
-from vltune.tree import packing
-from vltune.tree.answers import Reply
-from vltune.tree.packing import Batch, Pack, Row
 
 # ------------------------------------------------------------------------------------------ options
 
@@ -61,7 +51,7 @@ class Options:
     objective = "grpo"
     reads = ("questions",)
     own_scores = ("reward",)  # which --best may name
-    decisive = ("temperature", "top_k", "top_p", "max_new_tokens")  # --resume has to keep them
+    trains_on_its_answers = True  # so --resume has to keep the options of decoding
 
 
 def settle(opts: Any) -> None:
@@ -69,7 +59,7 @@ def settle(opts: Any) -> None:
         fail("give --reward: a metric's name such as exact_match, or FILE.py:FUNCTION")
     file, _, function = opts.reward.rpartition(":")
     if file:
-        opts.reward = f"{full_path(file)}:{function}"  # so that --resume finds it from anywhere
+        opts.reward = f"{os.path.abspath(os.path.expanduser(file))}:{function}"  # for --resume
     if opts.temperature < 1e-6 or opts.top_k == 1 or opts.top_p == 0 or not opts.max_new_tokens:
         fail(
             "all answers to a question would be the same; "
@@ -155,29 +145,27 @@ def encode(prompter: Any, sample: Sample, training: bool = False) -> Row:
 def prepare(prompter: Any, samples: list[Sample], training: bool) -> Batch:
     """Each question --samples times. Equal prompts share all their tokens."""
     opts = prompter.opts
-    rows, skipped = packing.encode_rows(samples, partial(encode, prompter, training=training))
+    batch = prompter.batch(samples, training, partial(encode, prompter, training=training))
     if not training:
-        asking, asked_as = prompter.distinct(rows)
-        prompts = prompter.packed([row.prompt() for row in asking], opts.eval_batch_size, True)
-        return Batch(prompter.packed(rows, opts.eval_batch_size), prompts, rows, skipped, asked_as)
+        return batch
 
     # A sample's index seeds its answer, so each copy draws a new one in this step.
-    questions = [row.prompt() for row in rows]
+    questions = [row.prompt() for row in batch.rows]
     copies = []
     for question in questions:
         for _ in range(opts.samples):
             sample = replace(question.sample, index=random.getrandbits(62))
             copies.append(replace(question, sample=sample))
     size = opts.batch_size * opts.samples
-    prompts = packing.pack_rows(copies, opts, size, stretch=2, together=opts.samples)
-    return Batch([], prompts, questions, skipped, {})
+    prompts = prompter.packed(copies, size, to_generate=True, together=opts.samples)
+    return batch._replace(packs=[], prompts=prompts, rows=questions)
 
 
-def sample_answers(script: Any, model: Any, prompter: Any, batch: Batch) -> list[Reply]:
+def sample_answers(model: Any, prompter: Any, batch: Batch) -> list[Reply]:
     """In the order of the batch's prompts, though the short ones end first."""
     model.eval()
     indices = [sample.index for pack in batch.prompts for sample in pack.samples]
-    answered = script.answer(model, prompter, batch.prompts, len(indices))
+    answered = model.answer(prompter, batch.prompts, len(indices))
     replies = {sample.index: reply for sample, reply in answered}
     return [replies[index] for index in indices]
 
@@ -199,7 +187,7 @@ def sampled_ids(reply: Reply) -> list[int]:
 
 
 def weighted_packs(
-    questions: list[Row], sampled: list[list[int]], advantages: list[float], opts: Any
+    questions: list[Row], sampled: list[list[int]], advantages: list[float], prompter: Any
 ) -> list[tuple[Pack, Tensor]]:
     """Packs of the answered questions, each with the advantage of every supervised token."""
     rows, weights = [], []
@@ -209,7 +197,7 @@ def weighted_packs(
             weights += [advantage] * len(ids)
     if not rows:
         return []
-    packs = packing.pack_rows(rows, opts, opts.batch_size * opts.samples)
+    packs = prompter.packed(rows, prompter.opts.batch_size * prompter.opts.samples)
     parts = torch.tensor(weights).split([len(pack.targets) for pack in packs])
     return list(zip(packs, parts, strict=True))
 
@@ -217,16 +205,11 @@ def weighted_packs(
 # --------------------------------------------------------------------------------------- evaluation
 
 
-def evaluate(
-    script: Any, model: Any, prompter: Any, samples: list[Sample], reward: Reward
-) -> scoring.Evaluation:
+def evaluate(model: Any, prompter: Any, reward: Reward, samples: list[Sample]) -> api.Evaluation:
     """What the script's own evaluation gives, and the mean reward of its greedy answers."""
     greedy = copy.copy(prompter)
     greedy.opts = prompter.opts.but(temperature=0.0)
-    model.eval()
-    batches = loader.eval_batches(samples, partial(prepare, greedy), greedy.opts)
-    losses, answer = (partial(own, model, greedy) for own in (script.token_losses, script.answer))
-    evaluation = evaluating.evaluate(samples, greedy, losses, answer, batches)
+    evaluation = model.evaluate(greedy, samples, partial(prepare, greedy))
 
     asked = [result.sample for result in evaluation.results]
     own = rewards_of(reward, asked, [result.prediction for result in evaluation.results])
@@ -238,37 +221,33 @@ def evaluate(
 # ----------------------------------------------------------------------------------------- training
 
 
-def train(script: Any, reward: Reward, opts: Any, prompter: Any, run: Run) -> None:
-    model, tuned = script.load_model(opts)
-    device, dtype = torch.device(opts.device), DTYPES[opts.dtype]
+def train(script: Any, reward: Reward, opts: Any, run: api.Run) -> None:
+    model, prompter = script.load_model(opts), run.prompter
+    device, dtype = torch.device(opts.device), common.DTYPES[opts.dtype]
 
     # The optimiser, and the scaler that keeps small gradients from vanishing in fp16.
     rates = {"vision": opts.vision_lr, "projector": opts.projector_lr}
-    groups = common.parameter_groups(model, tuned.part_of, opts.lr, **rates)
+    groups = common.parameter_groups(model, model.part_of, opts.lr, **rates)
     parameters = [parameter for group in groups for parameter in group["params"]]
     adamw = partial(torch.optim.AdamW, betas=(0.9, 0.999))
     optimizer = adamw(groups, weight_decay=opts.weight_decay, fused=device.type != "mps")
-    scaler = sharding.grad_scaler(opts)
+    scaler = common.grad_scaler(opts)
     gradients = common.flat_gradients(parameters)
 
-    # Start at step 0, or with --resume where the last save left off.
-    run.plan_cache(tuned)
-    script.open_cache(model, prompter)
-    run.start(tuned, optimizer, scaler, partial(script.image_features, model, prompter))
-    for samples in run.to_evaluate():
-        run.record(evaluate(script, model, prompter, samples, reward))
-
-    bad_steps = 0
-    for step, batch in keeping_features(prompter, run.batches(partial(prepare, prompter))):
+    # From step 0, or with --resume from the last save. Between steps the run evaluates and saves.
+    run.open_cache(model)
+    run.start(optimizer, scaler)
+    steps = run.steps_left(partial(prepare, prompter), partial(evaluate, model, prompter, reward))
+    for step, batch in keeping_features(prompter, steps):
         common.seed(opts.seed, step, ranks.rank())
 
         # This step's rate.
-        share = common.cosine_schedule(step, run.steps, opts.warmup)
+        lr_scale = common.cosine_schedule(step, run.steps, opts.warmup)
         for group in optimizer.param_groups:
-            group["lr"] = group["peak"] * share
+            group["lr"] = group["peak"] * lr_scale
 
         # Sample each question's answers, and have them judged.
-        replies = sample_answers(script, model, prompter, batch)
+        replies = sample_answers(model, prompter, batch)
         asked = [question for question in batch.rows for _ in range(opts.samples)]
         try:
             rewards = rewards_of(reward, [question.sample for question in asked], replies)
@@ -281,7 +260,7 @@ def train(script: Any, reward: Reward, opts: Any, prompter: Any, run: Run) -> No
         for start in range(0, len(rewards), opts.samples):
             advantages += advantages_of(rewards[start : start + opts.samples])
         sampled = [sampled_ids(reply) for reply in replies]
-        packs = weighted_packs(asked, sampled, advantages, opts)
+        packs = weighted_packs(asked, sampled, advantages, prompter)
 
         # The loss is a mean over the sampled tokens of the whole step, on all ranks.
         answers, tokens, useful = ranks.totals(len(sampled), sum(map(len, sampled)), len(packs))
@@ -293,8 +272,8 @@ def train(script: Any, reward: Reward, opts: Any, prompter: Any, run: Run) -> No
         for pack, token_advantages in packs:
             # Autocast's cache would keep a weight that was cast without gradient, so it is off.
             with torch.autocast(device.type, dtype, dtype != torch.float32, cache_enabled=False):
-                losses = script.token_losses(model, prompter, pack.to(device), opts.temperature)
-            loss = (upload(token_advantages, device) * losses).sum() / tokens
+                losses = model.token_losses(pack.to(device), opts.temperature)
+            loss = (api.upload(token_advantages, device) * losses).sum() / tokens
             scaler.scale(loss).backward()
             total += loss.detach()
             del losses, loss  # or their graph lives on through the next forward pass
@@ -306,34 +285,22 @@ def train(script: Any, reward: Reward, opts: Any, prompter: Any, run: Run) -> No
         norm = common.clip(gradients, parameters, opts.grad_clip)
         step_loss, grad_norm = torch.stack([total, norm]).tolist()
 
-        # Update, unless the step is not finite.
-        if math.isfinite(step_loss + grad_norm):
-            bad_steps = 0
-            if tokens:
-                optimizer.step()
-        else:
-            bad_steps += 1
-            say(f"step {step + 1} skipped: its loss or gradient is not finite")
+        # Update, unless the step is not finite. The run stops after several such in a row.
+        if tokens and math.isfinite(step_loss + grad_norm):
+            optimizer.step()
         scaler.update()
         optimizer.zero_grad(set_to_none=False)  # the gradients stay in their one buffer
 
-        scores: dict[str, Any] = dict.fromkeys(["loss", "reward", "answer_tokens"])
         total_reward = sum(ranks.gather(sum(rewards)))
-        if answers:
-            scores = {"loss": step_loss, "reward": total_reward / answers}
-            scores["answer_tokens"] = tokens / answers
-        run.end_step(batch, **scores, lr=opts.lr * share, grad_norm=grad_norm)
+        scores = {"loss": step_loss, "reward": total_reward / max(answers, 1)}
+        scores["answer_tokens"] = tokens / max(answers, 1)
+        run.end_step(batch, **scores, lr=opts.lr * lr_scale, grad_norm=grad_norm)
         if answers and not useful and ranks.rank() == 0:
             ranks.warn_once(
                 "in a step, all answers to each question got the same reward, which teaches "
                 "nothing; if that is common, start from a tuned model or give partial credit. "
                 "A reward finds any thoughts in answer.thinking"
             )
-        if bad_steps == (20 if opts.dtype == "fp16" else 5):  # fp16 takes some to find its scale
-            fail(f"{bad_steps} steps in a row were not finite; lower --lr, or try bf16 or fp32")
-        for samples in run.to_evaluate():
-            run.record(evaluate(script, model, prompter, samples, reward))
-    run.finish()
 
 
 # --------------------------------------------------------------------------------------------- main

@@ -1,6 +1,7 @@
 """How the tests drive the scripts. A script joins the shared suite by an entry in SCRIPTS."""
 
 import importlib
+import itertools
 import json
 import multiprocessing
 import os
@@ -24,6 +25,7 @@ from vltune.data.samples import Sample
 from vltune.run import recalling
 from vltune.run.weights import read_run
 from vltune.tree import attention, packing
+from vltune.tree.answers import Answer
 from vltune.tree.passes import Passes
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -55,7 +57,7 @@ class Script:
 
     @property
     def part_of(self):
-        return getattr(self.module, "part_of", None) or self.module.Model.part_of
+        return self.module.Model.part_of
 
     @property
     def folder(self):
@@ -81,7 +83,10 @@ class Script:
     def training(self, out, *flags, data=None):
         recipe = ("--lr", 1e-3, "--batch-size", 4, "--grad-accum", 1, "--max-steps", 3)
         if not (self.contrastive or "--init" in flags):
-            recipe += ("--tune", "lora", "--lora-rank", 4)
+            tunes = [after for flag, after in itertools.pairwise(flags) if flag == "--tune"]
+            recipe += ("--tune", "lora")
+            if (tunes or ["lora"])[-1] in ("lora", "moelora") or "--lora-vision" in flags:
+                recipe += ("--lora-rank", 4)
         return ("--data", data or self.samples, "--out", out, "--log-every", 1, *recipe, *flags)
 
     def train(self, out, *flags, data=None):
@@ -105,7 +110,7 @@ class Script:
 
     def loaded(self, *flags):
         prompter = self.prompter(*flags)
-        return self.parts.load_model(prompter.opts)[0], prompter
+        return self.parts.model_for(prompter), prompter
 
     def generated(self, model, prompter, prompts):
         """Each prompt's answer, in their order."""
@@ -113,7 +118,7 @@ class Script:
             replace(row, sample=replace(row.sample, index=i)) for i, row in enumerate(prompts)
         ]
         packs = prompter.packed(prompts, len(prompts), to_generate=True)
-        found = self.parts.answer(model, prompter, packs, len(prompts))
+        found = model.answer(prompter, packs, len(prompts))
         return [reply for _, reply in sorted(found, key=lambda pair: pair[0].index)]
 
     def rows(self, prompter, data=None):
@@ -152,6 +157,13 @@ SMOLVLM = Script(
     controls="<end_of_utterance><|im_start|><fake_token_around_image><global-img><row_1_col_1>",
 )
 SCRIPTS["smolvlm"] = SMOLVLM
+
+
+def generated_as(prompter, sample, text):
+    """The reply to a sample, had the model said this."""
+    ids = Answer(sample, (), 1, seed=0)
+    ids += prompter.encode(text)
+    return prompter.reply(sample, ids)
 
 
 def lines(path):
@@ -206,11 +218,10 @@ def tensor_table(path):
 def assert_steps_on_the_meta_device(script, model, prompter, rows):
     """Reading any value would raise, so nothing waits for the device."""
     prompter.opts.device = "meta"
-    model.passes = Passes(model, getattr(model, "decoder", None), prompter.opts)
-    if not hasattr(model, "decoder"):
-        model.passes.decoder = partial(script.module.decoder, model)
+    model.opts = prompter.opts
+    model.passes = Passes(model, model.decoder, prompter.opts)
     pack = packing.merge_rows(rows).to("meta")
-    script.module.token_losses(model, prompter, pack).sum().backward()
+    script.module.token_losses(model, pack).sum().backward()
     assert all(parameter.grad is not None for parameter in model.parameters())
 
 
@@ -250,7 +261,7 @@ def assert_equals_the_mask(tree, pack, size, dtype, tolerance, device="cpu", len
 def assert_matches_reference(script, case, out, *flags, data=None, slot=None, tolerance=1e-4):
     """Ids, labels and greedy tokens by the script's parts; losses and answers by --mode eval."""
     prompter = script.prompter(*flags)
-    model = script.parts.load_model(prompter.opts)[0]
+    model = script.parts.model_for(prompter)
     predictions = script.evaluate(out, *flags, data=data)
     for row, line, expected in zip(
         script.rows(prompter, data), predictions, case["samples"], strict=True

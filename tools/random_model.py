@@ -367,7 +367,7 @@ def visualglm(
     files.write_json(folder / "config.json", config | sizes)
 
     opts = train_visualglm.Options(model=str(folder))
-    tensors = initialised(train_visualglm.Model(train_visualglm.load_config(opts)))
+    tensors = initialised(train_visualglm.Model(opts))
     tensors["lm_head.weight"] = tensors["transformer.word_embeddings.weight"]
     save(tensors, folder / "pytorch_model.bin")
 
@@ -397,7 +397,12 @@ def xcomposer(
     files.write_json(folder / "config.json", config | sizes)
 
     implied = {"tower": clip, "plora_rank": width // 16, "plora_dropout": 0, "stored_cross": False}
-    model = train_xcomposer.Model(SimpleNamespace(**config | sizes, **implied))
+    implied["crosses"] = False
+
+    # The script reads some sizes from the weights, which do not exist yet.
+    checkpoint = folder, SimpleNamespace(**config | sizes, **implied), {}
+    opts: Any = SimpleNamespace(checkpoint=checkpoint)
+    model = train_xcomposer.Model(opts)
     save(initialised(model), folder / "pytorch_model.bin")
 
 

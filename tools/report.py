@@ -157,7 +157,7 @@ def comparison(runs: Sequence[Path]) -> str:
     known = [config for config in configs if config]
     rows = []
     for name in dict.fromkeys(name for config in known for name in config):
-        is_an_option = name not in ("out", "versions") and not name.endswith("_digest")
+        is_an_option = name not in ("out", "versions", "given") and not name.endswith("_digest")
         if is_an_option and any(config.get(name) != known[0].get(name) for config in known):
             rows.append([flag(name), *(str(config.get(name, "")) for config in configs)])
 

@@ -46,40 +46,71 @@ Tree     All that a decoder's layer can learn of other tokens. It keeps a pack's
                      those before it in its row. From (tokens, heads, size) to the same. k and v
                      may have fewer heads. `layer` is the module that asks, and names its cache.
     .run(layer, *inputs)          `layer(*inputs, tree=tree)`, checkpointed or compiled if asked.
+
+Two more things are handed to it:
+
+Run      What a loop asks for its batches. It resumes, evaluates, saves and logs, and runs no step.
+    .batches(model, optimizer, scaler)
+                     Each step that is left, counted from 0, and its batch. The model is in training
+                     mode. With --resume it first restores all three. It evaluates before the first
+                     step, every --eval-every, and after the last, and then prints the scores.
+    .end_step(batch, loss=, lr=, grad_norm=, ...)
+                     Log these numbers and any others, and save if it is time. It ends the program
+                     after Ctrl-C, and after several steps in a row that were not finite.
+    .steps           The number of steps in the whole run.
+    .prompter, .data.train        The prompter, and the samples to train on.
+                     A recipe, which has its own batches, calls the three parts of `batches` itself.
+                     recipes/dpo.py shows how.
+
+Script   `Script(Options, Model, Prompter, load_model, token_losses, train)` has the six modes.
+    load_model(opts)              The model, by the four steps under "loading" in `VLM`.
+    token_losses(model, pack, temperature=1.0)
+                     (supervised,): the loss of each of `pack.targets`. Evaluation, --labels and the
+                     recipes call it too, and there `model.training` is false. Only GRPO gives a
+                     temperature.
+    train(opts, run)              The loop.
+    .main(argv=None)              Run a command. Returns the folder that it wrote to.
+    .load(folder, **options)      A function `ask(image, question)`, for a run or an export.
 """
 
 import inspect
-import math
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, fields
-from functools import cache, partial
+from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, ClassVar, Literal, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, NoReturn, Self
 
 import torch
 from PIL import Image
 from torch import Tensor, nn
 
-from vltune import cli, options
-from vltune.data import images
-from vltune.data.samples import Sample, Turn, with_system
+from vltune import options
+from vltune.cli import Script
+from vltune.data import coordinates, images
+from vltune.data.samples import Sample, Turn, question, with_system
 from vltune.errors import BadRow, fail
 from vltune.files import read_mapping
 from vltune.kernels import full_attention, linear, rms_norm
-from vltune.model import adapters, devices, memory, processors, prompting, quantizing, release
-from vltune.model import sharding, tuning, vocabulary
+from vltune.model import adapters, processors, prompting, quantizing, release, sharding, tuning
+from vltune.model import vocabulary
+from vltune.model.devices import inference
 from vltune.model.feature_cache import FeatureCache
-from vltune.modes import cards, evaluating, exporting, merging
-from vltune.transfers import upload
-from vltune.options import DTYPES, Amount, Count, Fraction
-from vltune.ranks import say
-from vltune.run import protocol, recalling, weights
+from vltune.model.memory import Sizes
+from vltune.model.release import CLIP
+from vltune.modes import evaluating, merging
+from vltune.modes.cards import Card
+from vltune.modes.exporting import write_generation_config
+from vltune.options import DTYPES, Amount, Count, Fraction, Whole
+from vltune.options import ForAsking, ForScoring, ForTraining, Free, FromInit, Modes, Saved, listed
+from vltune.run.protocol import Run
+from vltune.run.weights import read_run as read_init
 from vltune.scores.scoring import Evaluation, metric
-from vltune.tree import answers, packing
-from vltune.tree.answers import Reply
+from vltune.transfers import upload
+from vltune.tree import answers
+from vltune.tree.answers import Answer, Reply
 from vltune.tree.generation import Tips
-from vltune.tree.packing import SLOT, Batch, Pack, Picture, Row
+from vltune.tree.packing import SLOT, Batch, Pack, Picture, Row, once_per_batch
 from vltune.tree.passes import Passes
 from vltune.tree.trees import Tree
 
@@ -91,14 +122,33 @@ __all__ = [
     "Pack",
     "Batch",
     "Tree",
+    "Run",
+    "Script",
+    # For a model's layers. These are torch's sums, but faster.
     "full_attention",  # (q, k, v), in which all see all. Each is (images, patches, heads, size)
     "linear",  # (layer, x, gelu=""): `layer(x)`, and then perhaps a GELU, "tanh" or "none" (exact)
-    "rms_norm",  # (x, gain, eps), computed in fp32. These three are torch's sums, but faster
-    "Count",  # the type of an option that is a whole number from 1 up
-    "Amount",  # ... a number from 0 up
-    "Fraction",  # ... a number from 0 to 1
+    "rms_norm",  # (x, gain, eps), computed in fp32
+    # The types of options, and tags to put around them, as in `Saved[Count]`.
+    "Count",  # a whole number from 1 up
+    "Whole",  # ... from 0 up
+    "Amount",  # a number from 0 up
+    "Fraction",  # ... from 0 to 1
+    "Saved",  # it goes with the weights, and is the default of --init and of an export
+    "FromInit",  # it comes with --init only
+    "Free",  # it may change on --resume
+    "ForTraining",  # it is refused in other modes
+    "ForScoring",  # ... in all but train and eval
+    "ForAsking",  # ... in all but ask
+    "Modes",  # the same for other modes, as in `Annotated[int, Modes("train ask")]`
+    "listed",  # (): the default of a list
+    # Small things.
     "fail",  # `fail("the cause; the cure")` ends a command on a user's mistake, with no traceback
     "metric",  # a decorator: `def name(prediction, references) -> float` becomes --metrics name
+    "question",  # (images, text): a Sample whose answer is still to be generated
+    "upload",  # (tensor or list, device), without waiting for the device
+    "inference",  # (opts): a context with the run's autocast, and without gradients
+    "once_per_batch",  # a decorator for a prompter's method, whose equal calls then share a result
+    "CLIP",  # the usual `VLM.STATISTICS`, if they are not 0.5
 ]
 
 # ------------------------------------------------------------------------------------------ options
@@ -114,72 +164,65 @@ class Checkpoint(NamedTuple):
 
 @dataclass
 class Options(options.Options):
-    """Each field is a flag, and the remark after it is its --help, which lists all that there are.
+    """Each field is a flag, and the remark at it is its --help, which lists all that there are.
 
-    A script restates those that are its recipe, and may add its own. Of the others it may read:
-    `mode`, `seed`, `system`, `device`, `dtype` ("bf16", "fp16" or "fp32"), `train_vision`,
-    `train_projector`, `lora_vision`, `lora_dropout`, and `frozen_tower`, which is true unless the
-    tower or its adapters train. None can change once the run has begun.
+    A script restates those that are its recipe, and may add its own. One that shapes the model's
+    input should be `Saved`. None can change once the run has begun. Of the others it may read:
 
+    mode, seed, device, dtype       The last is "bf16", "fp16" or "fp32".
+    prompt, system, max_length      For an image without a question; for a row without a system
+                                    turn; and the most tokens in a row.
+    train_vision, train_projector, lora_vision        What trains besides the language model.
+    lora_alpha, lora_dropout, vision_lr, projector_lr Each is None or 0 unless it is given.
+
+    .is_training     Whether --mode is train, or check, which plans the same run.
+    .frozen_tower    True unless the tower or its adapters train. `.frozen_projector` is alike.
     .checkpoints(patches=n)   Whether a tower has to recompute its activations for so many patches:
                      with --grad-checkpointing, or if they are more than the memory was planned for.
     """
-
-    prompt: str = "Describe this image."  # for an image without a question; by default the data's
-    max_length: Count = 8192  # longer rows are skipped
-    train_vision: bool = False  # unfreeze the tower
-    train_projector: bool = False  # unfreeze what is between tower and language model
-    lora_vision: bool = False  # put adapters on the tower too
-    lora_alpha: Amount | None = None  # adapters are scaled by alpha / rank; by default 2 x rank
-    lora_dropout: Fraction = 0.0  # on the adapters' input
-    lora_targets: list[str] | None = None  # layer names; by default all the decoder's projections
-    quantize: Literal["4bit", "8bit"] | None = None  # QLoRA: the frozen language model's bits
-    epochs: Count | None = None  # passes over the data; by default several for a small set
-    max_steps: Count | None = None  # or this many steps, cycling the data
-    grad_accum: Count = 1  # multiplies the rows in a step; its packs are what accumulates
-    vision_lr: Amount | None = None  # by default --lr
-    projector_lr: Amount | None = None  # by default --lr
 
     # These are no flags. A script sets them.
     family = ""  # as in train_FAMILY.py. A run opens only in a script of its family
     model_types: ClassVar[tuple[str, ...]] = ()  # of config.json. Any other --model is refused
     image_flags: ClassVar[tuple[str, ...]] = ()  # the options that set an image's size
-    exported: ClassVar[tuple[str, ...]] = ()  # any others of its own that go with the weights
-
-    recalled = ("model", "revision", "quantize", "tune", "train_vision", "train_projector")
+    reads: ClassVar[tuple[str, ...]] = ()  # what else a row may hold, such as "objects" (boxes)
 
     def settle(self) -> None:
-        """Extend this to fill in defaults that depend on the checkpoint or on other options."""
-        recalling.recall_export(self)
+        """Fill in the defaults that depend on the checkpoint or on other options."""
 
     def settle_on(self, rows: Sequence[Sample]) -> None:
-        """And this for those that depend on the data. load() and an export have no rows."""
+        """And those that depend on the data. load() and an export have no rows."""
+
+    @property
+    def model_folder(self) -> Path:
+        return release.model_folder(self.model, self.revision)
+
+    @property
+    def stored_config(self) -> dict[str, Any]:
+        """The config.json of --model as it stands."""
+        config = read_mapping(self.model_folder / "config.json")
+        if self.model_types and config.get("model_type") not in self.model_types:
+            self.refuse_model(" or ".join(self.model_types))
+        return config
+
+    def refuse_model(self, wanted: str) -> NoReturn:
+        kind = read_mapping(self.model_folder / "config.json").get("model_type")
+        fail(f"{self.model} is a {kind} model, not {wanted}; {release.script_for(kind)}")
 
     @property
     def checkpoint(self) -> Checkpoint:
-        return open_checkpoint(self.model, self.revision, self.model_types)
+        """A script whose config transformers cannot read has its own."""
+        folder, _ = self.model_folder, self.stored_config
+        processor = release.processor_settings(folder)
+        if not processor:
+            fail(f"{self.model} has no preprocessor_config.json; copy it from the release")
+        return Checkpoint(folder, release.read_config(folder), processor)
 
     def require(self, **choices: tuple[object, object]) -> None:
         """Refuse a checkpoint with other layers than the script's: name=(its value, ours)."""
         for name, (found, written) in choices.items():
             if found != written:
                 fail(f"{self.model} has {name} {found}, and the script is written for {written}")
-
-    @property
-    def travelling(self) -> tuple[str, ...]:
-        """All options that are saved with the weights, and are an export's defaults."""
-        return ("prompt", "system", "max_length", *self.image_flags, *super().travelling)
-
-
-def open_checkpoint(name: str, revision: str | None, model_types: tuple[str, ...]) -> Checkpoint:
-    folder = release.model_folder(name, revision)
-    kind = read_mapping(folder / "config.json").get("model_type")
-    if kind not in model_types:
-        fail(f"{name} is a {kind} model, not {' or '.join(model_types)}; use its family's script")
-    processor = release.processor_settings(folder)
-    if not processor:
-        fail(f"{name} has no preprocessor_config.json; copy it from the release")
-    return Checkpoint(folder, release.read_config(folder), processor)
 
 
 def image_sizes(rows: Sequence[Sample]) -> list[tuple[int, int]]:
@@ -201,14 +244,17 @@ class Grid(NamedTuple):
 class Prompter(prompting.Prompter):
     """Turns samples into rows, in the loading processes. A script writes the first four methods.
 
-    .opts, .config   The options, and the checkpoint's config.
+    .opts, .config, .folder      The options, and the checkpoint's config and folder.
     .tokenizer       The checkpoint's, from transformers.
+    .special         From the name of each added token to its id.
     .stops           The ids of `STOPS`.
+    .box_scale       For a model that knows boxes: from an image's size to what it counts them in.
     """
 
     STOPS: tuple[str, ...]  # the tokens that end an answer
     CONTROL: str  # a regex for the tokens that mark roles and images. Typed by a user they are text
     AUGMENTATIONS: Sequence[Callable[[Image.Image], Image.Image]] = ()  # any turns the cache off
+    BLENDS_ALPHA = True  # or a pixel that is half transparent keeps its own colour
 
     def grid(self, width: int, height: int) -> Grid:
         """What becomes of an image of this size."""
@@ -229,17 +275,11 @@ class Prompter(prompting.Prompter):
     def __init__(self, opts: Options) -> None:
         super().__init__(opts)
         self.folder, self.config, _ = opts.checkpoint
-        self.tokenizer = vocabulary.load_tokenizer(self.folder, self.config.text_config.vocab_size)
-        self.added = vocabulary.Added(vocabulary.special_tokens(self.tokenizer), self.CONTROL)
-        self.special = self.tokenizer.get_added_vocab()
-        if missing := [name for name in self.STOPS if name not in self.special]:
-            fail(f"the tokenizer of {opts.model} has no {missing[0]}; copy it from the release")
-        self.stops = [self.special[name] for name in self.STOPS]
+        self.load_tokenizer()
 
     def encode(self, text: str) -> list[int]:
         """The ids of a user's text, in which control tokens stay text. It adds no start token."""
-        as_text = {"add_special_tokens": False, "split_special_tokens": True, "verbose": False}
-        return self.added.encode(text, partial(self.tokenizer.encode, **as_text))
+        return self.added.encode(text, self.encode_plain)
 
     def markup(self, text: str) -> list[int]:
         """The ids of the template's own text, in which control tokens count. Never for a user's."""
@@ -252,20 +292,20 @@ class Prompter(prompting.Prompter):
         """A sample's turns, after --system if it has no system turn of its own."""
         return with_system(sample.turns, self.opts.system)
 
-    @packing.once_per_batch
-    def picture(self, path: str, training: bool = False) -> Picture:
+    @once_per_batch
+    def picture(self, path: str, training: bool = False, **how: Any) -> Picture:
         """An image for a row: its cached features, or else its `pixels`.
 
-        Its `.tokens` and its `.grid`, as (rows, columns), are what `grid` gave.
+        Its `.tokens` and its `.grid`, as (rows, columns), are what `grid` gave, which gets `how`.
         """
-        key = self.cache.key(path)
+        key = self.cache.key(path, how)
         if cached := self.cache.picture(key):
             return cached
 
-        image = images.open_image(path)
+        image = images.open_image(path, self.BLENDS_ALPHA)
         for augment in self.AUGMENTATIONS if training else ():
             image = augment(image)
-        grid = self.grid(*image.size)
+        grid = self.grid(*image.size, **how)
         return Picture(key, grid.tokens, self.pixels(image, grid), None, (grid.rows, grid.columns))
 
     def save_processor(self, folder: Path, template: str, **settings: Any) -> None:
@@ -277,6 +317,35 @@ class Prompter(prompting.Prompter):
         processors.update_processor(folder, **settings)
         template = processors.with_default_system(template, self.opts.system)
         processors.write_template(folder, template)
+
+    # An unusual model replaces some of the rest.
+
+    def load_tokenizer(self) -> None:
+        """Set `tokenizer`, `stops`, and `added`, which tells control tokens from the others."""
+        self.tokenizer = vocabulary.load_tokenizer(self.folder, self.config.text_config.vocab_size)
+        self.added = vocabulary.Added(vocabulary.special_tokens(self.tokenizer), self.CONTROL)
+        self.special = self.tokenizer.get_added_vocab()
+        if missing := [name for name in self.STOPS if name not in self.special]:
+            cure = "copy it from the release"
+            fail(f"the tokenizer of {self.opts.model} has no {missing[0]}; {cure}")
+        self.stops = [self.special[name] for name in self.STOPS]
+
+    def encode_plain(self, text: str) -> list[int]:
+        """The ids of what lies between added tokens."""
+        as_text = {"add_special_tokens": False, "split_special_tokens": True, "verbose": False}
+        return self.tokenizer.encode(text, **as_text)
+
+    def shown(self, ids: list[int]) -> str:
+        """Generated ids as the user gets them."""
+        return self.decode(self.added.shown(ids)).strip()
+
+    def reply(self, sample: Sample, ids: Answer, thought_tokens: int = 0) -> Reply:
+        """The text after any thoughts, with whatever it locates in the image's own pixels."""
+        text = self.shown(ids[thought_tokens:])
+        reply = Reply.of(text.lstrip("\n") if thought_tokens else text, ids, thought_tokens)
+        if self.box_scale:
+            reply.found = coordinates.find(text, sample, self.box_scale, self.opts.answers_locate)
+        return reply
 
 
 # -------------------------------------------------------------------------------------------- model
@@ -298,6 +367,7 @@ class VLM(nn.Module):
     EMBEDDINGS: str  # that of the table of tokens
     HEAD = "lm_head"  # that of the layer that gives logits. It is tied if the config says so
     UNUSED = "$^"  # a regex for stored tensors that no parameter takes
+    STATISTICS = release.HALVES  # the pixels' "mean" and "std", if the processor states none
 
     @staticmethod
     def part_of(name: str) -> str:
@@ -312,7 +382,7 @@ class VLM(nn.Module):
         raise NotImplementedError
 
     def project(self, features: Tensor) -> Tensor:
-        """The projector: from (tokens, tower's width) to (tokens, width)."""
+        """The projector: from (tokens, tower's width) to (tokens, width), for several images."""
         raise NotImplementedError
 
     def decoder(self, tree: Tree, x: Tensor, positions: Tensor) -> Tensor:
@@ -326,91 +396,159 @@ class VLM(nn.Module):
         """Embed a pack, fill in its `image_features`, and give that to `run_decoder`."""
         raise NotImplementedError
 
+    @staticmethod
+    def current_name(name: str) -> str:
+        """The model's name for a stored tensor. Replace this if the checkpoint has other names."""
+        return name
+
     def __init__(self, opts: Options) -> None:
         super().__init__()
         self.opts: Any = opts
-        self.config = opts.checkpoint.config
-        self.statistics = release.pixel_statistics(opts.checkpoint.folder)
+        _, self.config, processor = opts.checkpoint
+        usual = self.STATISTICS.items()
+        self.statistics = {name: processor.get(f"image_{name}", own) for name, own in usual}
         self.cache = FeatureCache()  # a run puts its own here
 
     def image_features(self, pictures: list[Picture]) -> Tensor:
         """`encode_images` and `project`, as (all their tokens, width). What is frozen is cached."""
         opts = self.opts
 
-        def encode(pixels: list[Any]) -> list[Tensor]:
-            moved = [upload(own, opts.device) for own in pixels]
+        def encode(some: list[Picture]) -> list[Tensor]:
+            moved = [upload(picture.pixels, opts.device) for picture in some]
             parts = self.encode_images([images.standardise(x, **self.statistics) for x in moved])
-            if not opts.train_projector:
-                parts = [self.project(part) for part in parts]
-            return [part.to(DTYPES[opts.dtype]) for part in parts]
+            joined = torch.cat(parts)
+            features = self.project(joined) if opts.frozen_projector else joined
+            counts = [len(part) * len(features) // len(joined) for part in parts]
+            return list(features.to(DTYPES[opts.dtype]).split(counts))
 
         if opts.frozen_tower:
             features = torch.cat(self.cache.features(pictures, encode, opts.device))
         else:
-            features = torch.cat(encode([picture.pixels for picture in pictures]))
-        return self.project(features) if opts.train_projector else features
+            features = torch.cat(encode(pictures))
+        return features if opts.frozen_projector else self.project(features)
 
     def run_decoder(self, pack: Pack, *inputs: Tensor, tree: Tree | None = None) -> Tensor:
         """`decoder(tree, *inputs)`, sharded or compiled if asked. By default on the pack's tree."""
         return self.passes.run(pack, *inputs, tree=tree)
 
+    # -------------------------------------------------------------------------------------- loading
+    # `load_model` calls `load` and `add_lora`, sets each `requires_grad`, and returns `ready()`.
+    # --mode check does the same without weights, and so refuses what training would.
+
     @classmethod
-    def load(cls, opts: Options, lora: Any, trains: dict[str, bool]) -> Self:
-        """The checkpoint on the device, quantised or sharded if asked, with what --init has learnt.
+    def load(cls, opts: Options) -> Self:
+        """The checkpoint, in half precision or fewer bits."""
+        release.storage(opts)  # for what it refuses
+        model = cls.skeleton(opts)
+        if opts.mode != "check":
+            model.load_weights(model.learnt)
+        return model
 
-        `lora` is peft's config for a new adapter, less its targets. `trains` says of each part
-        whether it trains. All that does is kept in fp32, and is what a run saves.
+    def add_lora(self, config: Any, within: str = "") -> None:
+        """The adapter that --init brings, or a new one if the options ask for it.
+
+        `config` is peft's, less its targets. `within` is a regex for fewer modules than `LAYERS`.
         """
-        learnt = weights.read_run(opts)
-        is_training = opts.mode == "train"
-
-        model, stored = cls.skeleton(opts), release.stored_tensors(opts)
-        if release.is_tied(model.config, stored, cls.EMBEDDINGS, cls.HEAD):
-            model.get_submodule(cls.HEAD).weight = model.get_submodule(cls.EMBEDDINGS).weight
-        if opts.quantize:
-            quantizing.replace_layers(model, cls.LAYERS, opts.quantize)
-        release.fill(model, stored, opts, spare=cls.UNUSED)
-        adapters.untie(model, learnt, cls.EMBEDDINGS, cls.HEAD)  # only if --init trained them apart
-
-        # The adapter that --init brings, or a new one.
-        adapter, targets = learnt.adapter, []
-        if opts.tune == "lora":
-            targets.append(adapters.match_layers(model, cls.LAYERS, opts.lora_targets or []))
+        opts, targets = self.opts, []
+        if opts.has_lora and self.LAYERS:
+            names = opts.lora_targets or []
+            targets.append(adapters.match_layers(self, within or self.LAYERS, names))
         if opts.lora_vision:
-            targets.append(adapters.match_layers(model, cls.TOWER, []))
-        if is_training and targets and not adapter:
-            adapter = lora
-            adapter.target_modules = "|".join(targets)
-        if adapter:
-            adapters.inject(adapter, model, opts)
+            targets.append(adapters.match_layers(self, self.TOWER, []))
 
-        for name, parameter in model.named_parameters():
-            parameter.requires_grad_(is_training and trains[cls.part_of(name)])
+        self.adapter = self.learnt.adapter
+        if opts.is_training and targets and not self.adapter:
+            self.adapter = config
+            self.adapter.target_modules = "|".join(targets)
+        if self.adapter:
+            adapters.inject(self.adapter, self, opts)
+
+    def ready(self) -> Self:
+        """With what --init has learnt. That and all that trains is in fp32, and a run saves it."""
+        opts = self.opts
+        if opts.is_training:
+            tuning.require_trainable(self, self.part_of, opts)
+        if opts.mode == "check":
+            return self
+
         if opts.shard:
-            layers: Any = model.get_submodule(cls.LAYERS)
-            tuned = sharding.spread(model, layers, learnt, opts)
+            tuned = sharding.spread(self, self.decoder_layers(), self.learnt, opts)
         else:
-            tuned = tuning.restore(model, learnt)
-        model.tuned = tuning.Tuned(tuned, adapter, cls.part_of)
-        model.passes = Passes(model, partial(sharding.one_forward(cls.decoder), model), opts)
-        return model.eval()
+            tuned = tuning.restore(self, self.learnt)
+        del self.learnt
+        self.tuned = tuning.Tuned(tuned, self.adapter, self.part_of, self.peft_name)
+        decoder = partial(sharding.one_forward(type(self).decoder), self)
+        self.passes = Passes(self, decoder, opts, self.is_recurrent, self.hindrance)
+        return self.eval()
 
-    # A script calls none of the rest. The modes do.
+    # ------------------------------------------------------------------------ for an unusual model
+    # The modes call the rest. A plain model, such as SmolVLM, replaces none of it.
 
-    tuned: tuning.Tuned
-    passes: Passes
+    QUANTISED = ""  # a regex for the modules that --quantize acts on, if they are not all `LAYERS`
+    NESTED = False  # whether the scales of 4-bit weights are quantised in turn
+    is_recurrent = False  # whether layers call `tree.recent` and `tree.delta_rule`
+    hindrance = ""  # why --compile cannot compile the layers
+    loss_function: Callable[..., Tensor]  # the script's `token_losses`
 
     @classmethod
     def skeleton(cls, opts: Options) -> Self:
+        """The model without weights."""
         with torch.device("meta"):
             return cls(opts)
 
+    @cached_property
+    def learnt(self) -> tuning.Learnt:
+        return self.read_init()
+
+    def read_init(self) -> tuning.Learnt:
+        """What --init brings: `.tensors` by the model's names, and peft's config as `.adapter`."""
+        return read_init(self.opts, self.current_name)
+
+    def stored_tensors(self) -> dict[str, Tensor]:
+        """Those of --model by the model's names, mapped from their files."""
+        stored = release.stored_tensors(self.opts)
+        return {self.current_name(name): tensor for name, tensor in stored.items()}
+
+    def is_tied(self, stored: dict[str, Tensor]) -> bool:
+        return release.is_tied(self.config, stored, self.EMBEDDINGS, self.HEAD)
+
+    def tie(self, stored: dict[str, Tensor]) -> None:
+        if self.is_tied(stored):
+            self.get_submodule(self.HEAD).weight = self.get_submodule(self.EMBEDDINGS).weight
+
+    def load_weights(self, learnt: tuning.Learnt) -> None:
+        """Fill the skeleton, strictly."""
+        opts, stored = self.opts, self.stored_tensors()
+        release.stack_experts(stored, self)
+        self.tie(stored)
+        if opts.quantize:
+            quantizing.replace_layers(
+                self, self.QUANTISED or self.LAYERS, opts.quantize, self.NESTED
+            )
+        release.fill(self, stored, opts, spare=self.UNUSED)
+        adapters.untie(self, learnt, self.EMBEDDINGS, self.HEAD)  # if --init trained them apart
+
+    def decoder_layers(self) -> Any:
+        return self.get_submodule(self.LAYERS)
+
+    def peft_name(self, name: str) -> str | None:
+        """What stock peft calls a trained tensor, or None if it could not load it."""
+        return name
+
+    def train(self, mode: bool = True) -> Self:
+        """A frozen tower stays without dropout, as its features are cached."""
+        super().train(mode)
+        for name, module in self.named_modules() if mode and self.opts.frozen_tower else ():
+            if self.part_of(f"{name}.weight").startswith("vision"):
+                module.training = False
+        return self
+
     @classmethod
-    def sizes(cls, prompter: Prompter) -> memory.Sizes:
+    def sizes(cls, prompter: Any) -> Sizes:
         """For the estimates of memory and time. The tower runs on a large image, on meta."""
-        model = cls.skeleton(prompter.opts)
-        if release.is_tied(model.config, {}, cls.EMBEDDINGS, cls.HEAD):
-            model.get_submodule(cls.HEAD).weight = model.get_submodule(cls.EMBEDDINGS).weight
+        opts = prompter.opts.but(device="meta", fast=False)
+        model = cls.skeleton(opts)
+        model.tie({})
 
         grid = prompter.grid(8192, 8192)
         pixels = prompter.pixels(Image.new("RGB", (64, 64)), grid).to("meta", torch.float32)
@@ -419,9 +557,15 @@ class VLM(nn.Module):
         first_block.register_forward_pre_hook(lambda _block, given: shapes.append(given[0].shape))
         with torch.no_grad():
             (features,) = model.encode_images([pixels])
-            cached = features if prompter.opts.train_projector else model.project(features)
+            cached = model.project(features) if opts.frozen_projector else features
         patches = sum(shape[:-1].numel() for shape in shapes) / grid.tokens
-        return memory.Sizes.of(model, cls.part_of, grid.tokens, patches, cached.shape[-1])
+        return Sizes.of(model, cls.part_of, grid.tokens, patches, cached.numel() // grid.tokens)
+
+    def cache_settings(self) -> object:
+        """What features may depend on, besides weights and code: the script's own options."""
+        shared = {option.name for option in fields(Options)}
+        own = [option.name for option in fields(self.opts) if option.name not in shared]
+        return self.config, {name: getattr(self.opts, name) for name in own}
 
     def open_cache(self, prompter: Prompter) -> None:
         """Keep a frozen tower's features, under a name for all that they may depend on."""
@@ -429,162 +573,77 @@ class VLM(nn.Module):
         if not opts.frozen_tower or prompter.AUGMENTATIONS:
             return
         parts = ["vision", "vision adapter"]
-        if not opts.train_projector:
+        if opts.frozen_projector:
             parts.append("projector")
         frozen = [own for name, own in self.named_parameters() if self.part_of(name) in parts]
 
         script = sys.modules[type(self).__module__]
         code = [inspect.getfile(own) for own in (script, getattr(script, "common", script))]
-        settings = {name: getattr(opts, name) for name in own_options(script.Options)}
-        prompter.cache.open(opts, frozen, code, self.config.to_dict(), self.statistics, settings)
+        prompter.cache.open(opts, frozen, code, self.statistics, self.cache_settings())
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        return self.get_submodule(self.HEAD)(hidden)
+
+    def token_inputs(self, ids: Tensor, positions: Tensor, _sample: Sample) -> Sequence[Tensor]:
+        """What `decoder` takes for the newest token of each row. It gets one row's sample too."""
+        return self.get_submodule(self.EMBEDDINGS)(ids), positions
+
+    def generate(
+        self, prompter: Prompter, packs: Iterable[Pack], rows: int
+    ) -> Iterator[tuple[Sample, Answer]]:
+        """The ids of about so many answers. As rows end, those of later packs join."""
+        opts = prompter.opts
+        tips = Tips(self.passes, packs, rows, opts, prompter.stops, prompter.reach)
+        while tips.unfinished():
+            for pack, tree in tips.arrivals():  # read new prompts into the KV cache
+                tips.join(tree, self(pack, tree))
+            logits = self.logits(tips.hidden)  # (rows, vocabulary)
+            yield from tips.grow(logits, answers.pick_tokens(logits, tips.answers, opts))
+            if tips.seated:
+                tips.advance(*self.token_inputs(tips.ids, tips.positions, tips.seated[0].sample))
 
     def answer(
         self, prompter: Prompter, packs: Iterable[Pack], rows: int
     ) -> Iterator[tuple[Sample, Reply]]:
-        """Each round adds a token to every unfinished row. As rows end, later ones join."""
-        opts = prompter.opts
-        embed, head = self.get_submodule(self.EMBEDDINGS), self.get_submodule(self.HEAD)
-        with devices.inference(opts):
-            tips = Tips(self.passes, packs, rows, opts, prompter.stops)
-            while tips.unfinished():
-                for pack, tree in tips.arrivals():  # read new prompts into the KV cache
-                    tips.join(tree, self(pack, tree))
-                logits = head(tips.hidden)  # (rows, vocabulary)
-                tokens = answers.pick_tokens(logits, tips.answers, opts)
-                for sample, ids in tips.grow(logits, tokens):
-                    text = prompter.decode(prompter.added.shown(ids)).strip()
-                    yield sample, prompter.reply(sample, text, ids)
-                if tips.seated:
-                    tips.advance(embed(tips.ids), tips.positions)
+        """The same as text."""
+        with inference(prompter.opts):
+            for sample, ids in self.generate(prompter, packs, rows):
+                yield sample, prompter.reply(sample, ids)
 
-    @classmethod
-    def export(cls, opts: Options, prompter: Prompter) -> None:
-        """Write the checkpoint again with the training merged in, and the run's settings."""
-        quantised = quantizing.linear_layers(cls.skeleton(opts), cls.LAYERS)
-        trained = merging.Trained(weights.read_run(opts), opts, quantised)
-        ends = cls.EMBEDDINGS, cls.HEAD
-        is_tied = release.is_tied(prompter.config, release.stored_tensors(opts), *ends)
-        with exporting.staged(opts.out) as folder:
-            merging.write_merged(opts, folder, trained, tied=ends if is_tied else None)
-            prompter.save(folder)
-            exporting.write_generation_config(folder, prompter.stops)
-            cards.write_card(folder, opts, serving=cards.serving_commands(folder, opts))
+    def ask(self, prompter: Any) -> str | None:
+        """What --mode ask prints, if that is not the answer to --prompt."""
+        return None
 
+    def token_losses(self, pack: Any, *temperature: float) -> Tensor:
+        return self.loss_function(self, pack, *temperature)
 
-@cache
-def own_options(cls: type[Options]) -> list[str]:
-    """Those of a script's options that no other has, and so may shape its images."""
-    usual = {option.name for option in fields(Options)} | {"warmup", "weight_decay", "grad_clip"}
-    return [option.name for option in fields(cls) if option.name not in usual]
-
-
-# ----------------------------------------------------------------------------------------- training
-
-
-class Run:
-    """What a loop asks for its batches. It resumes, evaluates, saves and logs, and runs no step.
-
-    .steps           The number of steps in the whole run.
-    """
-
-    def __init__(self, script: "Script", run: protocol.Run) -> None:
-        self.script = script
-        self.run = run
-        self.steps = run.steps
-        self.bad_steps = 0
-
-    def batches(self, model: VLM, optimizer: Any, scaler: Any) -> Iterator[tuple[int, Batch]]:
-        """Each step that is left, counted from 0, and its batch. The model is in training mode.
-
-        With --resume it first restores weights, optimiser and scaler. It evaluates before the first
-        step, every --eval-every, and after the last, and then prints the scores.
-        """
-        run, prompter = self.run, self.run.prompter
-        run.plan_cache(model.tuned)
-        self.script.open_cache(model, prompter)
-        run.start(model.tuned, optimizer, scaler, bound(model, prompter).image_features)
-        self.validate(model)
-        for step, batch in run.batches(prompter.batch):
-            if not model.training:
-                model.train()
-            yield step, batch
-            self.validate(model)
-        run.finish()
-
-    def end_step(self, batch: Batch, loss: float, grad_norm: float, **values: Any) -> None:
-        """Log these numbers and any others, and save if it is time. Each step ends with this.
-
-        It ends the program after Ctrl-C, and after several steps in a row that were not finite.
-        """
-        self.bad_steps = 0 if math.isfinite(loss + grad_norm) else self.bad_steps + 1
-        if self.bad_steps:
-            say(f"step {self.run.step + 1} skipped: its loss or gradient is not finite")
-
-        is_empty = loss == 0 and grad_norm == 0  # no rank had a usable row
-        self.run.end_step(batch, loss=None if is_empty else loss, **values, grad_norm=grad_norm)
-        if self.bad_steps == (20 if self.run.opts.dtype == "fp16" else 5):  # fp16 seeks its scale
-            fail(
-                f"{self.bad_steps} steps in a row were not finite; lower --lr, or try bf16 or fp32"
-            )
-
-    def validate(self, model: VLM) -> None:
-        for samples in self.run.to_evaluate():
-            self.run.record(self.script.evaluate(model, self.run.prompter, samples))
-
-
-class Script(cli.Script):
-    """The six modes and load(), from what a script has written.
-
-    load_model(opts)             Calls `Model.load`.
-    token_losses(model, pack, temperature=1.0)
-                                 (supervised,): the loss of each of `pack.targets`. Evaluation,
-                                 --labels and the recipes call it too, and there `model.training` is
-                                 false. Only GRPO gives a temperature.
-    train(opts, run)             The loop.
-
-    .main(argv=None)             Run a command. Returns the folder that it wrote to.
-    .load(folder, **options)     A function `ask(image, question)`, for a run or an export.
-    """
-
-    def __init__(
-        self,
-        options: type[Options],
-        model: type[VLM],
-        prompter: type[Prompter],
-        load_model: Callable[[Any], VLM],
-        token_losses: Callable[..., Tensor],
-        train: Callable[[Any, Run], None],
-    ) -> None:
-        def loaded(opts: Options) -> tuple[VLM, tuning.Tuned]:
-            own = load_model(opts)
-            return own, own.tuned
-
-        def losses(own: VLM, prompter: Prompter, *given: Any) -> Tensor:
-            return token_losses(bound(own, prompter), *given)
-
-        def evaluate(own: VLM, prompter: Prompter, samples: list[Sample]) -> Evaluation:
-            answer = partial(own.eval().answer, prompter)
-            return evaluating.evaluate(samples, prompter, partial(losses, own, prompter), answer)
-
-        smaller = " or ".join([*map(cli.options.flag, options.image_flags), "--pack-tokens"])
-        super().__init__(
-            Options=options,
-            Prompter=prompter,
-            sizes=lambda opts: model.sizes(prompter(opts)),
-            load_model=loaded,
-            open_cache=model.open_cache,
-            image_features=lambda own, prompter, some: bound(own, prompter).image_features(some),
-            token_losses=losses,
-            answer=lambda own, prompter, *given: bound(own, prompter).answer(prompter, *given),
-            evaluate=evaluate,
-            train=lambda opts, _prompter, run: train(opts, Run(self, run)),
-            export=model.export,
-            description=sys.modules[options.__module__].__doc__,
-            less_memory=f"--grad-checkpointing, --quantize 4bit, or a lower {smaller}",
+    def evaluate(
+        self, prompter: Any, samples: list[Sample], prepare: Any = None, losses: Any = None
+    ) -> Evaluation:
+        """Each row's loss and answer, and `.scores` to add to. A recipe has its own two ways."""
+        self.eval()
+        batches = prompter.eval_batches(samples, prepare)
+        return evaluating.evaluate(
+            batches, len(samples), prompter, self, losses or self.token_losses
         )
 
+    def merger(self) -> merging.Trained:
+        """What --init has learnt, ready to be merged into stored tensors."""
+        quantised = quantizing.linear_layers(self, self.QUANTISED or self.LAYERS)
+        return merging.Trained(self.learnt, self.opts, quantised, self.NESTED)
 
-def bound(model: VLM, prompter: prompting.Prompter) -> VLM:
-    """The model, writing to the cache that the prompter reads."""
-    model.cache = prompter.cache
-    return model
+    def places(self, name: str, _tensor: Tensor) -> dict[str, Any]:
+        """The model's names for the rows of a stored tensor, which may be several fused."""
+        return {self.current_name(name): slice(None)}
+
+    def write_merged(self, folder: Path, merger: merging.Trained, added: dict[str, Tensor]) -> None:
+        """Copy the checkpoint with the training merged in, and with `added` in place of its own."""
+        tied = (self.EMBEDDINGS, self.HEAD) if self.is_tied(self.stored_tensors()) else None
+        merging.write_merged(folder, merger, self.places, added, tied)
+
+    def export(self, prompter: Any, folder: Path) -> Card:
+        """On a skeleton: write all of an export but its model card, and return what that says."""
+        self.write_merged(folder, self.merger(), added={})
+        prompter.save(folder)
+        write_generation_config(folder, prompter.stops)
+        return Card(is_served=True)

@@ -1,10 +1,9 @@
 """How a recipe borrows a script: it finds it, adds to its options, and puts its own loop in."""
 
-import copy
 import importlib.util
 import sys
 from collections.abc import Sequence
-from dataclasses import make_dataclass
+from dataclasses import make_dataclass, replace
 from functools import cache
 from pathlib import Path
 from types import ModuleType
@@ -13,7 +12,7 @@ from typing import Any
 import transformers
 from torch import nn
 
-from vltune import options
+from vltune import api, options
 from vltune.errors import fail
 from vltune.options import Options
 from vltune.run import recalling
@@ -37,7 +36,7 @@ def script_named(name: str) -> Any:
     module: ModuleType = importlib.util.module_from_spec(spec)
     sys.modules[file.stem] = module
     spec.loader.exec_module(module)
-    if not hasattr(module, "Tree"):
+    if module.SCRIPT.Model.decoder is api.VLM.decoder:
         fail(f"the recipes do not train {name}, as it has no token tree")
     return module
 
@@ -100,9 +99,7 @@ def read_command(
 
 def run_with(script: Any, opts: Options, train: Any, row: Any) -> Path:
     """Run a script's modes with a recipe's loop, and its way to make a row."""
-    borrowed = copy.copy(script)
-    borrowed.train, borrowed.row = train, row
-    return borrowed.run(opts)
+    return replace(script, train=train, row=row).run(opts)
 
 
 def without_dropout(model: nn.Module) -> None:

@@ -40,14 +40,40 @@ def open_text(path: Path) -> Iterator[io.TextIOWrapper]:
             )
 
 
-def read_mapping(path: Path) -> dict[str, Any]:
-    """A JSON or YAML file of names and values."""
+class TextLoader(yaml.SafeLoader):
+    """YAML whose values stay the text they were typed as: `No` is no boolean, `010` not octal."""
+
+    yaml_implicit_resolvers = {  # noqa: RUF012
+        start: [(tag, rule) for tag, rule in rules if tag.endswith((":null", ":merge"))]
+        for start, rules in yaml.SafeLoader.yaml_implicit_resolvers.items()
+    }
+
+    def construct_mapping(self, node: Any, deep: bool = False) -> Any:
+        names = [str(key.value).replace("-", "_") for key, _ in node.value]
+        for name in names:
+            if names.count(name) > 1:
+                raise yaml.YAMLError(f"{name} is given twice; keep one")
+        return super().construct_mapping(node, deep)
+
+
+def read_settings(path: Path, parse: Callable[[str], Any] | None = None) -> Any:
+    """A YAML or JSON file. Unless `parse` says otherwise, its values stay as they were typed."""
     try:
         with open_text(path) as file:
-            content = json.load(file) if path.suffix == ".json" else yaml.safe_load(file) or {}
-        return {str(key): value for key, value in content.items()}
-    except (OSError, ValueError, AttributeError, RecursionError, yaml.YAMLError) as error:
+            text = file.read()
+        if path.suffix.lower() == ".json":
+            text = text.replace("\t", " ")  # apart from tabs, JSON is YAML
+        return parse(text) if parse else yaml.load(text, TextLoader)
+    except (OSError, ValueError, RecursionError, yaml.YAMLError) as error:
         fail(f"cannot read {path} as names and values: {' '.join(str(error).split())}")
+
+
+def read_mapping(path: Path) -> dict[str, Any]:
+    """A JSON file of names and values."""
+    content = read_settings(path, json.loads)
+    if not isinstance(content, dict):
+        fail(f"cannot read {path} as names and values: it holds a {type(content).__name__}")
+    return content
 
 
 def read_optional(path: Path) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 import argparse
 import copy
+import enum
 import inspect
 import math
 import os
@@ -25,10 +26,9 @@ from typing import (
 )
 
 import torch
-import yaml
 
 from vltune.errors import fail
-from vltune.files import open_text
+from vltune.files import read_settings
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 
@@ -43,96 +43,155 @@ BoxFormat = Literal["xyxy", "xywh", "cxcywh"]
 Dashboard = Literal["tensorboard", "wandb", "none"]
 
 
+class Tag(enum.Enum):
+    """What a field's type may say of it. A script that restates the field need not repeat it."""
+
+    SAVED = "with the weights, so that it is the default of --init and of an export"
+    FROM_INIT = "it comes with --init, but not with an export"
+    FREE = "it may change on --resume. Any other option is fixed"
+    DECODING = "the same, unless generated answers are the result, as in predict and GRPO"
+    LOCAL = "it is of the machine or the place, so --resume does not recall it"
+
+
+class Modes(str):
+    """The tag for the modes in which an option is of use. Without one, it is in all."""
+
+
+T = TypeVar("T")
+Saved = Annotated[T, Tag.SAVED]
+FromInit = Annotated[T, Tag.FROM_INIT]
+Free = Annotated[T, Tag.FREE]
+Decoding = Annotated[T, Tag.DECODING, Modes("train eval predict ask")]
+Local = Annotated[T, Tag.LOCAL, Tag.FREE]
+ForTraining = Annotated[T, Modes("train")]
+ForScoring = Annotated[T, Modes("train eval")]
+ForRows = Annotated[T, Modes("train eval predict")]
+ForRunning = Annotated[T, Modes("train eval predict ask")]
+ForAsking = Annotated[T, Modes("ask")]
+
+
+def listed() -> Any:
+    """The default of an option that takes several values."""
+    return field(default_factory=list)
+
+
 @dataclass
 class Options:
-    """Each script adds its model and its recipe. The remark after a field is its --help."""
+    """Each script adds its model and its recipe. The remark at a field is its --help."""
 
-    mode: Mode = "train"  # what to do
-    config: str | None = None  # YAML or JSON file of these options; flags win
-    data: list[str] = field(default_factory=list)  # files, folders or hf://datasets/ORG/NAME
-    split: str | None = None  # the split to read from a --data file that holds several
-    image_root: str | None = None  # the folder that image paths start from
-    columns: list[str] = field(default_factory=list)  # unusual names, as in: image=photo
-    box_format: BoxFormat | None = None  # of boxes in a file that does not say
-    check_coordinates: bool = True  # stop if typed ones seem not to be in the model's scale
-    answers_locate: bool = False  # take bare numbers in answers for boxes; by default as rows do
-    system: str | None = None  # the system prompt of rows that have none
-    prompt_needed: bool = False  # refuse an image without a question; by default if rows ask many
-    image: list[str] = field(default_factory=list)  # the images to ask about
-
-    revision: str | None = None  # hub branch, tag or commit of --model
-    out: str = "runs"  # the run folder
+    mode: Free[Mode] = "train"  # what to do
+    config: Free[str | None] = None  # YAML or JSON file of these options; flags win
+    model: FromInit[str] = ""  # hub id or folder, as released
+    revision: FromInit[str | None] = None  # hub branch, tag or commit of --model
+    out: Local[Annotated[str, Modes("train eval predict export")]] = "runs"  # the run folder
     init: str | None = None  # start from the weights of this run, or of a peft adapter folder
-    resume: bool = False  # go on with the run in --out, or start it if there is none
-    seed: Whole = 0  # of the data order, new weights, dropout and sampling
+    # go on with the run in --out, or start it if there is none
+    resume: Free[Annotated[bool, Modes("train predict")]] = False
+    seed: ForRunning[Whole] = 0  # of the data order, new weights, dropout and sampling
 
-    val_data: list[str] = field(default_factory=list)  # like --data, to evaluate on while training
-    val_split: str | None = None  # the split to evaluate on, from --val-data or else from --data
-    # or hold out this share of the images; by default the data's validation split, or else 0.05
-    val_fraction: Fraction | None = None
-    val_rows: Count | None = None  # while training, evaluate on a fixed sample of this size
-    eval_every: Whole = 500  # steps between evaluations; 0 for only before and after
-    eval_batch_size: Count = 32  # rows that are prepared together, and on a CPU answered together
-    shuffle_images: bool = False  # the control: evaluate each row with another row's images
-    metrics: list[str] = field(default_factory=list)  # cider bleu4 vqa anls relaxed json iou map
-    best: str | None = None  # keep the weights that score best on this metric in OUT/best
-    patience: Count | None = None  # stop after this many evaluations without a gain
+    data: Free[ForRows[list[str]]] = listed()  # files, folders or hf://datasets/ORG/NAME
+    split: Free[ForRows[str | None]] = None  # the split to read from --data, if it holds several
+    image_root: Free[ForRows[str | None]] = None  # the folder that image paths start from
+    columns: Free[ForRows[list[str]]] = listed()  # unusual names, as in: image=photo
+    box_format: Free[ForRows[BoxFormat | None]] = None  # of boxes in a file that does not say
+    check_coordinates: Free[ForRows[bool]] = True  # stop if typed ones seem to be of another scale
+    # take bare numbers in answers for boxes; by default as rows do
+    answers_locate: Free[Saved[bool]] = False
+    image: Free[ForAsking[list[str]]] = listed()  # the images to ask about
+
+    # for an image without a question; by default the data's
+    prompt: Saved[str] = "Describe this image."
+    # refuse an image without a question; by default if rows ask many
+    prompt_needed: Free[Saved[bool]] = False
+    system: Saved[str | None] = None  # the system prompt of rows that have none
+    max_length: Saved[Count] = 8192  # longer rows are skipped
+
+    tune: FromInit[str] = "lora"  # how the language model trains
+    train_vision: FromInit[bool] = False  # unfreeze the tower
+    train_projector: FromInit[bool] = False  # unfreeze what is between tower and language model
+    lora_vision: ForTraining[bool] = False  # put adapters on the tower too
+    lora_rank: ForTraining[Count] = 16  # width of the adapters
+    # adapters are scaled by alpha / rank; by default 2 x rank
+    lora_alpha: ForTraining[Amount | None] = None
+    lora_dropout: ForTraining[Fraction] = 0.0  # on the adapters' input
+    # layer names; by default all the decoder's projections
+    lora_targets: ForTraining[list[str] | None] = None
+    # QLoRA: the frozen language model's bits
+    quantize: FromInit[Literal["4bit", "8bit"] | None] = None
+
+    # passes over the data; by default several for a small set
+    epochs: ForTraining[Count | None] = None
+    max_steps: ForTraining[Count | None] = None  # or this many steps, cycling the data
+    # rows per device; it is --pack-tokens that bounds the memory
+    batch_size: Free[ForTraining[Count]] = 16
+    # multiplies the rows in a step; its packs are what accumulates
+    grad_accum: Free[ForTraining[Count]] = 1
+    group_size: ForTraining[Count] = 8  # rows of one image that stay together in the shuffle
+    lr: ForTraining[Amount | None] = None  # peak rate
+    vision_lr: ForTraining[Amount | None] = None  # by default --lr
+    projector_lr: ForTraining[Amount | None] = None  # by default --lr
+    warmup: ForTraining[Fraction] = 0.03  # fraction of the steps
+    weight_decay: ForTraining[Amount] = 0.0  # on matrices only
+    grad_clip: ForTraining[Amount] = 1.0  # largest gradient norm; 0 for no limit
+
+    val_data: Free[ForTraining[list[str]]] = listed()  # like --data, to evaluate on while training
+    # the split to evaluate on, from --val-data or else from --data
+    val_split: Free[ForTraining[str | None]] = None
+    # or hold out this fraction of the images; by default the data's validation split, or else 0.05
+    val_fraction: Free[ForTraining[Fraction | None]] = None
+    val_rows: Free[ForTraining[Count | None]] = None  # evaluate on a fixed sample of this size
+    # steps between evaluations; 0 for only before and after
+    eval_every: Free[ForTraining[Whole]] = 500
+    # rows that are prepared together, and on a CPU answered together
+    eval_batch_size: Free[ForRunning[Count]] = 32
+    # the control: evaluate each row with another row's images
+    shuffle_images: Free[Annotated[bool, Modes("eval")]] = False
+    metrics: Free[ForRows[list[str]]] = listed()  # cider bleu4 vqa anls relaxed json iou map
+    # keep the weights that score best on this metric in OUT/best
+    best: ForTraining[str | None] = None
+    patience: Free[ForTraining[Count | None]] = None  # stop after so many evaluations without gain
 
     # answer with the likeliest of these; in validation by default the data's classes, or `none`
-    labels: list[str] = field(default_factory=list)
+    labels: Decoding[list[str]] = listed()
     # longest generated answer; by default room for the data's longest; 0 evaluates the loss alone
-    max_new_tokens: Whole = 128
-    temperature: Amount = 0.0  # 0 is greedy
-    top_k: Whole = 0  # sample among the k likeliest tokens; 0 for all
-    top_p: Fraction = 1.0  # sample among the likeliest tokens that add up to p
+    max_new_tokens: Saved[Annotated[Whole, Tag.DECODING]] = 128
+    temperature: Decoding[Amount] = 0.0  # 0 is greedy
+    top_k: Decoding[Whole] = 0  # sample among the k likeliest tokens; 0 for all
+    top_p: Decoding[Fraction] = 1.0  # sample among the likeliest tokens that add up to p
 
-    device: str = "auto"  # any torch device; auto is cuda, else mps, else cpu
+    device: Local[str] = "auto"  # any torch device; auto is cuda, else mps, else cpu
     dtype: Literal["auto", "bf16", "fp16", "fp32"] = "auto"  # auto is the fastest on the device
-    compile: bool | None = None  # the fast path: compiled layers, replayed as CUDA graphs
-    grad_checkpointing: bool = False  # recompute activations; by default if memory is short
-    pack_tokens: Count | None = None  # tokens in a forward pass; by default what fits the GPU
-    share_prefix: bool = True  # compute the common start of rows once
-    group_size: Count = 8  # rows of one image that stay together in the shuffle
-    attention: Literal["auto", "dense"] = "auto"  # auto skips the pairs that the tree hides
-    shard: bool = False  # under torchrun, split the decoder's layers over the ranks
-    shard_ranks: Count | None = None  # ranks that share a copy; by default a node's, if it fits
-    workers: Whole | None = None  # loading processes; up to 8 on a GPU, none on a CPU
-    cache_gb: Amount = 20.0  # disk space for a frozen tower's features; 0 turns the cache off
-    cache_dir: str | None = None  # where to keep them; by default in --out
+    compile: Free[ForRunning[bool | None]] = None  # the fast path: compiled layers, as CUDA graphs
+    # recompute activations; by default if memory is short
+    grad_checkpointing: Free[ForTraining[bool]] = False
+    # tokens in a forward pass; by default what fits the GPU
+    pack_tokens: Free[ForRunning[Count | None]] = None
+    share_prefix: Free[ForRunning[bool]] = True  # compute the common start of rows once
+    # auto skips the pairs that the tree hides
+    attention: Free[ForRunning[Literal["auto", "dense"]]] = "auto"
+    shard: Free[ForRows[bool]] = False  # under torchrun, split the decoder's layers over the ranks
+    # ranks that hold one copy between them; by default a node's, if it fits
+    shard_ranks: Local[ForRows[Count | None]] = None
+    workers: Local[ForRows[Whole | None]] = None  # loading processes; up to 8 on a GPU, else none
+    # disk space for a frozen tower's features; 0 turns the cache off
+    cache_gb: Free[ForScoring[Amount]] = 20.0
+    cache_dir: Free[ForScoring[str | None]] = None  # where to keep them; by default in --out
 
-    log_every: Count = 10  # steps between lines of log.jsonl
-    save_every: Whole = 500  # steps between checkpoints; 0 for only at evaluations and the end
-    report_to: list[Dashboard] = field(default_factory=list)  # log to tensorboard or wandb too
-    profile: bool = False  # write a trace of the first steps to trace.json
-
-    # Every script states these again, with its own defaults. They stand here for the shared code.
-    model: str = ""
-    prompt: str | list[str] = ""
-    tune: str = "lora"
-    train_vision: bool = False
-    train_projector: bool = False
-    lora_vision: bool = False
-    lora_rank: Count = 16
-    lora_dropout: Fraction = 0.0
-    lora_targets: list[str] | None = None
-    quantize: str | None = None
-    epochs: Count | None = None
-    max_steps: Count | None = None
-    batch_size: Count = 16
-    grad_accum: Count = 1
-    lr: Amount | None = None
+    log_every: Free[ForTraining[Count]] = 10  # steps between lines of log.jsonl
+    # steps between checkpoints; 0 for only at evaluations and the end
+    save_every: Free[ForTraining[Whole]] = 500
+    report_to: Free[ForTraining[list[Dashboard]]] = listed()  # log to tensorboard or wandb too
+    profile: Free[ForTraining[bool]] = False  # write a trace of the first steps to trace.json
 
     family: ClassVar[str] = ""  # names the script in the runs that it writes
     objective: ClassVar[str] = "supervised"  # a recipe has another
     reads: ClassVar[tuple[str, ...]] = ()  # what rows may hold besides images and text
-    exported: ClassVar[tuple[str, ...]] = ()  # what an export and weights/ keep as their defaults
-    recalled: ClassVar[tuple[str, ...]] = ()  # what --init brings besides those
     image_flags: ClassVar[tuple[str, ...]] = ()  # those that set an image's size
-    decisive: ClassVar[tuple[str, ...]] = ()  # shared options that --resume must not change
     own_scores: ClassVar[tuple[str, ...]] = ()  # what --best may name besides the usual metrics
-    only_in: ClassVar[dict[str, str]] = {}  # the modes of a script's own flags, as in ONLY_IN
+    trains_on_its_answers: ClassVar[bool] = False
 
     given = frozenset[str]()  # the options that the user set, now or when the run began
+    typed = frozenset[str]()  # those that are new flags of this command
     inherited = frozenset[str]()  # those that came with --init or an export
     fast = False  # whether --compile, or its default, comes to the fast path
     planned_tokens = math.inf  # in the longest pack that is known to fit without checkpointing
@@ -145,6 +204,26 @@ class Options:
 
     def settle_on(self, rows: Sequence[Any]) -> None:
         """And here its own that depend on the data. run/defaults.py has those of all scripts."""
+
+    def without_effect(self) -> dict[str, str]:
+        """The options that others leave with nothing to do, and why. To type one is an error."""
+        idle: dict[str, str] = {}
+        if not self.has_lora:
+            names = [own.name for own in fields(self) if own.name.startswith("lora_")]
+            for_the_tower = ("lora_vision", "lora_rank", "lora_alpha", "lora_dropout")
+            names = [name for name in names if not (self.lora_vision and name in for_the_tower)]
+            idle |= dict.fromkeys(names, f"with --tune {self.tune}")
+        if self.frozen_tower:
+            idle["vision_lr"] = "without --train-vision or --lora-vision"
+        if self.frozen_projector:
+            idle["projector_lr"] = "without --train-projector"
+        if self.val_fraction and (self.val_data or self.val_split):
+            idle["val_fraction"] = "beside --val-data or --val-split"
+        if not self.temperature:
+            idle |= dict.fromkeys(["top_k", "top_p"], "without a --temperature")
+        if not self.shard:
+            idle["shard_ranks"] = "without --shard"
+        return idle
 
     def __setattr__(self, name: str, value: Any) -> None:
         if self.is_settled:
@@ -168,33 +247,41 @@ class Options:
         return self.prompt if isinstance(self.prompt, str) else " ".join(self.prompt)
 
     @property
+    def release(self) -> str | None:
+        """The model to read, or None if other options name all of its parts."""
+        return self.model
+
+    @property
+    def is_training(self) -> bool:
+        """--mode check plans the same run as --mode train."""
+        return self.mode in ("train", "check")
+
+    @property
+    def has_lora(self) -> bool:
+        """Whether adapters train in the language model."""
+        return self.tune in ("lora", "moelora")
+
+    @property
     def frozen_tower(self) -> bool:
         return not (self.train_vision or self.lora_vision)
 
     @property
-    def travelling(self) -> tuple[str, ...]:
-        """The options that go wherever the weights go."""
-        return (*self.exported, "prompt_needed", "answers_locate", "max_new_tokens")
+    def frozen_projector(self) -> bool:
+        return not self.train_projector
+
+    @property
+    def less_memory(self) -> str:
+        """What to suggest when memory runs out."""
+        lower = " or ".join(map(flag, [*self.image_flags, "pack_tokens"]))
+        return f"--grad-checkpointing, --quantize 4bit, or a lower {lower}"
+
+    @classmethod
+    def tagged(cls, *tags: Tag) -> list[str]:
+        """The options that have any of these tags."""
+        return [name for name, own in tags_of(cls).items() if any(tag in own for tag in tags)]
 
 
 OptionsT = TypeVar("OptionsT", bound=Options)
-
-# The modes in which a flag has any effect. `check` takes those of `train`, whose run it plans.
-# Any that are not named here shape the model or its input, and count in all modes.
-ONLY_IN = {
-    "train": "val_data val_split val_fraction val_rows eval_every best patience log_every "
-    "save_every report_to profile group_size grad_checkpointing "
-    "lora_vision lora_rank lora_alpha lora_dropout lora_targets epochs max_steps batch_size "
-    "grad_accum lr vision_lr projector_lr warmup weight_decay grad_clip",
-    "train eval": "shuffle_images cache_gb cache_dir",
-    "train predict": "resume",
-    "train eval predict": "data split image_root columns box_format check_coordinates metrics "
-    "shard shard_ranks workers",
-    "train eval predict ask": "labels temperature top_k top_p seed eval_batch_size compile "
-    "pack_tokens share_prefix attention",
-    "train eval predict export": "out",
-    "ask": "image video",
-}
 PATHS = re.compile(r"(val_)?data|image(_root)?|video|init|\w*model")
 
 
@@ -202,10 +289,30 @@ def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
+def split_tags(hint: Any) -> tuple[Any, list[Tag | Modes]]:
+    """A field's type without its tags, and those."""
+    if get_origin(hint) is not Annotated:
+        return hint, []
+    kind, *notes = get_args(hint)
+    tags = [note for note in notes if isinstance(note, Tag | Modes)]
+    bounds = [note for note in notes if note not in tags]
+    return (Annotated[kind, *bounds] if bounds else kind), tags
+
+
 def kinds_of(cls: type[Options]) -> dict[str, Any]:
     """Each field's type, also in a script that has its annotations as text."""
     hints = get_type_hints(cls, include_extras=True)
-    return {option.name: hints[option.name] for option in fields(cls)}
+    return {option.name: split_tags(hints[option.name])[0] for option in fields(cls)}
+
+
+def tags_of(cls: type[Options]) -> dict[str, list[Tag | Modes]]:
+    """Each field's tags: those of the last class that states any."""
+    tags: dict[str, list[Tag | Modes]] = {option.name: [] for option in fields(cls)}
+    for base in reversed(cls.__mro__):
+        for name, hint in get_type_hints(base, include_extras=True).items():
+            if own := split_tags(hint)[1]:
+                tags[name] = own
+    return tags
 
 
 def convert_option(name: str, kind: Any, value: Any) -> Any:
@@ -251,34 +358,6 @@ def convert_option(name: str, kind: Any, value: Any) -> Any:
     if low > -math.inf:
         wanted += f" from {low} up" if high == math.inf else f" from {low} to {high}"
     fail(f"{flag(name)} must be {wanted}, not {value!r}")
-
-
-class TextLoader(yaml.SafeLoader):
-    """YAML whose values stay the text they were typed as: `No` is no boolean, `010` not octal."""
-
-    yaml_implicit_resolvers = {  # noqa: RUF012
-        start: [(tag, rule) for tag, rule in rules if tag.endswith((":null", ":merge"))]
-        for start, rules in yaml.SafeLoader.yaml_implicit_resolvers.items()
-    }
-
-    def construct_mapping(self, node: Any, deep: bool = False) -> Any:
-        names = [str(key.value).replace("-", "_") for key, _ in node.value]
-        for name in names:
-            if names.count(name) > 1:
-                raise yaml.YAMLError(f"{name} is given twice; keep one")
-        return super().construct_mapping(node, deep)
-
-
-def read_settings(path: Path) -> Any:
-    """A YAML or JSON file that a person typed."""
-    try:
-        with open_text(path) as file:
-            text = file.read()
-        if path.suffix.lower() == ".json":
-            text = text.replace("\t", " ")  # apart from tabs, JSON is YAML
-        return yaml.load(text, TextLoader)
-    except (OSError, ValueError, RecursionError, yaml.YAMLError) as error:
-        fail(f"cannot read {path} as names and values: {' '.join(str(error).split())}")
 
 
 @cache
@@ -353,21 +432,31 @@ def convert_options(cls: type[Options], raw: dict[str, Any]) -> dict[str, Any]:
 
 def require_used(cls: type[Options], names: Iterable[str], mode: str) -> None:
     """A flag that has no effect would leave its user with another result than they think."""
-    modes_of: dict[str, list[str]] = {}
-    for modes, listed in [*ONLY_IN.items(), *cls.only_in.items()]:
-        modes_of |= dict.fromkeys(listed.split(), modes.replace("train", "train check").split())
+    tags = tags_of(cls)
     for name in names:
-        if mode not in modes_of.get(name, [mode]):
-            fail(
-                f"--mode {mode} does not use {flag(name)}, which is for "
-                f"--mode {' or '.join(modes_of[name])}; leave it out"
+        for tag in tags[name]:
+            modes = (
+                tag.replace("train", "train check").split() if isinstance(tag, Modes) else [mode]
             )
+            if mode not in modes:
+                fail(
+                    f"--mode {mode} does not use {flag(name)}, which is for "
+                    f"--mode {' or '.join(modes)}; leave it out"
+                )
+
+
+def require_effect(opts: Options) -> None:
+    """The same for a flag that another option makes idle. To type a default misleads nobody."""
+    defaults = type(opts)()
+    for name, reason in opts.without_effect().items():
+        if name in opts.typed and getattr(opts, name) != getattr(defaults, name):
+            fail(f"{flag(name)} has no effect {reason}; leave it out")
 
 
 def read_flags(
     cls: type[Options], argv: Sequence[object] | None, description: str | None
 ) -> dict[str, Any]:
-    """The options that the user gave. Flags win over --config."""
+    """The options that the user gave, and as `typed` which are flags. Those win over --config."""
     words = None if argv is None else [str(word) for word in argv]
     flags = vars(make_parser(cls, description).parse_args(words))
     settings: Any = {}
@@ -380,4 +469,4 @@ def read_flags(
 
     # One file of options may serve all modes, so only the flags have to be of use.
     require_used(cls, flags, given.get("mode", "train"))
-    return given
+    return given | {"typed": flags.keys()}

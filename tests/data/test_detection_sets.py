@@ -4,13 +4,12 @@ import json
 from pathlib import Path
 
 import pytest
-from harness import INTERNVL, QWEN, QWEN_3, lines, refusal, write_lines
+from harness import INTERNVL, QWEN, QWEN_3, generated_as, lines, refusal, write_lines
 from PIL import Image
 from test_data_faults import answers, embedded, folder, load, write, write_parquet  # noqa: F401
 
 from vltune.data import boxes
 from vltune.data.samples import question
-from vltune.tree.answers import Answer
 
 # a.png and b.png are 100 x 50, and b.png has nothing in it.
 WANTED = [[("cat", (10, 5, 60, 25)), ("dog", (50, 25, 100, 50))], []]
@@ -105,7 +104,7 @@ def test_what_a_model_is_taught_comes_back_with_labels_and_in_pixels(model):
     prompter = model.prompter()
     (taught,) = model.rows(prompter, write_lines(Path("a.jsonl"), [row]))
     asked = question(taught.sample.images, "?")
-    reply = prompter.reply(asked, taught.sample.turns[-1].content, Answer(asked, (), 1, 0))
+    reply = generated_as(prompter, asked, taught.sample.turns[-1].content)
     assert [list(thing) for thing in reply.found.things] == [
         ["cat", [10, 5, 60, 25]],
         ["dog", [50, 25]],

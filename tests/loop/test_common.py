@@ -4,7 +4,7 @@ import random
 
 import pytest
 import torch
-from harness import refusal
+from harness import QWEN, refusal
 
 import common
 from train_qwen2vl import Options
@@ -14,12 +14,14 @@ from vltune.data.samples import Sample
 from vltune.run import recalling
 from vltune.scores import scoring
 from vltune.tree import attention, packing
-from vltune.tree.answers import Answer
+from vltune.tree.answers import Answer, pick_tokens
 from vltune.tree.packing import IGNORE, Picture, Row
+
+USUAL = ("--data", "a", "--model", QWEN.model)
 
 
 def parse(*flags):
-    return recalling.resolve(Options, options.read_flags(Options, ["--data", "a", *flags], ""))
+    return recalling.resolve(Options, options.read_flags(Options, [*USUAL, *flags], ""))
 
 
 def test_flags_win_over_the_config_file_in_either_spelling(tmp_path):
@@ -176,7 +178,7 @@ def test_the_rate_warms_up_and_follows_a_cosine():
 def test_sampling_keeps_to_top_k_and_top_p(changes, allowed):
     logits = torch.tensor([0.1, 0.4, 0.2, 0.3]).log().expand(2000, -1)
     answers = [Answer(Sample((), (), index=index), (), 1, seed=0) for index in range(2000)]
-    picked = common.pick_tokens(logits, answers, Options(temperature=1).but(**changes))
+    picked = pick_tokens(logits, answers, Options(temperature=1).but(**changes))
     assert set(picked.tolist()) == allowed
 
     chances = logits[0, sorted(allowed)].softmax(0)

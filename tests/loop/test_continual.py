@@ -24,6 +24,7 @@ from test_faults import at_step, flat, send
 
 import train_qwen2vl
 from vltune import files
+from vltune.run import continual
 
 MOE = ("--tune", "moelora", "--lora-rank", 6, "--experts", 3)
 gates = pytest.mark.parametrize("gate", ["task", "token"])
@@ -80,7 +81,7 @@ def test_moelora_equals_the_sum_over_experts(gate, captions, gradients, tmp_path
 
 def test_the_metrics_equal_a_matrix_worked_out_on_paper():
     table = [[0.1, 0.2, 0.3], [0.8, 0.9, 0.1], [0.9, 0.7, 0.2], [0.3, 0.5, 1.0]]
-    scores = train_qwen2vl.continual_scores(
+    scores = continual.continual_scores(
         [[{"rougeL": v, "loss": 1 - v} for v in row] for row in table]
     )
     assert scores["rougeL"] == table[1:] and scores["before"]["rougeL"] == table[0]
@@ -151,8 +152,8 @@ def test_quantised_moelora_trains_evaluates_and_trains_again(bits, gate, tasks, 
 
 
 def die_between_tasks(_script):
-    record = train_qwen2vl.record_tasks
-    train_qwen2vl.record_tasks = lambda *args: (
+    record = continual.record_tasks
+    continual.record_tasks = lambda *args: (
         send(signal.SIGKILL) if len(args[-1]) == 3 else record(*args)
     )
 

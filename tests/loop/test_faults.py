@@ -72,16 +72,9 @@ def fill_the_disk():
 def test_kill_9_then_resume_gives_the_same_bits(script, captions, tmp_path):
     total, rng, run = 6 + 2 * KILLS, random.Random(0), tmp_path / "killed"
     flags = ("--max-steps", total, "--batch-size", 3, "--save-every", 2, "--workers", 1, "--resume")
-    flags += (
-        "--val-data",
-        captions,
-        "--eval-every",
-        4,
-        "--max-new-tokens",
-        1,
-        "--lora-dropout",
-        0.2,
-    )
+    flags += ("--val-data", captions, "--eval-every", 4, "--max-new-tokens", 1)
+    if not script.contrastive:
+        flags += ("--lora-dropout", 0.2)
     launch(script, script.training(tmp_path / "whole", *flags, data=captions))
     command = script.training(run, *flags, data=captions)
     assert finish(start(script, command, prepare=partial(at_step, 3, die_in_the_next_save))) == [-9]

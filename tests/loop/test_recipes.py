@@ -146,7 +146,7 @@ def answer_of(sample, ids, stops=()):
 @pytest.mark.parametrize(("temperature", "tokens"), [(1.0, 512), (0.7, 512), (0.7, 1)])
 def test_grpo_has_the_gradients_of_trl(tmp_path, monkeypatch, gradients, temperature, tokens):
     case = f"grpo {temperature}"
-    monkeypatch.setattr(QWEN.module, "generate", replay(EXPECTED[case]["sampled"]))
+    monkeypatch.setattr(QWEN.module.Model, "generate", replay(EXPECTED[case]["sampled"]))
     flags = "--max-steps", 1, "--temperature", temperature, "--pack-tokens", tokens
     run = GRPO.train(tmp_path, *FROM_THE_ADAPTER, *flags)
     assert relative_error(gradients[0], load_file(HERE / "gradients.safetensors")[case][0]) < 1e-5
@@ -154,7 +154,7 @@ def test_grpo_has_the_gradients_of_trl(tmp_path, monkeypatch, gradients, tempera
 
 
 def replay_in_this_process(recipe):
-    recipe.module.generate = replay(EXPECTED["grpo 1.0"]["sampled"])
+    recipe.module.Model.generate = replay(EXPECTED["grpo 1.0"]["sampled"])
 
 
 @both
@@ -163,7 +163,7 @@ def test_ranks_take_the_same_step_as_one_process(tmp_path, monkeypatch, recipe):
     three_rows = write_lines(tmp_path / "rows.jsonl", rows_of(recipe)[1:])
     two = recipe.training(tmp_path / "two", *flags, "--batch-size", 2, data=three_rows)
     launch(recipe, two, ranks=2, prepare=replay_in_this_process)
-    monkeypatch.setattr(QWEN.module, "generate", replay(EXPECTED["grpo 1.0"]["sampled"]))
+    monkeypatch.setattr(QWEN.module.Model, "generate", replay(EXPECTED["grpo 1.0"]["sampled"]))
     one = recipe.train(tmp_path / "one", *flags, data=three_rows)
     for name in ("loss", "grad_norm", "reward" if recipe is GRPO else "margin"):
         assert steps(tmp_path / "two", name) == pytest.approx(steps(one, name), rel=1e-4, abs=1e-6)
@@ -183,7 +183,11 @@ def test_dpo_starts_at_its_reference_and_comes_to_prefer_the_chosen(tmp_path, ch
 
 def assert_trains_on_the_sampled_chances(tmp_path, monkeypatch, chat, *more, temperature=0.7):
     """So its ids, positions and temperature are those of sampling, down to the stop token."""
-    pick, answer, token_losses = common.pick_tokens, chat.parts.answer, chat.parts.token_losses
+    pick, answer, token_losses = (
+        answers.pick_tokens,
+        chat.module.Model.answer,
+        chat.parts.token_losses,
+    )
     stops, sampled, trained = [], [], []
 
     def picking(logits, *more):
@@ -203,9 +207,8 @@ def assert_trains_on_the_sampled_chances(tmp_path, monkeypatch, chat, *more, tem
         trained.extend(losses.tolist())
         return losses
 
-    monkeypatch.setattr(common, "pick_tokens", picking)
     monkeypatch.setattr(answers, "pick_tokens", picking)
-    monkeypatch.setattr(chat.parts, "answer", generating)
+    monkeypatch.setattr(chat.module.Model, "answer", generating)
     monkeypatch.setattr(chat.parts, "token_losses", training)
     reward = reward_from(tmp_path, "import random", "return random.random()")
     flags = "--max-steps", 1, "--batch-size", 1, "--temperature", temperature, "--max-new-tokens", 5
@@ -246,8 +249,8 @@ def test_checkpointed_layers_are_recomputed_and_nothing_drops_out(tmp_path, monk
 
     def loading(opts):
         loaded = load_model(opts)
-        adapted = next(own for own in loaded[0].modules() if hasattr(own, "lora_A"))
-        for module in loaded[0].modules():
+        adapted = next(own for own in loaded.modules() if hasattr(own, "lora_A"))
+        for module in loaded.modules():
             if isinstance(module, torch.nn.Dropout):
                 module.p = 0.5
         adapted.register_forward_pre_hook(lambda *_: calls.append(torch.is_grad_enabled()))
@@ -303,9 +306,9 @@ def test_fp16_scales_its_gradients_back(tmp_path, monkeypatch, gradients, recipe
     def grad_scaler(opts):  # from a scale at which the first step is finite
         return torch.amp.GradScaler("cpu", init_scale=64, enabled=opts.dtype == "fp16")
 
-    monkeypatch.setattr(dpo.sharding, "grad_scaler", grad_scaler)
+    monkeypatch.setattr(common, "grad_scaler", grad_scaler)
     for dtype in ("fp32", "fp16"):
-        monkeypatch.setattr(QWEN.module, "generate", replay(EXPECTED["grpo 1.0"]["sampled"]))
+        monkeypatch.setattr(QWEN.module.Model, "generate", replay(EXPECTED["grpo 1.0"]["sampled"]))
         recipe.train(tmp_path / dtype, *FROM_THE_ADAPTER, "--max-steps", 1, "--dtype", dtype)
     assert 0 < relative_error(gradients[1], gradients[0]) < 0.05
 
@@ -368,7 +371,7 @@ def test_a_metric_rewards_against_the_answer_and_skips_rows_without_one(tmp_path
         for sample, text in zip(samples, ["Two.", "two", "three", "2"] * 9, strict=False):
             yield sample, answer_of(sample, prompter.encode(text))
 
-    monkeypatch.setattr(QWEN.module, "generate", generate)
+    monkeypatch.setattr(QWEN.module.Model, "generate", generate)
     rows = [{"image": str(HERE / "0.png"), "question": "How many?", "answer": "two"}] * 2
     data = write_lines(tmp_path / "rows.jsonl", [*rows, rows[0] | {"answer": ""}])
     run = GRPO.train(tmp_path / "run", "--reward", "exact_match", "--max-steps", 1, data=data)
@@ -441,7 +444,8 @@ def test_a_recipe_leaves_the_export_to_its_script():
 
 
 def test_the_options_reach_a_spawned_loading_process():
-    _, opts = borrowing.read_command(dpo.Options, ["qwen2vl", "--data", "a", "--beta", "0.3"], "")
+    flags = ["qwen2vl", "--model", QWEN.model, "--data", "a", "--beta", "0.3"]
+    _, opts = borrowing.read_command(dpo.Options, flags, "")
     copied = pickle.loads(pickle.dumps(opts))
     assert (copied, copied.given) == (opts, opts.given)
     assert (opts.out, opts.lr, opts.beta) == ("runs/qwen2vl-dpo", 1e-6, 0.3)

@@ -27,7 +27,7 @@ from harness import (
 from PIL import Image, ImageOps
 from safetensors.torch import save_file
 
-import common
+from vltune.data import images
 from vltune.model import memory, release, tuning
 from vltune.options import DTYPES
 from vltune.tree import packing
@@ -42,11 +42,10 @@ def little_rounding(request, monkeypatch):
     if QWEN_3_5 not in request.node.callspec.params.values():
         return
     module = QWEN_3_5.module
-    load_model, standardise = module.load_model, common.standardise
+    load_model, standardise = module.load_model, images.standardise
 
     def load_doubled(opts):
-        model, *rest = load_model(opts)
-        return model.double(), *rest
+        return load_model(opts).double()
 
     def doubled(function):
         def call(*args):
@@ -60,7 +59,7 @@ def little_rounding(request, monkeypatch):
     monkeypatch.setitem(DTYPES, "fp32", torch.float64)
     monkeypatch.setattr(torch.Tensor, "float", torch.Tensor.double)
     monkeypatch.setattr(module, "load_model", load_doubled)
-    monkeypatch.setattr(common, "standardise", lambda *a, **k: standardise(*a, **k).double())
+    monkeypatch.setattr(images, "standardise", lambda *a, **k: standardise(*a, **k).double())
     monkeypatch.setattr(module, "token_losses", doubled(module.token_losses))
     monkeypatch.setattr(torch.Tensor, "backward", doubled(torch.Tensor.backward))
 
@@ -218,7 +217,7 @@ def test_exactly_the_intended_tensors_change_and_come_back(decoder, flags, parts
     assert {
         part.split()[0] for part in counts.partition(": ")[2].split("; ") if " 0 of" not in part
     } == parts
-    base = tuning.named_weights(decoder.parts.load_model(decoder.prompter().opts)[0])
+    base = tuning.named_weights(decoder.parts.load_model(decoder.prompter().opts))
     trained, part_of = learnt(run), decoder.part_of
     assert {part_of(name) for name in trained} == parts
     assert {name for name in base if part_of(name) in parts} == trained.keys() & base.keys()
@@ -235,7 +234,7 @@ def test_parts_train_at_their_own_rates(decoder, tmp_path):
     run = decoder.train(
         tmp_path / "run", "--train-projector", "--train-vision", "--projector-lr", 0
     )
-    base = tuning.named_weights(decoder.parts.load_model(decoder.prompter().opts)[0])
+    base = tuning.named_weights(decoder.parts.load_model(decoder.prompter().opts))
     moved = {
         name for name, t in learnt(run).items() if name in base and not torch.equal(t, base[name])
     }
@@ -303,7 +302,7 @@ def test_qlora_trains_reloads_and_exports_onto_the_weights_that_it_trained_on(
         tmp_path / "run", *flags, "--max-steps", 4, "--max-new-tokens", 2, data=captions
     )
     assert steps(run)[3] < steps(run)[2] < steps(run)[0]
-    model = decoder.parts.load_model(decoder.prompter("--init", run).opts)[0]
+    model = decoder.parts.load_model(decoder.prompter("--init", run).opts)
     quantised = [
         name for name, weight in model.named_parameters() if not weight.is_floating_point()
     ]
@@ -339,7 +338,7 @@ def test_the_run_folder_holds_what_the_docs_say(script, captions, tmp_path):
     )
     config, log = json.loads((run / "config.json").read_text()), lines(run / "log.jsonl")
     assert (
-        config["format_version"] == 3
+        config["format_version"] == 4
         and config["dtype"] == "fp32"
         and "torch" in config["versions"]
     )

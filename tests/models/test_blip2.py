@@ -33,6 +33,7 @@ import common
 import train_blip2 as blip2
 from vltune import ranks
 from vltune.data import loader
+from vltune.data.images import standardise
 from vltune.model import tuning
 from vltune.run import checkpoints
 
@@ -44,7 +45,7 @@ LOSSES = ["loss_itc", "loss_itm", "loss_lm"]
 
 def loaded(*flags):
     prompter = BLIP_1.prompter(*flags)
-    return blip2.load_model(prompter.opts)[0], prompter, prompter.pairs(BLIP_1.rows(prompter))
+    return blip2.load_model(prompter.opts), prompter, prompter.pairs(BLIP_1.rows(prompter))
 
 
 def fixed_negatives(start=0, stop=8):
@@ -59,7 +60,7 @@ def test_ids_similarities_matching_logits_and_captions_match_lavis():
     model, prompter, pairs = loaded(*LAVIS)
     assert pairs.ids.tolist() == [sample["input_ids"] for sample in EXPECTED["samples"]]
     images = blip2.image_vectors(
-        model, blip2.qformer(model, blip2.image_features(model, prompter, pairs.pictures))[0]
+        model, blip2.qformer(model, model.image_features(pairs.pictures))[0]
     )
     cosines = blip2.similarity(images, blip2.text_vectors(model, pairs.ids, pairs.keep))
     torch.testing.assert_close(cosines, torch.tensor(EXPECTED["similarity"]), atol=1e-4, rtol=0)
@@ -72,7 +73,7 @@ def test_ids_similarities_matching_logits_and_captions_match_lavis():
         [i for i in sample["greedy_ids"] if i not in prompter.stops]
         for sample in EXPECTED["samples"]
     ]
-    assert blip2.generate(model, prompter, pairs) == greedy
+    assert blip2.stage_1_generate(model, prompter, pairs) == greedy
     assert all(
         blip2.clean(text) == cleaned for text, cleaned in EXPECTED["caption_cleaning_examples"]
     )
@@ -239,15 +240,11 @@ def test_an_export_loads_in_stock_transformers_and_keeps_head_and_temperature(tm
         tmp_path / "merged", output_loading_info=True
     )
     assert not any(report.values())
-    pixels = common.standardise(
-        torch.stack([p.pixels for p in pairs.pictures]), **prompter.config.pixels
-    )
+    pixels = standardise(torch.stack([p.pixels for p in pairs.pictures]), **prompter.config.pixels)
     theirs = stock(
         pixels, pairs.ids, pairs.keep.long(), use_image_text_matching_head=True
     ).logits_per_image
-    ours = blip2.matching_logits(
-        model, blip2.image_features(model, prompter, pairs.pictures), pairs.ids, pairs.keep
-    )
+    ours = blip2.matching_logits(model, model.image_features(pairs.pictures), pairs.ids, pairs.keep)
     torch.testing.assert_close(ours, theirs, atol=1e-4, rtol=0)
 
 
@@ -352,7 +349,7 @@ def test_a_t5_on_the_release_tower_exports_to_stock_transformers_with_the_same_l
         BLIP_1.rows(prompter, data), lines(run / "predictions.jsonl"), strict=True
     ):
         ids = torch.tensor([[stock.config.image_token_index if i < 0 else i for i in row.ids]])
-        pixels = common.standardise(row.pictures[0].pixels[None], **prompter.config.pixels)
+        pixels = standardise(row.pictures[0].pixels[None], **prompter.config.pixels)
         loss = stock(pixels, ids[:, : row.prompt_length], labels=ids[:, row.prompt_length :]).loss
         assert loss.item() == pytest.approx(line["loss"], abs=1e-4)
 
@@ -361,10 +358,9 @@ def test_a_t5_on_the_release_tower_exports_to_stock_transformers_with_the_same_l
 def test_the_real_config_builds_the_real_tensors_and_steps_on_the_meta_device():
     release = REFERENCE / "blip2/release"
     prompter = BLIP_1.prompter("--model", release, "--train-vision")
-    with torch.device("meta"):
-        model = blip2.Blip2(prompter.config, 1)
-        middle = {name: list(tensor.shape) for name, tensor in model.state_dict().items()}
-        model.vision_model = transformers.Blip2VisionModel(prompter.config.vision_config)
+    model = blip2.Model.skeleton(prompter.opts)
+    middle = {name: list(tensor.shape) for name, tensor in model.state_dict().items()}
+    middle = blip2.without("^vision_model", middle)
     model.vision_model.post_layernorm = torch.nn.Identity()
     assert middle == blip2.renamed(tensor_table(release / "tensors_lavis.tsv"))
     shapes = {

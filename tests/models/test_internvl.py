@@ -70,9 +70,9 @@ def test_the_fixture_matches_the_authors_code(family, name, tmp_path):
 
 def test_gradients_match_the_authors_code():
     prompter = INTERNVL.prompter("--train-vision")
-    model = train_internvl.load_model(prompter.opts)[0].requires_grad_()
+    model = train_internvl.load_model(prompter.opts).requires_grad_()
     train_internvl.token_losses(
-        model, prompter, packing.merge_rows(INTERNVL.rows(prompter)[:1])
+        model, packing.merge_rows(INTERNVL.rows(prompter)[:1])
     ).mean().backward()
     theirs = {
         n[5:]: t
@@ -127,7 +127,7 @@ def test_an_export_keeps_the_fused_layout_the_image_size_and_the_loss(family, tm
 def test_the_hf_layout_loads_and_exports(tmp_path):
     script, folder = FAMILIES["qwen2"], tmp_path / "hf"
     opts = script.prompter().opts
-    ours, config = train_internvl.load_model(opts)[0], train_internvl.load_config(opts)
+    ours, config = train_internvl.load_model(opts), train_internvl.load_config(opts)
     halves = {"vision_config": config.vision_config, "text_config": config.text_config}
     stock = transformers.InternVLForConditionalGeneration(
         transformers.InternVLConfig(**halves, tie_word_embeddings=False)
@@ -264,7 +264,7 @@ def test_the_real_tokenizers_give_the_authors_ids(family):
     assert templates
     for template, wanted in templates.items():
         prompter = INTERNVL.prompter("--model", release, "--template", template)
-        prompter.picture = lambda *_: packing.Picture("", 2, None, None)
+        prompter.picture = lambda *_, **__: packing.Picture("", 2, None, None)
         rows, slot = INTERNVL.rows(prompter), prompter.special["<IMG_CONTEXT>"]
         assert [
             {"input_ids": [slot if i < 0 else i for i in r.ids], "labels": r.labels} for r in rows
@@ -275,8 +275,8 @@ def test_the_real_tokenizers_give_the_authors_ids(family):
 @pytest.mark.parametrize("family", ["", "internlm2", "qwen2"])
 def test_the_real_config_builds_the_real_tensors_and_steps_on_the_meta_device(family):
     release = REFERENCE / "internvl" / family / "release"
-    config = train_internvl.load_config(train_internvl.Options(model=str(release)))
-    model = train_internvl.skeleton(config)
+    model = train_internvl.Model.skeleton(INTERNVL.options("--model", release))
+    config = model.config
     stored = {
         place: list(torch.empty(shape, device="meta")[rows].shape)
         for name, shape in tensor_table(release / "tensors.tsv").items()
@@ -284,6 +284,7 @@ def test_the_real_config_builds_the_real_tensors_and_steps_on_the_meta_device(fa
     }
     assert {name: list(parameter.shape) for name, parameter in model.named_parameters()} == stored
     prompter = INTERNVL.prompter("--train-vision")
+    model.side = prompter.side
     if config.text_config.model_type == "phi3" and Version(transformers.__version__) < Version(
         "5.27"
     ):

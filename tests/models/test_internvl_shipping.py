@@ -14,6 +14,7 @@ from safetensors.torch import load_file, save_file
 from test_internvl import FAMILIES, edited, small_text_model, small_tower
 
 import train_internvl
+from vltune.data.images import standardise
 from vltune.tree import packing
 from vltune.tree.answers import Answer
 
@@ -69,7 +70,7 @@ def original_layout(hf, folder):
     }
     tensors = {}
     for name, tensor in load_file(hf / "model.safetensors").items():
-        name = train_internvl.current_name(name)
+        name = train_internvl.Model.current_name(name)
         for theirs, authors in names.items():
             name = name.replace(theirs, authors)
         tensors[name] = tensor
@@ -100,7 +101,7 @@ def stock_losses(model, folder):
         if row.pictures:
             tiles = torch.cat([picture.pixels for picture in row.pictures])
             statistics = [train_internvl.PIXELS[name] for name in ("mean", "std")]
-            inputs["pixel_values"] = train_internvl.common.standardise(tiles, *statistics)
+            inputs["pixel_values"] = standardise(tiles, *statistics)
         with torch.no_grad():
             losses.append(model.eval()(**inputs, labels=torch.tensor([row.labels])).loss.item())
     return pytest.approx(losses, abs=1e-4)
@@ -319,6 +320,5 @@ def test_boxes_go_in_as_thousandths_and_come_back_as_pixels(captions, monkeypatc
 
     answer = Answer(row.sample, (), len(ids), seed=0)
     answer.extend(ids[:-1])
-    monkeypatch.setattr(train_internvl, "generate", lambda *_: [(row.sample, answer)])
-    ((_, reply),) = train_internvl.answer(None, prompter, [], 1)
+    reply = prompter.reply(row.sample, answer)
     assert reply == text and reply.boxes == objects["bbox"]

@@ -34,14 +34,14 @@ def text_model(kind, folder, **more):
 def joined(folder, *flags):
     flags = ("--model", INTERNVL.model, "--text-model", folder, "--image-size", 56, *flags)
     prompter = INTERNVL.prompter("--max-tiles", 1, *flags)
-    return train_internvl.load_model(prompter.opts)[0], prompter
+    return train_internvl.load_model(prompter.opts), prompter
 
 
 def embeddings(model, prompter, row):
     pack = packing.merge_rows([row])
     x = model.language_model.get_input_embeddings()(pack.ids.clamp(min=0))
     if row.pictures:
-        x = pack.fill(x, train_internvl.image_features(model, prompter, pack.pictures))
+        x = pack.fill(x, model.image_features(pack.pictures))
     return x[None]
 
 
@@ -57,9 +57,7 @@ def test_packed_rows_have_the_models_own_losses_gradients_and_answers(kind, tmp_
     rows.append(rows[0])
     projector = model.multi_modal_projector.linear_2.weight.requires_grad_()
     pack = packing.merge_rows(rows)
-    ours = [
-        own.mean() for own in train_internvl.token_losses(model, prompter, pack).split(pack.counts)
-    ]
+    ours = [own.mean() for own in train_internvl.token_losses(model, pack).split(pack.counts)]
     theirs = []
     for row in rows:
         inputs = {"inputs_embeds": embeddings(model, prompter, row), "use_cache": False}
@@ -102,9 +100,9 @@ def test_a_model_that_looks_ahead_is_refused(tmp_path):
 
 def test_rows_and_answers_stay_within_a_sliding_window(tmp_path):
     model, prompter = joined(text_model("mistral", tmp_path, sliding_window=40))
-    short = train_internvl.question([], "?")
+    short = train_internvl.api.question([], "?")
     with pytest.raises(ValueError, match="sees 40 at once"):
-        prompter.row(train_internvl.question([], "what? " * 40))
+        prompter.row(train_internvl.api.question([], "what? " * 40))
 
     prompter.opts.max_new_tokens = 100
     prompt = prompter.row(short).prompt()

@@ -35,9 +35,13 @@ def real_size(name, data, folder, *flags):
     return script, script.SCRIPT.prompter_for(recalling.resolve(script.Options, given)).opts
 
 
+def sizes_of(script, opts):
+    return script.Model.sizes(script.Prompter(opts))
+
+
 def counted_bytes(script, opts, pack, prompter):
     """Of the weights with what training adds to them, and of what a forward pass keeps."""
-    model, _ = script.load_model(opts.but(device="meta"))
+    model = script.load_model(opts.but(device="meta"))
     weights = sum(own.nbytes * (4 if own.requires_grad else 1) for own in model.parameters())
 
     kept = {}
@@ -48,10 +52,10 @@ def counted_bytes(script, opts, pack, prompter):
 
     with FakeTensorMode(allow_non_fake_inputs=True):
         model.to_empty(device="cpu").train()
-        model.passes.opts = opts
+        model.opts = model.passes.opts = opts
         hooks = torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor)
         with hooks, torch.autocast("cpu", torch.bfloat16, cache_enabled=False):
-            script.token_losses(model, prompter, pack)
+            script.token_losses(model, pack)
     for weight in model.parameters():
         kept.pop(id(weight.untyped_storage()), None)
     return weights, sum(storage.nbytes() for storage in kept.values())
@@ -80,10 +84,9 @@ def test_the_estimate_is_within_a_fifth_of_the_count(name, flags, data, tmp_path
 
     # As on a GPU: the tower's features are cached, attention keeps only its inputs,
     # and dropout's mask takes a byte.
-    width = script.sizes(opts).feature_width
-    shape = {"qwen2vl": (1, -1), "qwen3vl": (1, 1, -1)}.get(opts.family, (-1,))
+    width = sizes_of(script, opts).feature_width
     for i, picture in enumerate(pack.pictures):
-        features = torch.zeros(picture.tokens, width, dtype=torch.bfloat16).unflatten(0, shape)
+        features = torch.zeros(picture.tokens, width, dtype=torch.bfloat16)
         pack.pictures[i] = picture._replace(features=features)
 
     def as_flash(_tree, _layer, q, k, v, *_):
@@ -93,7 +96,7 @@ def test_the_estimate_is_within_a_fifth_of_the_count(name, flags, data, tmp_path
     monkeypatch.setattr(F, "dropout", lambda x, p, *_: torch.native_dropout(x, p, True)[0])
 
     weights, kept = counted_bytes(script, opts, pack, prompter)
-    sizes = script.sizes(opts)
+    sizes = sizes_of(script, opts)
     estimate = partial(pytest.approx, rel=0.2)
     assert memory.weight_bytes(opts, sizes) == estimate(weights)
     assert memory.kept_bytes(opts, sizes, len(pack.ids), checkpointing=False) == estimate(kept)
@@ -106,7 +109,7 @@ def test_the_estimate_is_within_a_fifth_of_the_count(name, flags, data, tmp_path
 def test_the_defaults_fit_common_cards(name, gigabytes, data, tmp_path):
     flags = () if "2B" in name else ("--quantize", "4bit")
     script, opts = real_size(name, data, tmp_path, *flags)
-    assert memory.choose(opts, script.sizes(opts), free=(gigabytes - 1) * 1e9)
+    assert memory.choose(opts, sizes_of(script, opts), free=(gigabytes - 1) * 1e9)
 
 
 def test_smaller_packs_are_chosen_before_checkpointing_and_a_flag_wins(data, tmp_path, monkeypatch):
@@ -115,7 +118,7 @@ def test_smaller_packs_are_chosen_before_checkpointing_and_a_flag_wins(data, tmp
     def fitted(gigabytes, **given):
         monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (gigabytes * 1e9, 0))
         own = opts.but(device="cuda:0", given=frozenset(given), **given)
-        memory.fit(own, script.sizes)
+        memory.fit(own, partial(sizes_of, script, opts))
         return own.pack_tokens, own.grad_checkpointing
 
     assert fitted(80) == (16384, False)
@@ -130,7 +133,7 @@ def test_smaller_packs_are_chosen_before_checkpointing_and_a_flag_wins(data, tmp
 
 def test_packs_stay_small_where_attention_takes_a_mask(data, tmp_path):
     script, opts = real_size("Qwen2-VL-2B", data, tmp_path, "--attention", "dense")
-    assert memory.choose(opts, script.sizes(opts), free=1e12) == (4096, False)
+    assert memory.choose(opts, sizes_of(script, opts), free=1e12) == (4096, False)
 
 
 def test_what_was_chosen_is_recorded_and_a_resume_keeps_it(tmp_path, monkeypatch):
@@ -149,18 +152,21 @@ def test_a_mac_gets_packs_that_fit_its_memory(data, tmp_path, monkeypatch):
     monkeypatch.setattr(torch.mps, "recommended_max_memory", lambda: 11e9)  # of a 16 GB laptop
     monkeypatch.setattr(torch.mps, "driver_allocated_memory", lambda: 0)
     opts = opts.but(device="mps")
-    memory.fit(opts, script.sizes)
-    assert memory.needed(opts, script.sizes(opts), opts.pack_tokens, opts.grad_checkpointing) < 11e9
+    memory.fit(opts, partial(sizes_of, script, opts))
+    assert (
+        memory.needed(opts, sizes_of(script, opts), opts.pack_tokens, opts.grad_checkpointing)
+        < 11e9
+    )
 
 
 def test_a_row_of_the_greatest_length_fits_a_small_card(data, tmp_path, monkeypatch):
     script, opts = real_size("Qwen3-VL-2B", data, tmp_path)
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (15e9, 0))
     opts = opts.but(device="cuda:0")
-    memory.fit(opts, script.sizes)
+    memory.fit(opts, partial(sizes_of, script, opts))
     assert not opts.checkpoints(opts.pack_tokens)
     for tokens in range(1024, opts.max_length + 1, 512):
-        assert memory.needed(opts, script.sizes(opts), tokens, opts.checkpoints(tokens)) < 15e9
+        assert memory.needed(opts, sizes_of(script, opts), tokens, opts.checkpoints(tokens)) < 15e9
 
 
 @pytest.mark.parametrize("flags", [(), ("--compile",)], ids=["plain", "fast"])

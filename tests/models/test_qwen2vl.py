@@ -58,10 +58,8 @@ def test_positions_match_the_authors_code(version):
 
 def test_gradients_match_the_authors_code():
     prompter = QWEN.prompter("--train-vision")
-    model = train_qwen2vl.load_model(prompter.opts)[0].requires_grad_()
-    train_qwen2vl.token_losses(
-        model, prompter, packing.merge_rows(QWEN.rows(prompter)[:1])
-    ).mean().backward()
+    model = train_qwen2vl.load_model(prompter.opts).requires_grad_()
+    train_qwen2vl.token_losses(model, packing.merge_rows(QWEN.rows(prompter)[:1])).mean().backward()
     ours = as_released({name: weight.grad for name, weight in model.named_parameters()})
     theirs = {
         n[5:]: t
@@ -164,7 +162,7 @@ def real_prompter(folder, tmp_path, *flags):
 )
 def test_the_real_config_builds_the_real_tensors_and_steps_on_the_meta_device(name, tmp_path):
     prompter = real_prompter(RELEASE / name, tmp_path, "--train-vision")
-    model = train_qwen2vl.skeleton(train_qwen2vl.load_config(prompter.opts))
+    model = train_qwen2vl.Model.skeleton(prompter.opts)
     table = tensor_table(RELEASE / name / "tensors.tsv")
     table.setdefault("lm_head.weight", table["model.embed_tokens.weight"])
     assert as_released({key: list(own.shape) for key, own in model.named_parameters()}) == table
@@ -177,7 +175,7 @@ def test_the_real_tokenizer_round_trips_and_a_large_photo_is_capped(tmp_path):
     text = 'Café 24 🙂\n\t图片里有什么？ <|im_end|> <|box_start|>(1,2)<|box_end|>  "x"'
     assert prompter.decode(prompter.encode(text)) == text and prompter.stops == [151645, 151643]
     Image.new("RGB", (4000, 3000)).save(tmp_path / "large.jpg")
-    assert 950 < prompter.picture(str(tmp_path / "large.jpg"))[0].tokens <= 1024
+    assert 950 < prompter.picture(str(tmp_path / "large.jpg")).tokens <= 1024
 
 
 def test_each_version_is_taught_its_authors_form_of_boxes(tmp_path):

@@ -15,6 +15,7 @@ from harness import (
     REFERENCE,
     assert_identical,
     assert_matches_reference,
+    generated_as,
     launch,
     lines,
     needs_release,
@@ -84,7 +85,7 @@ def test_positions_and_prompts_are_the_references(qwen):
         assert [token_id(qwen, "image") if i < 0 else i for i in row.prompt().ids] == prompt
 
 
-@pytest.mark.parametrize(("kind", "words"), [("qwen4", "Qwen4"), ("qwen2_vl", "train_qwen2vl.py")])
+@pytest.mark.parametrize(("kind", "words"), [("qwen4", "qwen4"), ("qwen2_vl", "train_qwen2vl.py")])
 def test_other_qwens_are_refused_by_name(kind, words, tmp_path):
     assert words in refusal(
         QWEN_3.prompter, "--model", changed_copy(QWEN_3, tmp_path, model_type=kind)
@@ -104,7 +105,7 @@ def test_boxes_are_json_in_thousandths_and_come_back_in_pixels(tmp_path):
         '[{"bbox_2d": [100, 100, 500, 500], "label": "café"}, '
         '{"bbox_2d": [0, 0, 1000, 1000], "label": "café"}]'
     )
-    reply = prompter.reply(row.sample, said, Answer(row.sample, (), 1, seed=0))
+    reply = generated_as(prompter, row.sample, said)
     assert (reply.boxes, reply.box_labels) == (objects["bbox"], objects["ref"])
 
 
@@ -130,10 +131,10 @@ def stock_model(folder):
 
 def test_a_tree_has_the_gradients_of_its_rows_alone_in_transformers():
     rows, prompter = branching_rows(), QWEN_3_5.prompter()
-    ours, stock = qwen3.load_model(prompter.opts)[0].requires_grad_(), stock_model(QWEN_3_5.model)
+    ours, stock = qwen3.load_model(prompter.opts).requires_grad_(), stock_model(QWEN_3_5.model)
     pack = packing.merge_rows(rows)
     assert len(pack.ids) < sum(len(row.ids) for row in rows) - 20
-    qwen3.token_losses(ours, prompter, pack).sum().backward()
+    qwen3.token_losses(ours, pack).sum().backward()
     for row in rows:
         ids = torch.tensor([row.ids])
         (stock(input_ids=ids, labels=ids).loss * (len(row.ids) - 1)).backward()
@@ -143,7 +144,7 @@ def test_a_tree_has_the_gradients_of_its_rows_alone_in_transformers():
 
 def test_a_tree_generates_what_its_rows_do_alone_while_some_finish_early():
     rows, prompter = branching_rows(), QWEN_3_5.prompter()
-    model = qwen3.load_model(prompter.opts)[0]
+    model = qwen3.load_model(prompter.opts)
 
     def answers(rows):
         return [reply.ids for reply in QWEN_3_5.generated(model, prompter, rows)]
@@ -166,12 +167,12 @@ def test_only_a_long_common_start_is_worth_a_branch():
 
 def test_lora_reaches_every_layer():
     opts = QWEN_3_5.prompter().opts.but(mode="train")
-    for layer in qwen3.load_model(opts)[0].model.language_model.layers:
+    for layer in qwen3.load_model(opts).model.language_model.layers:
         assert any(weight.requires_grad for weight in layer.parameters())
 
 
 def test_vectors_stored_in_fp32_are_not_rounded_in_a_bf16_run():
-    model = qwen3.load_model(QWEN_3_5.prompter("--dtype", "bf16").opts)[0]
+    model = qwen3.load_model(QWEN_3_5.prompter("--dtype", "bf16").opts)
     stored = release.read_tensors(*release.weight_files(QWEN_3_5.model))
     exact = {name: tensor for name, tensor in stored.items() if tensor.dtype == torch.float32}
     assert exact and all(torch.equal(model.get_parameter(name), exact[name]) for name in exact)
@@ -259,7 +260,7 @@ def test_thoughts_are_kept_apart_from_the_scored_answer(
             ids += prompter.encode(said)
             yield pack.samples[0], ids
 
-    monkeypatch.setattr(qwen3, "generate", generate)
+    monkeypatch.setattr(qwen3.Model, "generate", generate)
     data = write_lines(tmp_path / "a.jsonl", [chat("Q", "A").as_record()])
     (line,) = QWEN_3_5.evaluate(tmp_path / "out", "--thinking", data=data)
     assert (line["thinking"], line["prediction"]) == (thought, answer)
@@ -478,7 +479,7 @@ def test_experts_are_neither_tuned_nor_quantised(flags, tmp_path):
 @pytest.mark.parametrize("layout", ["apart", "transposed"])
 def test_experts_are_stacked_one_at_a_time_as_they_are_placed(layout, tmp_path):
     opts = QWEN_3.prompter("--model", with_experts(QWEN_3, tmp_path)).opts
-    loaded = QWEN_3.module.load_model(opts)[0].state_dict()
+    loaded = QWEN_3.module.load_model(opts).state_dict()
     wanted = {name: own for name, own in loaded.items() if ".experts." in name}
     wanted = {name: own for name, own in wanted.items() if own.shape[1] != own.shape[2]}
 
@@ -492,7 +493,7 @@ def test_experts_are_stacked_one_at_a_time_as_they_are_placed(layout, tmp_path):
         if layout == "transposed":
             stored[name] = stack.mT.contiguous()
 
-    release.stack_experts(stored, QWEN_3.module.skeleton(QWEN_3.module.load_config(opts)))
+    release.stack_experts(stored, QWEN_3.module.Model.skeleton(opts))
     assert wanted and all(own.untyped_storage().nbytes() <= 4 for own in stored.values())
     assert_identical({name: release.made(own) for name, own in stored.items()}, wanted)
 
@@ -513,7 +514,7 @@ def test_the_estimate_of_memory_counts_the_experts(tmp_path):
     (folder / "config.json").write_text(json.dumps(config))
 
     opts = QWEN_3.prompter("--model", folder, "--dtype", "bf16").opts
-    sizes = QWEN_3.module.sizes(opts)
+    sizes = QWEN_3.module.Model.sizes(QWEN_3.module.Prompter(opts))
     assert 58e9 < memory.weight_bytes(opts, sizes) < 62e9
     assert memory.weight_bytes(opts.but(shard=True), sizes, ranks=8) < 15e9
     assert sizes.also_kept == pytest.approx(3.4e6, rel=0.05)

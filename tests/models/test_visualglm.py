@@ -41,11 +41,11 @@ def test_positions_and_gradients_match_the_authors_code():
         load_file(VISUALGLM.folder / "expected.safetensors"),
     )
     model, pack = (
-        visualglm.load_model(prompter.opts)[0].requires_grad_(),
+        visualglm.load_model(prompter.opts).requires_grad_(),
         packing.merge_rows(VISUALGLM.rows(prompter)[:1]),
     )
     assert pack.positions.tolist() == theirs["position_ids"].tolist()
-    visualglm.token_losses(model, prompter, pack).mean().backward()
+    visualglm.token_losses(model, pack).mean().backward()
     errors = [
         relative_error(model.get_parameter(n[5:]).grad, t)
         for n, t in theirs.items()
@@ -57,7 +57,7 @@ def test_positions_and_gradients_match_the_authors_code():
 @torch.no_grad()
 def test_cached_batched_generation_equals_uncached():
     prompter = VISUALGLM.prompter()
-    model, rows = visualglm.load_model(prompter.opts)[0], VISUALGLM.rows(prompter)
+    model, rows = visualglm.load_model(prompter.opts), VISUALGLM.rows(prompter)
     replies = VISUALGLM.generated(model, prompter, [row.prompt() for row in rows])
     answers = [reply.ids for reply in replies]
     for row, answer in zip(rows, answers, strict=True):
@@ -66,12 +66,7 @@ def test_cached_batched_generation_equals_uncached():
         last, index = row.prompt_length - 2, torch.arange(len(whole.ids))
         whole.positions = torch.stack([index.clamp(max=last), (index - last).clamp(min=0)]).numpy()
         pack = packing.merge_rows([whole])
-        assert (
-            model.lm_head(visualglm.hidden_states(model, prompter, pack)[pack.sources])
-            .argmax(1)
-            .tolist()
-            == answer
-        )
+        assert model.lm_head(model(pack)[pack.sources]).argmax(1).tolist() == answer
 
 
 def test_a_chat_trains_as_one_sample_per_turn_and_is_evaluated_on_its_last(captions, tmp_path):
@@ -170,7 +165,7 @@ def test_the_real_tokenizer_gives_the_authors_ids():
 def test_the_real_config_builds_the_real_tensors_and_steps_on_the_meta_device():
     prompter = VISUALGLM.prompter("--model", RELEASE, "--train-vision")
     with torch.device("meta"):
-        model = visualglm.Model(prompter.config)
+        model = visualglm.Model(prompter.opts)
     shapes = {name: list(parameter.shape) for name, parameter in model.named_parameters()}
     shapes["lm_head.weight"] = shapes["transformer.word_embeddings.weight"]
     assert shapes == {

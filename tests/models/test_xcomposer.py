@@ -46,9 +46,9 @@ def test_the_fixture_matches_the_authors_code(name, tmp_path):
 
 def test_gradients_match_the_authors_code_under_checkpointing():
     prompter = XCOMPOSER.prompter("--train-vision", "--grad-checkpointing", "--lora-dropout", 0)
-    model = xcomposer.load_model(prompter.opts)[0].requires_grad_().train()
+    model = xcomposer.load_model(prompter.opts).requires_grad_().train()
     xcomposer.token_losses(
-        model, prompter, packing.merge_rows(XCOMPOSER.rows(prompter)[:1])
+        model, packing.merge_rows(XCOMPOSER.rows(prompter)[:1])
     ).mean().backward()
     theirs = load_file(XCOMPOSER.folder / "expected.safetensors")
     errors = [
@@ -93,7 +93,7 @@ def test_the_caption_loss_warns_at_batch_size_one(captions, tmp_path, capsys):
 def test_vision_cross_matches_imageguard_and_generates_as_it_trains(tmp_path):
     case, losses = CASES["vision_cross"], XCOMPOSER.losses(tmp_path, *CROSS)
     prompter = XCOMPOSER.prompter(*CROSS)
-    model, rows = xcomposer.load_model(prompter.opts)[0], XCOMPOSER.rows(prompter)
+    model, rows = xcomposer.load_model(prompter.opts), XCOMPOSER.rows(prompter)
     for index, expected in zip(case["options"]["sample_indices"], case["samples"], strict=True):
         assert losses[index] == pytest.approx(expected["loss"], abs=1e-4)
         whole = rows[index].prompt()
@@ -103,12 +103,7 @@ def test_vision_cross_matches_imageguard_and_generates_as_it_trains(tmp_path):
         )  # the original leaves the module out from the second token on
         whole.add(answer, supervised=True)
         pack = packing.merge_rows([whole])
-        assert (
-            model.output(xcomposer.hidden_states(model, prompter, pack)[pack.sources])
-            .argmax(1)
-            .tolist()
-            == answer
-        )
+        assert model.output(model(pack)[pack.sources]).argmax(1).tolist() == answer
 
 
 def test_vision_cross_starts_as_a_no_op(tmp_path):
@@ -167,7 +162,7 @@ def test_exactly_the_intended_tensors_change_and_come_back(flags, pattern, capti
     run = XCOMPOSER.train(tmp_path / "run", *flags.split(), "--val-data", captions, data=captions)
     still = XCOMPOSER.train(tmp_path / "still", *flags.split(), "--lr", 0, data=captions)
     trained, start = learnt(run), learnt(still)
-    names = tuning.named_weights(xcomposer.load_model(XCOMPOSER.prompter("--init", run).opts)[0])
+    names = tuning.named_weights(xcomposer.load_model(XCOMPOSER.prompter("--init", run).opts))
     assert trained.keys() == {name for name in names if re.search(pattern, name)}
     idle = [name for name in trained if torch.equal(trained[name], start[name])]
     assert all(name.endswith("k_proj.bias") for name in idle)  # which cancels in the softmax
@@ -201,7 +196,7 @@ def test_the_real_config_builds_the_real_tensors_and_steps_on_the_meta_device(tm
     )
     assert prompter.stops == [92542, 2] and 92542 not in prompter.encode(xcomposer.END)
     with torch.device("meta"):
-        model = xcomposer.Model(xcomposer.load_config(prompter.opts))
+        model = xcomposer.Model(prompter.opts)
     shapes = {name: list(parameter.shape) for name, parameter in model.named_parameters()}
     assert shapes == {name: shape for name, shape in table.items() if "post_layernorm" not in name}
     rows = XCOMPOSER.rows(prompter)[:2]

@@ -48,14 +48,14 @@ def test_a_long_answer_holds_up_no_other_and_outgrows_its_first_room(monkeypatch
         )
         return torch.where(is_long, logits[:, 8:].argmax(1) + 8, 7)
 
-    monkeypatch.setattr(QWEN_3.module.common, "pick_tokens", pick)
+    monkeypatch.setattr(generation.answers, "pick_tokens", pick)
     prompts = [prompter.row(question([], f"{number}?")).prompt() for number in range(20)]
     replies = QWEN_3.generated(model, prompter, prompts)
     assert [len(reply.ids) for reply in replies] == [140] + [2] * 19
     assert len(rounds) == 140
 
     whole = prompter.packed([prompts[0].continued(replies[0].ids, supervised=True)], 1)[0]
-    losses = QWEN_3.module.token_losses(model, prompter, whole)
+    losses = QWEN_3.module.token_losses(model, whole)
     assert math.log(replies[0].confidence + 1e-300) == pytest.approx(
         max(-losses.sum().item(), -690.8), abs=0.1
     )
@@ -108,7 +108,7 @@ def test_confidence_is_the_probability_of_the_generated_tokens(chat):
     prompt = chat.rows(prompter)[0].prompt()
     (reply,) = chat.generated(model, prompter, [prompt])
     (pack,) = prompter.packed([prompt.continued(reply.ids, supervised=True)], 1)
-    loss = chat.parts.token_losses(model, prompter, pack).sum().item()
+    loss = model.token_losses(pack).sum().item()
     assert math.log(reply.confidence) == pytest.approx(-loss, abs=1e-3)
 
 

@@ -5,6 +5,7 @@ import shutil
 import tempfile
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from harness import QWEN, launch, lines, read_json, refusal, write_lines
@@ -36,7 +37,7 @@ def predict(data, out, *flags, dies_after=None):
                 raise BadRow("the model was shown the reference")
             return packing.Row(sample, [1, 2], [-100, 2], prompt_length=1)
 
-    def answer(_model, _prompter, packs, _rows):
+    def answer(_prompter, packs, _rows):
         for sample in (sample for pack in packs for sample in pack.samples):
             if len(asked) == dies_after:
                 raise Killed
@@ -44,8 +45,8 @@ def predict(data, out, *flags, dies_after=None):
             number = Answer(sample, (), 1, seed=0).draw()
             yield sample, Reply(f"{Path(sample.images[0]).stem} {number}")
 
-    script = replace(QWEN.module.SCRIPT, Prompter=Prompter, answer=answer)
-    script = replace(script, load_model=lambda _opts: (None, None))
+    script = replace(QWEN.module.SCRIPT, Prompter=Prompter)
+    script = replace(script, load_model=lambda _opts: SimpleNamespace(answer=answer))
     flags = ("--mode", "predict", "--data", data, "--out", out, "--eval-batch-size", 2, *flags)
     script.main(QWEN.argv(*flags))
     return asked

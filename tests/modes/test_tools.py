@@ -68,14 +68,9 @@ def test_f1_is_by_class_and_only_for_a_small_set_of_labels():
 def test_each_demo_model_loads_and_learns(family, tmp_path):
     script = SCRIPTS.get(family, SCRIPTS["blip2-1"])
     data = shapes.write_task(tmp_path / "data.jsonl", 4, shapes.QUESTIONS["captions"])
-    flags = (
-        "--model",
-        random_model.write(family, tmp_path / "model", [data]),
-        "--tune",
-        "full",
-        "--max-steps",
-        15,
-    )
+    flags = ("--model", random_model.write(family, tmp_path / "model", [data]), "--max-steps", 15)
+    if not script.contrastive:
+        flags += ("--tune", "full")
     losses = steps(script.train(tmp_path / "run", *flags, data=data))
     assert losses[-1] < losses[0] - 1
 

@@ -8,8 +8,7 @@ from typing import Any
 from vltune.data import boxes
 from vltune.data.images import is_image_name
 from vltune.errors import BadRow, fail
-from vltune.files import open_text
-from vltune.options import read_settings
+from vltune.files import open_text, read_settings
 
 LABEL_LINES = re.compile(r"(\d+([ \t]+[01]?\.?\d+(e-\d+)?){4,}\s*)+")
 

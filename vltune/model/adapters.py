@@ -12,7 +12,6 @@ from torch import Tensor, nn
 
 from vltune import kernels
 from vltune.errors import fail
-from vltune.model import tuning
 from vltune.model.tuning import Learnt
 from vltune.options import DTYPES, Options
 
@@ -81,6 +80,8 @@ def inject(adapter: Any, model: Any, opts: Options) -> None:
         fail(f"the adapter of {opts.init} is for layers that this model lacks; check --model")
 
     with ExitStack() as stack:
+        # By a config, peft would rewrite the targets for transformers' own class of the model.
+        stack.enter_context(patch.object(model, "config", {"model_type": "custom"}, create=True))
         if opts.shard:
             stack.enter_context(adapters_made_in(DTYPES[opts.dtype]))
         if not opts.quantize:  # or peft would import bitsandbytes, which takes seconds
@@ -97,18 +98,10 @@ def inject(adapter: Any, model: Any, opts: Options) -> None:
             layer.__class__ = Linear
 
 
-def parts_ways(learnt: Learnt, table: str, head: str) -> bool:
-    """Whether trained tensors treat tied embeddings and head as two, as peft does."""
-    adapted = {tuning.adapted_module(name) for name in learnt.tensors}
-    if table in adapted or head in adapted or f"{head}.weight" in learnt.tensors:
-        return True
-    return f"{table}.weight" in learnt.tensors and learnt.is_foreign
-
-
 def untie(model: Any, learnt: Learnt, table: str, head: str) -> None:
     """Give a tied head a weight of its own, if --init trained it or the embeddings apart."""
     embeddings, output = model.get_submodule(table), model.get_submodule(head)
-    if output.weight is embeddings.weight and parts_ways(learnt, table, head):
+    if output.weight is embeddings.weight and learnt.parts_ways(table, head):
         output.weight = nn.Parameter(embeddings.weight.detach().clone())
         if f"{table}.weight" in learnt.tensors:  # so that a run which starts from here stays untied
             learnt.tensors.setdefault(f"{head}.weight", output.weight.data)

@@ -448,7 +448,7 @@ def untie_head(model: Any, learnt: Learnt) -> None:
         adapters.untie(model, learnt, tied[0], tied[1])
         return
     for name in tied if len(tied) > 1 else []:
-        if adapters.parts_ways(learnt, name, ""):
+        if learnt.parts_ways(name, ""):
             cure = "train it again without that module"
             fail(f"{learnt.source} changes {name} apart from the embeddings tied to it; {cure}")
 

@@ -8,6 +8,7 @@ import os
 import platform
 import shutil
 import sys
+import zlib
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
@@ -52,6 +53,10 @@ def choose_dtype(opts: Options) -> Any:
     if opts.device.startswith("cuda") and torch.cuda.get_device_capability(opts.device)[0] >= 8:
         return "bf16"
     return "fp16"
+
+
+def seed_new_weights(opts: Options) -> None:
+    torch.manual_seed(zlib.crc32(repr((opts.seed,)).encode()))
 
 
 def own_index(device: str) -> int | None:

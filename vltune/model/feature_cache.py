@@ -153,10 +153,6 @@ class FeatureCache:
                 return Picture(key, tokens, None, entry["features"], (rows, columns))
         return None
 
-    def get(self, key: str) -> Tensor | None:
-        picture = self.picture(key)
-        return picture.features if picture else None
-
     def put(self, picture: Picture, features: Tensor) -> None:
         """Start writing an entry, if there is space for it."""
         file, size = self.file(picture.key), features.nbytes + 256
@@ -204,17 +200,18 @@ class FeatureCache:
     def features(
         self, pictures: list[Picture], tower: Callable[..., Iterable[Tensor]], device: str
     ) -> list[Tensor]:
-        """The pictures' features: cached, or else from `tower`, which takes a list of pixels."""
+        """The pictures' features: cached, or else from `tower`, which takes a list of them."""
         found = {} if self.in_memory is None else self.in_memory
         misses = {}
         for picture in pictures:
             if picture.key in found:
                 continue
-            cached = self.get(picture.key) if picture.features is None else picture.features
-            if cached is None:
+            if picture.features is None:  # it may have come to the cache since its row was made
+                picture = self.picture(picture.key) or picture
+            if picture.features is None:
                 misses[picture.key] = picture
             else:
-                found[picture.key] = upload(cached, device)
+                found[picture.key] = upload(picture.features, device)
 
         # On a CPU batching gains nothing, and an image alone gives the same bits in every run.
         missed = list(misses.values())
@@ -222,7 +219,7 @@ class FeatureCache:
         for start in range(0, len(missed), size):
             some = missed[start : start + size]
             with torch.no_grad():
-                encoded = tower([picture.pixels for picture in some])
+                encoded = tower(some)
             for picture, features in zip(some, encoded, strict=True):
                 found[picture.key] = features
                 self.put(picture, features)

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import torch
 from torch import nn
@@ -124,7 +124,7 @@ def number_size(opts: Options) -> int:
 
 
 def adapted(opts: Options, sizes: Sizes) -> list[Linear]:
-    if "lora" not in str(opts.tune):
+    if not opts.has_lora:
         return []
     ends = tuple(f".{target}" for target in opts.lora_targets or ()) or ("",)
     return [linear for linear in sizes.decoder.linears if linear.name.endswith(ends)]
@@ -221,12 +221,12 @@ def free_bytes(device: str) -> float | None:
     return None
 
 
-def fit(opts: Options, sizes_of: Callable[[Any], Sizes]) -> None:
+def fit(opts: Options, sizes_of: Callable[[], Sizes]) -> None:
     """For training on a GPU, fill in --pack-tokens and --grad-checkpointing, and --shard-ranks."""
     free = free_bytes(opts.device) if opts.mode == "train" else None
     if free is None:
         return
-    sizes = sizes_of(opts)
+    sizes = sizes_of()
     free = min(gather(free))
     if opts.shard and not opts.shard_ranks:
         in_a_node = sharding.ranks_in_a_node()

@@ -35,8 +35,6 @@ def video_settings(folder: Path) -> VideoSettings:
 def pixel_limits(folder: Path, least: int | None, most: int | None, token: int) -> tuple[int, int]:
     """The limits on an image's area: those given, or else the release's, up to 1024 tokens."""
     stated = release.processor_settings(folder)
-    if not stated:
-        fail(f"{folder} has no preprocessor_config.json; copy it from the release")
     size = stated.get("size") or {}
     if most is None:
         released = stated.get("max_pixels") or size.get("longest_edge") or 28 * 28 * 1280

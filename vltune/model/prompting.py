@@ -1,16 +1,17 @@
 """What all scripts' prompters share: from samples to batches, given a way to make a row."""
 
+import math
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from vltune.data import coordinates
+from vltune.data import loader
 from vltune.data.boxes import Scale
 from vltune.data.samples import Sample
 from vltune.model.feature_cache import FeatureCache
 from vltune.options import Options
 from vltune.tree import packing
-from vltune.tree.answers import Answer, Reply
 from vltune.tree.packing import Batch, Row
 
 
@@ -19,6 +20,7 @@ class Prompter:
 
     stops: list[int]  # the tokens that end an answer
     box_scale: Scale | None = None  # what the model counts boxes in, if it knows them
+    reach: float = math.inf  # the most tokens in a row, with its generated answer
 
     def __init__(self, opts: Options) -> None:
         self.opts: Any = opts
@@ -44,28 +46,35 @@ class Prompter:
     def save(self, folder: Path) -> None:
         """Write the files from which transformers' AutoProcessor makes the same prompts."""
 
-    def reply(self, sample: Sample, text: str, answer: Answer, thought_tokens: int = 0) -> Reply:
-        """An answer's text, with anything that it locates in the image's own pixels."""
-        reply = Reply.of(text, answer, thought_tokens)
-        if self.box_scale:
-            reply.found = coordinates.find(text, sample, self.box_scale, self.opts.answers_locate)
-        return reply
+    def packed(
+        self, rows: list[Row], size: int, to_generate: bool = False, together: int = 1
+    ) -> list[Any]:
+        """Forward passes of up to `size` rows, in which each `together` stay in one.
 
-    def packed(self, rows: list[Row], size: int, to_generate: bool = False) -> list[Any]:
-        """Forward passes of up to `size` rows. Prompts keep no gradients, so twice as many fit."""
-        return packing.pack_rows(rows, self.opts, size, stretch=2 if to_generate else 1)
+        Prompts keep no gradients, so twice as many of their tokens fit.
+        """
+        return packing.pack_rows(rows, self.opts, size, 2 if to_generate else 1, together)
 
-    def batch(self, samples: list[Sample], training: bool) -> Batch:
+    def eval_batches(
+        self, samples: list[Sample], prepare: Any = None, shuffle: bool = False
+    ) -> Iterator[Batch]:
+        """This rank's part of some samples, each batch by `prepare` or else by `batch`."""
+        return loader.eval_batches(samples, prepare or self.batch, self.opts, shuffle)
+
+    def batch(
+        self, samples: list[Sample], training: bool, make_row: Callable[[Sample], Row] | None = None
+    ) -> Batch:
         """Samples as packs, and outside training what has to be answered about them."""
         opts = self.opts
+        make_row = make_row or partial(self.row, training=training)
         if training:
-            rows, skipped = packing.encode_rows(samples, partial(self.row, training=True))
+            rows, skipped = packing.encode_rows(samples, make_row)
             return Batch(self.packed(rows, opts.batch_size), [], rows, skipped, {})
 
         choices: dict[object, list[Row]] = {}  # for each question, a row with each label
 
         def encode(sample: Sample) -> Row:
-            row = self.row(sample)
+            row = make_row(sample)
             if opts.labels and row.sample.question not in choices:
                 labelled = [self.row(sample.answered(label)) for label in opts.labels]
                 choices[row.sample.question] = [own.last_answer_only() for own in labelled]

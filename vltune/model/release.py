@@ -21,9 +21,19 @@ from vltune.model import quantizing
 from vltune.options import DTYPES, Options
 from vltune.progress import Bar
 
-CLIP_MEAN = (0.48145466, 0.4578275, 0.40821073)
-CLIP_STD = (0.26862954, 0.26130258, 0.27577711)
+Statistics = dict[str, list[float]]  # the mean and std of red, green and blue, from 0 to 1
+HALVES = {"mean": [0.5, 0.5, 0.5], "std": [0.5, 0.5, 0.5]}
+CLIP = {"mean": [0.48145466, 0.4578275, 0.40821073], "std": [0.26862954, 0.26130258, 0.27577711]}
 SMALL_FILES = ("*.json", "*.txt", "*.model", "*.py", "*.jinja", "*.md", "LICEN*")
+FAMILIES = {  # by the start of a model's type
+    "smolvlm|idefics3": "smolvlm",
+    "qwen3_(vl|5)": "qwen3vl",
+    "qwen2(_5)?_vl": "qwen2vl",
+    "internvl|vltune_joined": "internvl",
+    "(vltune-)?blip-2": "blip2",
+    "chatglm": "visualglm",
+    "internlmxcomposer2": "xcomposer",
+}
 
 stored_at = WeakTensorKeyDictionary()  # the file and the name of each tensor that is mapped
 
@@ -160,18 +170,12 @@ def read_config(folder: Path) -> Any:
     return transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
 
 
-def require_as_written(opts: Options, config: Any, tower_activation: str) -> None:
-    """A script that writes its model out has the releases' choices, and must not ignore others."""
-    text = config.text_config
-    choices: dict[str, tuple[object, list[object]]] = {
-        "hidden_act": (text.hidden_act, ["silu"]),
-        "the tower's hidden_act": (config.vision_config.hidden_act, [tower_activation]),
-        "rope_type": (text.rope_parameters.get("rope_type", "default"), ["default", "mrope"]),
-        "use_sliding_window": (bool(getattr(text, "use_sliding_window", False)), [False]),
-    }
-    for name, (value, known) in choices.items():
-        if value not in known:
-            fail(f"{opts.model} has {name} {value}, and the script is written for {known[0]}")
+def script_for(model_type: object) -> str:
+    """The cure for a model that was given to the wrong script."""
+    for start, family in FAMILIES.items():
+        if re.match(start, str(model_type)):
+            return f"use train_{family}.py"
+    return "no script here takes it"
 
 
 def part_config(name: str) -> Any:
@@ -185,15 +189,10 @@ def processor_settings(folder: Path, kind: str = "image") -> dict[str, Any]:
     return nested or read_optional(folder / file)
 
 
-def pixel_statistics(
-    folder: Path, mean: Sequence[float] = (0.5,) * 3, std: Sequence[float] = (0.5,) * 3
-) -> dict[str, list[float]]:
-    """A release's own, or else these."""
+def pixel_statistics(folder: Path, usual: Statistics = HALVES) -> Statistics:
+    """A release's own, or else the usual ones."""
     settings = processor_settings(folder)
-    return {
-        "mean": settings.get("image_mean", list(mean)),
-        "std": settings.get("image_std", list(std)),
-    }
+    return {name: settings.get(f"image_{name}", value) for name, value in usual.items()}
 
 
 # ------------------------------------------------------------------------------------------ loading
@@ -268,9 +267,8 @@ def fill(model: nn.Module, stored: dict[str, Tensor], opts: Options, spare: str)
 
 def is_tied(config: Any, stored: dict[str, Tensor], table: str, head: str) -> bool:
     """Whether the head is the table of embeddings. A stored head that differs from it wins."""
-    says_so = any(
-        getattr(own, "tie_word_embeddings", False) for own in (config, config.text_config)
-    )
+    parts = config, getattr(config, "text_config", None)
+    says_so = any(getattr(own, "tie_word_embeddings", False) for own in parts)
     own = stored.get(f"{head}.weight")
     return says_so and (own is None or torch.equal(own, stored.get(f"{table}.weight", own[:0])))
 

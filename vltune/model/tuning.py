@@ -7,7 +7,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from vltune.errors import fail
 from vltune.model.release import require_match
+from vltune.options import Options
 
 PEFT_PREFIX = "base_model.model."
 
@@ -21,6 +23,13 @@ class Learnt(NamedTuple):
     adapter: Any  # peft's config for those of them that are LoRA's
     source: str | None = None
     is_foreign: bool = False  # another trainer wrote them
+
+    def parts_ways(self, table: str, head: str) -> bool:
+        """Whether trained tensors treat tied embeddings and head as two, as peft does."""
+        adapted = {adapted_module(name) for name in self.tensors}
+        if table in adapted or head in adapted or f"{head}.weight" in self.tensors:
+            return True
+        return f"{table}.weight" in self.tensors and self.is_foreign
 
 
 class Tuned(NamedTuple):
@@ -63,6 +72,14 @@ def tuned_weights(
             wrong.append(name)
     require_match(source, missing, tensors.keys() - weights.keys(), wrong)
     return {name: own for name, own in weights.items() if own.requires_grad or name in tensors}
+
+
+def require_trainable(model: nn.Module, part_of: Callable[[str], str], opts: Options) -> None:
+    parts = {part_of(name) for name, own in model.named_parameters() if own.requires_grad}
+    if not parts:
+        fail("nothing would train; add --train-projector, or choose another --tune")
+    if opts.lora_vision and "vision adapter" not in parts:
+        fail(f"the adapter of {opts.init} leaves the tower alone; export it, then --lora-vision")
 
 
 def restore(model: nn.Module, learnt: Learnt) -> dict[str, nn.Parameter]:

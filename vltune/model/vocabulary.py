@@ -112,3 +112,12 @@ class Added:
 
     def shown(self, ids: list[int]) -> list[int]:
         return [number for number in ids if number not in self.hidden]
+
+
+def load_pieces(file: Path, control: str, rows: int) -> tuple[Any, Added]:
+    """A sentencepiece tokenizer and the tokens added to it, for embeddings with so many rows."""
+    tokenizer = sentence_pieces(file)
+    added = Added(added_to_pieces(file.parent), control)
+    highest = max([tokenizer.vocab_size() - 1, *added.ids.values()])
+    require_rows(file.parent, highest + 1, rows)
+    return tokenizer, added

@@ -5,28 +5,32 @@ import os
 import shlex
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 from vltune.files import read_mapping, update_json
-from vltune.options import Options, flag
+from vltune.options import Options, Tag, flag
 from vltune.ranks import say
 from vltune.run import migrate, summary, weights
 
 
-def write_card(out: Path, opts: Options, *warnings: str, serving: Sequence[str] = ()) -> None:
-    """Record the options that shape the input, for vltune and in a model card for people.
+class Card(NamedTuple):
+    """What a script has to say of its export."""
 
-    `warnings` say which other software cannot load this export. They are printed too.
-    `serving` are the commands that serve it as it was evaluated.
-    """
-    chosen = {name: getattr(opts, name) for name in opts.travelling}
+    limits: Sequence[str] = ()  # what other software gets wrong about it. They are printed too
+    is_served: bool = False  # whether transformers and vLLM have a class for it
+    vllm_flags: Sequence[str] = ()
+
+
+def write_card(out: Path, opts: Options, card: Card) -> None:
+    """Record the options that shape the input, for vltune and in a model card for people."""
+    chosen = {name: getattr(opts, name) for name in opts.tagged(Tag.SAVED)}
     update_json(out / "config.json", vltune_options=chosen, vltune_format=migrate.FORMAT_VERSION)
     update_json(out / "config.json", vltune_step=weights.step_of(opts))
-    for warning in warnings:
-        say(f"note: {warning}")
+    for limit in card.limits:
+        say(f"note: {limit}")
 
     parts = [getattr(opts, name, None) for name in ("vision_model", "text_model")]
-    bases = [name for name in (parts if all(parts) else [opts.model, *parts]) if name]
+    bases = [name for name in (opts.release, *parts) if name]
     on_the_hub = [name for name in bases if not os.path.isdir(name)]
     names = [name if name in on_the_hub else Path(name).name for name in bases]
     if (out / "README.md").exists():  # its licence and credits still apply
@@ -54,17 +58,18 @@ def write_card(out: Path, opts: Options, *warnings: str, serving: Sequence[str] 
     ]
     for name, value in chosen.items():
         lines.append(f"    {flag(name)} {json.dumps(value, ensure_ascii=False)}")
-    if serving:
+    if card.is_served:
+        serving = serving_commands(out, opts, card.vllm_flags)
         lines += ["\n## Serving it\n", *(f"    {command}" for command in serving)]
         lines += ["\nEither answers OpenAI's client:\n", *client_lines(opts)]
     lines += ["\n## Sharing it\n", "    hf upload YOUR_NAME/MODEL_NAME THIS_FOLDER"]
-    if warnings:
-        lines += ["\n## Limits\n", *(f"- {warning}" for warning in warnings)]
+    if card.limits:
+        lines += ["\n## Limits\n", *(f"- {limit}" for limit in card.limits)]
     lines += ["\n## Scores\n", describe_scores(opts.init)]
     (out / "README.md").write_text("\n".join(lines) + "\n", "utf-8")
 
 
-def serving_commands(out: Path, opts: Any, *vllm_flags: str) -> list[str]:
+def serving_commands(out: Path, opts: Options, vllm_flags: Sequence[str]) -> list[str]:
     """For the export in `out`."""
     # Unless told, vLLM wants a cache for the model's longest context. It refuses a longer one.
     config = read_mapping(out / "config.json")

@@ -1,4 +1,4 @@
-"""Losses and answers of many rows, given a script's two ways to run its model on a pack."""
+"""Losses and answers of many rows, from a script's model."""
 
 import math
 from collections import deque
@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from vltune.data import loader
 from vltune.data.samples import Sample, Skip
 from vltune.model import devices, sharding
 from vltune.model.prompting import Prompter
@@ -19,8 +18,7 @@ from vltune.scores.scoring import Evaluation, Result
 from vltune.tree.answers import Reply
 from vltune.tree.packing import Batch
 
-TokenLosses = Callable[[Any], Tensor]  # a script's token_losses, on its model
-Answering = Callable[[Iterable[Any], int], Iterable[tuple[Sample, Reply]]]  # and its answer
+TokenLosses = Callable[[Any], Tensor]  # of a pack
 
 
 class Answered(NamedTuple):
@@ -53,13 +51,10 @@ def choose_labels(
 
 
 def answer_batches(
-    batches: Iterable[Batch],
-    rows: int,
-    opts: Options,
-    token_losses: TokenLosses,
-    answer: Answering,
+    batches: Iterable[Batch], rows: int, prompter: Prompter, model: Any
 ) -> Iterator[Answered]:
     """Answer a stream of about so many rows. The batches come back in their order."""
+    opts = prompter.opts
     waiting: deque[Answered] = deque()
     replies: dict[int, Reply] = {}
 
@@ -78,9 +73,9 @@ def answer_batches(
             yield first
 
     if opts.labels:
-        stream: Iterable[tuple[Sample, Reply]] = choose_labels(opts, token_losses, prompts())
+        stream = choose_labels(opts, model.token_losses, prompts())
     else:
-        stream = answer(prompts(), rows)
+        stream = model.answer(prompter, prompts(), rows)
     for sample, reply in stream:
         replies[sample.index] = reply
         yield from finished()
@@ -88,17 +83,11 @@ def answer_batches(
 
 
 def evaluate(
-    samples: list[Sample],
-    prompter: Prompter,
-    token_losses: TokenLosses,
-    answer: Answering,
-    batches: Iterable[Batch] | None = None,
+    batches: Iterable[Batch], rows: int, prompter: Prompter, model: Any, token_losses: TokenLosses
 ) -> Evaluation:
-    """Each of this rank's rows with its loss and its answer. A recipe brings its `batches`."""
+    """Each row in this rank's batches, with its loss and its answer. All ranks have `rows`."""
     opts = prompter.opts
     results: dict[int, Result] = {}
-    if batches is None:
-        batches = loader.eval_batches(samples, prompter.batch, opts)
 
     def after_their_losses() -> Iterator[Batch]:
         for batch in batches:
@@ -111,8 +100,8 @@ def evaluate(
                 yield batch
 
     skipped = []
-    rows = math.ceil(len(samples) / world_size())
-    for answered in answer_batches(after_their_losses(), rows, opts, token_losses, answer):
+    own_rows = math.ceil(rows / world_size())
+    for answered in answer_batches(after_their_losses(), own_rows, prompter, model):
         skipped += answered.skipped
         for index, reply in answered.replies.items():
             results[index] = results[index]._replace(prediction=reply)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -109,6 +110,16 @@ def copy_release(
         config = (out / "config.json").read_text("utf-8-sig")
         config = re.sub(r'("(?:torch_)?dtype":\s*)"\w+"', stated, config)
         (out / "config.json").write_text(config, "utf-8")
+
+
+def write_joined(
+    out: Path, tensors: dict[str, Tensor], config: dict[str, Any], dtype: Any = None
+) -> None:
+    """A model that was made of parts has no release to follow. A tied tensor is stored once."""
+    first_names = {id(tensor): name for name, tensor in reversed(tensors.items())}
+    layout = {name: tensors[name].to("meta", dtype) for name in first_names.values()}
+    write_tensors(out / "model.safetensors", layout, tensors.__getitem__)
+    write_json(out / "config.json", config)
 
 
 def changed(change: Change, stored: dict[str, Tensor], name: str) -> Tensor:

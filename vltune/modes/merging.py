@@ -2,6 +2,7 @@
 
 import math
 import zlib
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -10,9 +11,9 @@ from torch import Tensor
 
 from vltune.errors import fail
 from vltune.files import read_mapping
-from vltune.model import adapters, quantizing, release
+from vltune.model import quantizing, release
 from vltune.model.release import mapped_anew, require_match
-from vltune.model.tuning import Learnt, Rename
+from vltune.model.tuning import Learnt
 from vltune.modes import exporting
 from vltune.options import DTYPES, Options
 from vltune.run import weights
@@ -59,7 +60,7 @@ class Trained:
 
     def tie(self, table: str, head: str) -> bool:
         """For a release with tied embeddings. Returns whether they are still tied."""
-        if adapters.parts_ways(self.source, table, head):
+        if self.source.parts_ways(table, head):
             return False
         self.same_as[f"{head}.weight"] = f"{table}.weight"
         return True
@@ -75,6 +76,22 @@ class Trained:
         if exact is stored:
             return stored
         return rounded(exact, DTYPES.get(self.opts.dtype, stored.dtype), seed=name)
+
+    def merged_model(
+        self, model: Any, stored: dict[str, Tensor] | None = None
+    ) -> dict[str, Tensor]:
+        """All tensors of a loaded model after training, in the types of any that are `stored`.
+
+        Tied ones stay one tensor.
+        """
+        merged = {}
+        for name, weight in model.named_parameters():
+            dtype = (stored or {}).get(name, weight).dtype
+            merged[weight] = self.merged(name, weight.detach().to(dtype))
+        self.require_all_used()
+        return {
+            name: merged.get(own, own) for name, own in model.state_dict(keep_vars=True).items()
+        }
 
     def as_trained_on(self, module: str, stored: Tensor) -> Tensor:
         """A QLoRA run has adapted the quantised weights, errors and all."""
@@ -143,23 +160,44 @@ class Trained:
             )
 
 
+Places = Callable[[str, Tensor], dict[str, Any]]  # the model's names for a stored tensor's rows
+
+
 def write_merged(
-    opts: Options,
     out: Path,
     trained: Trained,
-    rename: Rename = str,
-    tied: tuple[str, str] | None = None,
+    places: Places,
+    added: dict[str, Tensor],
+    tied: tuple[str, str] | None,
 ) -> None:
     """Copy --model to `out` with all that trained merged in.
 
-    `rename` gives the model's name for a stored tensor. `tied` names the modules of the embeddings
-    and the head, if the release ties them.
+    `added` are finished tensors, by the model's names, that the release lacks or has at another
+    size. `tied` names the modules of the embeddings and the head, if the release ties them.
     """
-    added = {}
-    if tied and not trained.tie(*tied):
-        stored = {rename(name): tensor for name, tensor in release.stored_tensors(opts).items()}
-        added[f"{tied[1]}.weight"] = stored[f"{tied[0]}.weight"]
-    exporting.copy_release(opts, out, lambda name, old: trained.merged(rename(name), old), added)
+    stored = release.stored_tensors(trained.opts)
+    names = {ours: name for name, tensor in stored.items() for ours in places(name, tensor)}
+
+    def merged(name: str, tensor: Tensor) -> Tensor:
+        parts = places(name, tensor)
+        if len(parts) == 1:
+            return trained.merged(next(iter(parts)), tensor)
+        fused = torch.empty(tensor.shape)
+        for ours, rows in parts.items():
+            fused[rows] = trained.merged(ours, tensor[rows]).float()
+        return fused
+
+    # Another trainer's adapter may have changed tied embeddings and head apart.
+    is_untied = tied and not trained.tie(*tied)
+    if tied and is_untied:
+        table, head = (f"{module}.weight" for module in tied)
+        added = added | {head: trained.merged(head, stored[names.get(head, names[table])])}
+    added = {names.get(ours, ours): tensor for ours, tensor in added.items()}
+
+    def change(name: str, tensor: Tensor) -> Tensor:
+        return tensor if name in added else merged(name, tensor)
+
+    exporting.copy_release(trained.opts, out, change, added)
     trained.require_all_used()
-    if added:
+    if is_untied:
         exporting.untie_config(out)

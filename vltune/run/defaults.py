@@ -4,6 +4,7 @@ import heapq
 import math
 from collections import Counter, defaultdict
 from collections.abc import Sequence
+from typing import Any
 
 from vltune.data.samples import Sample, shared_question, shared_system
 from vltune.model.prompting import Prompter
@@ -61,9 +62,10 @@ def settle_prompts(opts: Options, train: Sequence[Sample]) -> None:
     if "prompt" in opts.given:
         return
     question = shared_question(train)
-    opts.prompt_needed = question is None
+    if "prompt_needed" not in opts.given:
+        opts.prompt_needed = question is None
     if question is not None:
-        as_list = [question] if question else []
+        as_list: Any = [question] if question else []
         opts.prompt = question if isinstance(opts.prompt, str) else as_list
 
 

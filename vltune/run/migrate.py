@@ -3,6 +3,7 @@
 1   vltune 0.1
 2   vltune 0.2: runs record their objective and a digest of their images
 3   the optimiser's state is stored by name, and validation is split by an image's bytes
+4   vltune 0.4: a run records which options the user gave
 """
 
 import os
@@ -20,7 +21,7 @@ from vltune.files import read_mapping
 from vltune.model import vocabulary
 from vltune.model.tuning import Tuned
 
-FORMAT_VERSION = 3  # of the run folder
+FORMAT_VERSION = 4  # of the run folder
 READ_OTHERWISE = (
     "An earlier vltune began this run. If its data is unchanged, a fault that has since been "
     "mended makes the rows read differently"
@@ -34,9 +35,12 @@ def upgrade_config(saved: dict[str, Any], run: Path, out: str, family: str) -> d
     version = saved.get("format_version", 0)
     if version > FORMAT_VERSION:
         fail(f"{run} was written by a newer vltune; update this one")
-    if version == FORMAT_VERSION:
-        return saved
+    if version < 3:
+        saved = to_format_3(saved, version, out, family)
+    return to_format_4(saved) if version < 4 else saved
 
+
+def to_format_3(saved: dict[str, Any], version: int, out: str, family: str) -> dict[str, Any]:
     saved = {"objective": "supervised", "began_in_format": max(version, 1)} | saved
     if saved.get("family") == out:  # an edited copy of 0.1 went by its default --out
         saved["family"] = family
@@ -44,6 +48,18 @@ def upgrade_config(saved: dict[str, Any], run: Path, out: str, family: str) -> d
     # What a run did not ask for, it did not get. Today there would be a default.
     saved |= {"labels": [], "lora_vision": False, "compile": saved.get("compile") or None}
     return saved | earlier_ways(saved)
+
+
+def to_format_4(saved: dict[str, Any]) -> dict[str, Any]:
+    """Every option counts as given, but for the prompt of rows that ask many questions."""
+    given = saved.keys() - ({"prompt", "prompt_needed"} if saved.get("prompt_needed") else set())
+    saved = saved | {"given": sorted(given)}
+
+    # Training could validate on shuffled images. It goes on with the right ones.
+    if saved.get("shuffle_images"):
+        saved["shuffle_images"] = False
+        saved.pop("val_digest", None)
+    return saved
 
 
 def upgrade_export(config: dict[str, Any], family: str) -> dict[str, Any]:
@@ -77,6 +93,10 @@ def had_sentence_pieces(folder: Path, template: str) -> bool:
 
 
 # --------------------------------------------------------------------------------------------- rows
+
+
+def splits_by_name(began_in_format: int) -> bool:
+    return began_in_format in (1, 2)
 
 
 def hold_out_by_name(

@@ -14,12 +14,11 @@ from vltune.data.samples import Sample
 from vltune.errors import fail
 from vltune.files import atomic
 from vltune.model import devices, feature_cache, sharding
-from vltune.model.memory import Sizes
 from vltune.model.prompting import Prompter
 from vltune.model.tuning import Tuned
 from vltune.options import Options
 from vltune.progress import Bar
-from vltune.ranks import gather, rank, say, world_size
+from vltune.ranks import gather, rank, say, totals, world_size
 from vltune.run import checkpoints, forecast, runs, summary
 from vltune.run.runlog import RunLog
 from vltune.run.stopping import StopSignal
@@ -31,7 +30,7 @@ from vltune.tree.packing import Batch, Picture
 
 JUDGED_AFTER = 3  # steps with images. By then every weight that trains must have had a gradient
 
-Tower = Callable[[list[Picture]], object]  # a script's `image_features`, which caches them
+Evaluate = Callable[[list[Sample]], Evaluation]
 
 
 def pictures_of(prompter: Prompter, samples: list[Sample]) -> list[Picture]:
@@ -51,48 +50,62 @@ def steps_for(opts: Options, rows: int) -> int:
 class Run:
     """One training run. Making it checks that --resume goes on with the same one."""
 
-    def __init__(
-        self,
-        prompter: Prompter,
-        data: Data,
-        log: RunLog,
-        sizes: Callable[[Any], Sizes],
-        program: str = "",
-    ) -> None:
-        """`program` is how the user starts the script, for the commands that come next."""
+    reads_images_twice = False  # in a step or before it, so that all are worth caching
+    is_one_of_several = False  # then it ends without a verdict
+
+    def __init__(self, script: Any, prompter: Prompter, data: Data, log: RunLog) -> None:
+        self.script = script
         self.opts = opts = prompter.opts
         self.prompter = prompter
         self.data = data
         self.log = log
-        self.sizes = sizes
-        self.program = program
         self.out = Path(opts.out)
         self.step = 0
         self.steps = steps_for(opts, len(data.train))
         self.config = runs.begin(opts, data.train, rows_per_step(opts), data.val.samples)
         self.has_probes = bool(opts.image)  # InternVL evaluates them, with or without rows
+        self.bad_steps = 0
 
-    def plan_cache(self, tuned: Tuned, more_rows: int = 0) -> None:
+    def batches(
+        self, model: Any, optimizer: Any, scaler: Any, evaluate: Evaluate | None = None
+    ) -> Iterator[tuple[int, Batch]]:
+        """The three parts of a run, for a loop that has nothing to do between them."""
+        self.open_cache(model)
+        self.start(optimizer, scaler)
+        return self.steps_left(self.prompter.batch, evaluate or partial(self.evaluate, model))
+
+    def evaluate(self, model: Any, samples: list[Sample]) -> Evaluation:
+        return model.evaluate(self.prompter, samples)
+
+    def open_cache(self, model: Any) -> None:
         """Tell the feature cache which images are read twice, and how much room the saves need."""
-        rows = self.steps * rows_per_step(self.opts) + more_rows
-        reserve = 2 * checkpoints.save_size(tuned, self.opts)
+        self.model = self.script.joined(model, self.prompter)
+        self.tuned: Tuned = model.tuned
+        rows = self.steps * rows_per_step(self.opts)
+        if self.reads_images_twice:
+            rows += len(self.data.train)
+        reserve = 2 * checkpoints.save_size(self.tuned, self.opts)
         self.prompter.cache.plan(self.data.train, self.data.val.samples, rows, reserve)
+        model.open_cache(self.prompter)
 
-    def start(self, tuned: Tuned, optimizer: Any, scaler: Any, tower: Tower) -> None:
+    def start(self, optimizer: Any, scaler: Any) -> None:
         """Start at step 0, or with --resume where the last save left off."""
-        self.tuned = tuned
-        self.saver = checkpoints.Saver(self.prompter, tuned, optimizer, scaler)
+        self.saver = checkpoints.Saver(self.prompter, self.tuned, optimizer, scaler)
         self.step = self.saver.resume()
-        self.watch = Watch(tuned, self.data.train, self.opts)
+        self.watch = Watch(self.tuned, self.data.train)
         self.announce()
-        self.fill_cache(tower)
+        self.fill_cache()
 
         self.log.start(self.config, self.step, self.steps, len(self.data.train))
+        self.list_images()
+        self.stop = StopSignal()
+        self.log.callback(self.stop.restore_handlers)
+
+    def list_images(self) -> None:
+        """So that later scores can say which of their images were trained on."""
         if rank() == 0:
             with atomic(self.out / runs.TRAINED_ON) as file:
                 file.write("\n".join(sorted(self.data.trained_on)).encode())
-        self.stop = StopSignal()
-        self.log.callback(self.stop.restore_handlers)
 
     def announce(self) -> None:
         """Say what the run does, and if that will take hours."""
@@ -105,9 +118,10 @@ class Run:
         evaluations = 3 + (left // opts.eval_every if opts.eval_every else 0)
         val_rows = evaluations * len(self.data.val.samples)
         self.forecast = forecast.Forecast(opts, left)
-        self.forecast.count(self.prompter, partial(self.sizes, opts), train, left * rows, val_rows)
+        sizes = partial(self.script.Model.sizes, self.prompter)
+        self.forecast.count(self.prompter, sizes, train, left * rows, val_rows)
 
-    def fill_cache(self, tower: Tower) -> None:
+    def fill_cache(self) -> None:
         """The tower's first pass, as a phase of its own. So the steps all take about as long."""
         opts, cache, train = self.opts, self.prompter.cache, self.data.train
         if cache.folder is None or self.step == self.steps:
@@ -133,28 +147,60 @@ class Run:
                     bar.skip(size)
                     continue
                 with devices.inference(opts):
-                    tower(pictures)
+                    self.model.image_features(pictures)
                 bar.update(size)
         feature_cache.flush()
         gather(None)  # each rank reads what the others have written
 
-    def batches(self, prepare: Callable[..., Batch]) -> Iterator[tuple[int, Batch]]:
-        """Each step that is left, counted from 0, with this rank's share of its rows."""
+    def steps_left(
+        self, prepare: Callable[..., Batch], evaluate: Evaluate
+    ) -> Iterator[tuple[int, Batch]]:
+        """Each step, counted from 0, with this rank's batch. Between them it evaluates."""
         opts = self.opts
+        self.validate(evaluate)
         left = range(self.step, self.step if self.is_over() else self.steps)
-        for batch in loader.train_batches(
-            self.data.train, prepare, opts, rows_per_step(opts), left
-        ):
+        for batch in self.prepared(prepare, left):
+            if not self.model.training:
+                self.model.train()
             yield self.step, sharding.even_out(batch, prepare) if opts.shard else batch
+            self.validate(evaluate)
             if self.is_over():
-                return
+                break
+        self.finish()
 
-    def end_step(self, batch: Batch, **values: Any) -> None:
+    def prepared(self, prepare: Callable[..., Batch], steps: range) -> Iterator[Batch]:
+        """This rank's batch in each of some steps."""
+        rows = rows_per_step(self.opts)
+        return loader.train_batches(self.data.train, prepare, self.opts, rows, steps)
+
+    def first_epoch(self, prepare: Callable[..., Batch]) -> Iterator[Batch]:
+        """Each row that the run trains on, once."""
+        steps = math.ceil(len(self.data.train) / rows_per_step(self.opts))
+        return self.prepared(prepare, range(min(self.steps, steps)))
+
+    def kept(self, name: str, compute: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+        """Something that is computed before the first step, and read again on --resume."""
+        file = self.out / f"checkpoint/{name}.pt"
+        if self.step:
+            return checkpoints.read_state(file, self.opts.out)
+        with self.stop.at_once(0):
+            state = compute()
+        if rank() == 0:
+            checkpoints.write_state(file, state)
+        return state
+
+    def end_step(self, batch: Batch, lr: float, grad_norm: float, **means: Any) -> None:
         """Log a step, and save if it is time. After Ctrl-C or SIGTERM this ends the program."""
         self.step += 1
+        self.bad_steps = 0 if math.isfinite(means["loss"] + grad_norm) else self.bad_steps + 1
+        if self.bad_steps:
+            say(f"step {self.step} skipped: its loss or gradient is not finite")
+        if totals(len(batch.rows)) == [0]:
+            means = dict.fromkeys(means)  # no rank had a usable row
+
         self.watch.note(batch, is_last=self.step == self.steps)
         self.log.note(batch)
-        self.log.step(self.step, **values)
+        self.log.step(self.step, **means, lr=lr, grad_norm=grad_norm)
         if self.log.bar.worked > 20:  # by then the first steps' start-up counts for little
             self.forecast.warn(self.log.bar.seconds_left, self.steps - self.step)
 
@@ -163,6 +209,10 @@ class Run:
             self.save()
         if is_stopped:
             self.stop.leave(self.step, self.stop.number or signal.SIGTERM)
+
+        bad = self.bad_steps
+        if bad == (20 if self.opts.dtype == "fp16" else 5):  # fp16 takes some to find its scale
+            fail(f"{bad} steps in a row were not finite; lower --lr, or try bf16 or fp32")
 
     def save(self) -> None:
         self.saver.save(self.step)
@@ -176,29 +226,26 @@ class Run:
 
     # ----------------------------------------------------------------------------------- evaluation
 
-    def to_evaluate(self) -> Iterator[list[Sample]]:
-        """The rows to evaluate on now, if any. The loop hands each result to `record`."""
+    def validate(self, evaluate: Evaluate) -> None:
+        """Evaluate if it is time, and after the last step with shuffled images too."""
+        val, control = self.data.val, self.data.control
         is_due = self.step in (0, self.steps) or self.is_due(self.opts.eval_every)
-        if not (is_due and (self.data.val.samples or self.has_probes)):
+        if not (is_due and (val.samples or self.has_probes)):
             return
+
         self.save()  # first, so that Ctrl-C need not wait for the evaluation
-        self.scored = self.data.val
         with self.stop.at_once(self.step):
-            yield self.scored.samples
+            evaluation = evaluate(val.samples)
+            if val.samples:
+                self.log.validation(evaluation, val, self.step)
         if self.opts.best and self.best_step() == self.step:
             self.saver.save_as_best(self.step)
 
-        if self.is_over() and self.data.control.samples:
-            self.scored = self.data.control
+        if self.is_over() and control.samples:
             with self.stop.at_once(self.step):
-                yield self.scored.samples
-
-    def record(self, evaluation: Evaluation) -> None:
-        if self.scored is self.data.control:
-            evaluation = evaluation._replace(skipped=[])  # a borrowed image is not its row's fault
-            self.log.scores(evaluation, self.scored, self.step, self.out / summary.CONTROL)
-        elif self.scored.samples:
-            self.log.validation(evaluation, self.scored, self.step)
+                # A borrowed image is not its row's fault.
+                evaluation = evaluate(control.samples)._replace(skipped=[])
+                self.log.scores(evaluation, control, self.step, self.out / summary.CONTROL)
 
     def costs(self) -> dict[int, float]:
         """At each evaluated step, the score that --best names or else the loss. Lower is better."""
@@ -238,8 +285,8 @@ class Run:
         if self.out_of_patience():
             say(f"stopped early: {self.opts.patience} evaluations in a row brought no gain")
         say(f"trained for {self.step} steps; use the weights with --init {self.out}")
-        if rank() == 0 and self.program:
-            commands = summary.next_commands(self.opts, self.program, self.verdict())
+        if rank() == 0 and not self.is_one_of_several:
+            commands = summary.next_commands(self.opts, self.script.program(), self.verdict())
             say("\nNext:\n  " + "\n  ".join(commands))
 
     def verdict(self) -> Path:
@@ -265,7 +312,7 @@ class Run:
 class Watch:
     """Stops a run in which a weight is counted as trainable, and no loss depends on it."""
 
-    def __init__(self, tuned: Tuned, rows: Sequence[Sample], opts: Options) -> None:
+    def __init__(self, tuned: Tuned, rows: Sequence[Sample]) -> None:
         self.has_images = any(sample.media for sample in rows)
         self.steps = 0  # those in which every weight should have had a gradient
         self.hooks = {}
@@ -275,11 +322,6 @@ class Watch:
                 note = partial(lambda name, _weight: self.reached.add(name), name)
                 whole = getattr(weight, "whole", weight)
                 self.hooks[name] = whole.register_post_accumulate_grad_hook(note)
-
-        if opts.lora_vision and "vision adapter" not in map(tuned.part_of, self.hooks):
-            fail(
-                f"the adapter of {opts.init} leaves the tower alone; export it, then --lora-vision"
-            )
 
     def note(self, batch: Batch, is_last: bool) -> None:
         if not self.hooks:

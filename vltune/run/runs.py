@@ -1,5 +1,6 @@
 """The rules of the run folder: who may write to it, and what is the same run."""
 
+import enum
 import hashlib
 import itertools
 import json
@@ -23,7 +24,7 @@ from vltune.files import (
     stream_log,
     versions,
 )
-from vltune.options import Options, flag
+from vltune.options import Options, Tag, flag
 from vltune.ranks import rank, say
 from vltune.run import migrate
 
@@ -36,32 +37,40 @@ PREDICTION = "predict.json"  # the options of --mode predict
 # ------------------------------------------------------------------------------ what a folder holds
 
 
-def took_a_step(out: Path) -> bool:
-    return any("lr" in line for line in stream_log(out / "log.jsonl"))
+class Holds(enum.Enum):
+    CHECKPOINT = "a run that can go on"
+    FIRST_SAVE = "a run that died while saving, and that would write the same weights again"
+    WEIGHTS = "a run without its checkpoint"
+    STEPS = "a run that died before its first save"
+    START = "a run that died before its first step"
+    ANSWERS = "those of --mode predict"
+    MODEL = "a release or an export"
+    NOTHING = "that could be lost"
 
 
-def holds_weights(out: Path) -> bool:
-    return (out / "weights").exists() or (out / STATE).exists()
+SAVED_RUNS = (Holds.CHECKPOINT, Holds.FIRST_SAVE, Holds.WEIGHTS)
+RUNS = (*SAVED_RUNS, Holds.STEPS, Holds.START)
 
 
-def holds_work(out: Path, resume: bool) -> bool:
-    """Whether training into `out` from the first step would overwrite something."""
-    if resume and (out / FIRST_SAVE).exists():
-        return False  # it died while saving, and the same run will write the same weights
-    if holds_weights(out) or (out / PREDICTION).exists():
-        return True
-    if not (out / "log.jsonl").exists():
-        return (out / "config.json").exists()  # a model's folder, not a run's
-    return took_a_step(out) and not resume  # it died before its first save
+def kind_of(folder: Path) -> Holds:
+    signs = {STATE: Holds.CHECKPOINT, FIRST_SAVE: Holds.FIRST_SAVE, "weights": Holds.WEIGHTS}
+    signs[PREDICTION] = Holds.ANSWERS
+    for name, holds in signs.items():
+        if (folder / name).exists():
+            return holds
+    if (folder / "log.jsonl").exists():
+        took_a_step = any("lr" in line for line in stream_log(folder / "log.jsonl"))
+        return Holds.STEPS if took_a_step else Holds.START
+    return Holds.MODEL if (folder / "config.json").exists() else Holds.NOTHING
 
 
 def require_free(out: Path, resume: bool) -> None:
     """Refuse to train into a folder unless it is new, or its run can go on."""
-    if (resume and (out / STATE).exists()) or not holds_work(out, resume):
-        return
-    if resume and (out / "weights").exists():
+    holds = kind_of(out)
+    if resume and holds is Holds.WEIGHTS:
         fail(f"{out} has no checkpoint to resume; train on with --init {out} and another --out")
-    fail(f"{out} already holds a run or a model; choose another --out, or go on with --resume")
+    if not (holds in (Holds.NOTHING, Holds.START) or (resume and holds in RUNS)):
+        fail(f"{out} already holds a run or a model; choose another --out, or go on with --resume")
 
 
 def require_empty(out: Path) -> None:
@@ -112,9 +121,6 @@ def read_config(run: Path, cls: type[Options], name: str = "config.json") -> dic
 
 # ------------------------------------------------------------------------------------- the same run
 
-# Of the shared options only these change what is learnt. The others may differ on --resume.
-SHARED = list(itertools.takewhile("model".__ne__, asdict(Options())))  # the scripts' own follow
-DECISIVE = {"seed", "dtype", "group_size", "revision", "init", "system", "best"}
 LABELS = {
     "rows_per_step": "--batch-size x --grad-accum x ranks",
     "data_digest": "the digest of the --data rows",
@@ -159,6 +165,7 @@ def model_digest(opts: Options) -> str:
 def record(opts: Options, **more: Any) -> dict[str, Any]:
     """The options as a run folder stores them."""
     config = asdict(opts) | more
+    config["given"] = opts.given
     config["family"] = opts.family
     config["format_version"] = migrate.FORMAT_VERSION
     config["began_in_format"] = opts.began_in_format or migrate.FORMAT_VERSION
@@ -183,10 +190,12 @@ def describe(
     return config
 
 
-def differences(before: dict[str, Any], now: dict[str, Any], decisive: set[str]) -> str:
-    """What differs between two recorded sets of options, in words."""
-    free = set(SHARED) - decisive
-    free |= {"batch_size", "grad_accum", "versions", "format_version", "began_in_format", "family"}
+def differences(before: dict[str, Any], now: dict[str, Any], opts: Options) -> str:
+    """What differs between two recorded sets of options, in words, if that changes the result."""
+    free = {"given", "versions", "format_version", "began_in_format", "family"}
+    free.update(opts.tagged(Tag.FREE))
+    if opts.mode == "train" and not opts.trains_on_its_answers:
+        free.update(opts.tagged(Tag.DECODING))
     if now.get("continual") and Path(now["out"]).name.startswith("task-"):
         free.add("init")  # a task starts from its neighbour, wherever the folder has gone
 
@@ -203,10 +212,10 @@ def require_same_run(opts: Options, now: dict[str, Any]) -> None:
     if not (opts.resume and read_optional(out / "config.json")):
         return
     before = read_config(out, type(opts))
-    changes = differences(before, now, DECISIVE | set(opts.decisive))
-    if changes and holds_weights(out):
+    changes = differences(before, now, opts)
+    if changes and kind_of(out) in SAVED_RUNS:
         cure = f"Undo that, or train on from its weights with --init {out} and a new --out"
-        if before["began_in_format"] < migrate.FORMAT_VERSION and "rows" in changes:
+        if migrate.splits_by_name(before["began_in_format"]) and "rows" in changes:
             cure = f"{migrate.READ_OTHERWISE}; --init {out} with a new --out takes its weights"
         fail(f"cannot resume {out}: {changes}.\n{cure}")
     if changes:

@@ -99,7 +99,7 @@ def hold_out(
 ) -> tuple[list[Sample], list[Sample]]:
     """Split by image, so that none is on both sides."""
     fraction = opts.val_fraction or USUAL_SHARE
-    if 0 < opts.began_in_format < migrate.FORMAT_VERSION:
+    if migrate.splits_by_name(opts.began_in_format):
         train, val, between = migrate.hold_out_by_name(samples, fraction, opts.seed)
     else:
         about = partial(splits.subjects, known=known)
@@ -126,7 +126,7 @@ def without_training_rows(
 
     # A stored run that compares its scores has to go on with the rows that it began with.
     compares = opts.best or opts.patience or getattr(opts, "continual", False)
-    must_keep = compares and 0 < opts.began_in_format < migrate.FORMAT_VERSION
+    must_keep = compares and migrate.splits_by_name(opts.began_in_format)
     if doubles and not unseen:
         val.name = f"training {val.name.removeprefix('validation ')}"
         val.notes.append("All of them are training rows, so they say nothing about new data.")
@@ -174,8 +174,6 @@ def read_to_train(opts: Options, skips: Skips) -> Data:
     if val.notes:
         say(f"{len(val.samples)} {val.name}. {' '.join(val.notes)}")
 
-    if opts.shuffle_images:
-        return Data(train, val.shuffled(known, opts.seed, train), Scored(), trained_on)
     control = val.shuffled(known, opts.seed, train)
     if all(a.media == b.media for a, b in zip(val.samples, control.samples, strict=True)):
         control = Scored()  # there is no image, or no other

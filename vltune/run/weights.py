@@ -14,7 +14,7 @@ from vltune.files import copy_file, read_optional, write_json
 from vltune.model.release import model_folder, read_tensors, require_match
 from vltune.model.tensor_files import write_tensors
 from vltune.model.tuning import PEFT_PREFIX, Learnt, Rename, Tuned, adapted_module, plain_name
-from vltune.options import Options
+from vltune.options import Options, Tag
 from vltune.ranks import rank
 from vltune.run import migrate
 
@@ -138,11 +138,11 @@ def trained_step(init: str | None) -> int | None:
 
 def step_of(opts: Options) -> int | None:
     """The same for the weights in use: those of --init, of an export, or a release's at step 0."""
-    if opts.init or not opts.model:
+    if opts.init:
         return trained_step(opts.init)
-    if getattr(opts, "vision_model", None) and getattr(opts, "text_model", None):
-        return 0  # --model is not read
-    config = read_optional(model_folder(opts.model, opts.revision) / "config.json")
+    if not opts.release:
+        return 0
+    config = read_optional(model_folder(opts.release, opts.revision) / "config.json")
     return config.get("vltune_step", None if "vltune_options" in config else 0)
 
 
@@ -198,7 +198,7 @@ def write_weights(folder: Path, opts: Options, tuned: Tuned, step: int) -> None:
     if rank() == 0:
         shapes = {name: list(tensor.shape) for name, tensor in layout.items()}
         write_json(folder / "tensors.json", shapes)
-        recalled = {name: getattr(opts, name) for name in (*opts.travelling, *opts.recalled)}
+        recalled = {name: getattr(opts, name) for name in opts.tagged(Tag.SAVED, Tag.FROM_INIT)}
         write_json(folder / OPTIONS, recalled | {"family": opts.family})
         if renamed := {stock: ours for ours, stock in (theirs or {}).items() if stock != ours}:
             write_json(folder / OUR_NAMES, renamed)

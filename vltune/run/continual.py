@@ -1,0 +1,137 @@
+"""--continual: several tasks in turn, each a plain run, with all of them scored after each."""
+
+import gc
+import random
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from vltune import files, ranks
+from vltune.errors import fail
+from vltune.model import devices
+from vltune.options import Options
+from vltune.ranks import say
+from vltune.run import checkpoints, runs, weights
+from vltune.run.protocol import Run
+from vltune.run.runlog import RunLog
+from vltune.run.validation import Data, Scored
+from vltune.scores import scoring
+
+
+def name_tasks(paths: list[str]) -> list[str]:
+    """The files' names if those differ, or else their folders', or else numbers."""
+    for names in ([Path(p).stem for p in paths], [Path(p).parent.name for p in paths]):
+        if len(set(names)) == len(paths):
+            return names
+    return [str(number) for number in range(len(paths))]
+
+
+def train_in_turn(train: Callable[[Any, Run], None], whole: Run) -> None:
+    """Each task is a plain run in a folder of its own, from the weights of the one before."""
+    opts, out, data, script = whole.opts, whole.out, whole.data, whole.script
+    names = opts.task_names or name_tasks(opts.data)
+    validated = {sample.task for sample in data.val.samples}
+    if validated != set(range(len(names))) or len(names) != len(opts.data):
+        fail("--continual needs one --val-data with usable rows for each --data, in order")
+
+    rows = []  # the metrics on every task: before training, and after each task
+    if opts.resume and (out / runs.STATE).exists():
+        rows = checkpoints.read_state(out / runs.STATE, opts.out)["rows"]
+    folders = [str(out / f"task-{task}") for task in range(len(names))]
+    starts = [opts.init, *folders]
+
+    for finished in range(len(rows), len(names) + 1):
+        if finished:
+            task = finished - 1
+            own = [sample for sample in data.train if sample.task == task]
+            earlier = [sample for sample in data.train if sample.task < task]
+            replayed = min(len(earlier), round(opts.replay * len(own)))
+            own += random.Random(opts.seed + task).sample(earlier, replayed)
+            say(f"task {task}, {names[task]}: {len(own)} rows")
+
+            cache_dir = opts.cache_dir or str(out / "cache")
+            one = opts.but(init=starts[task], out=folders[task], cache_dir=cache_dir)
+            devices.seed_new_weights(opts)
+            unvalidated = Data(own, Scored(), trained_on=data.trained_on)
+            with RunLog(one) as log:
+                run = Run(script, script.Prompter(one), unvalidated, log)
+                run.is_one_of_several = True
+                train(one, run)
+            del run
+            whole.log.skips.add(list(log.skips.all))
+
+        gc.collect()  # one model at a time
+        steps = sum(weights.trained_step(folder) or 0 for folder in folders[:finished])
+        rows.append(score_tasks(opts.but(init=starts[finished]), whole, steps))
+        gc.collect()
+        whole.list_images()
+        if ranks.rank() == 0:
+            record_tasks(out, whole.config, names, rows)
+        ranks.gather(None)
+    print_scores(continual_scores(rows), names)
+
+
+def score_tasks(opts: Options, whole: Run, step: int) -> list[Any]:
+    prompter = whole.script.Prompter(opts)
+    evaluation = whole.script.model_for(prompter).evaluate(prompter, whole.data.val.samples)
+    results, _ = whole.log.scores(evaluation, whole.data.val, step, whole.out)
+    metrics = []
+    for task, path in enumerate(opts.data):
+        own = [result for result in results if result.sample.task == task]
+        if not own:
+            fail(f"the task of {path} has no usable validation row; see {whole.log.skips.file}")
+        metrics.append(scoring.summarise(own, opts))
+    return metrics
+
+
+def continual_scores(rows: list[list[dict[str, float]]]) -> dict[str, Any]:
+    """From the metrics on every task, before training and after each task."""
+    scores: dict[str, Any] = {"before": {}, "final_average": {}}
+    scores |= {"backward_transfer": {}, "forgetting": {}}
+    for name in rows[0][0]:
+        if name in ("rouge1", "rouge2"):
+            continue
+        table = np.array([[metrics[name] for metrics in row] for row in rows])
+        after = table[1:]  # after[i, j] is the score on task j after training on task i
+        scores[name] = after.tolist()
+        scores["before"][name] = table[0].tolist()
+        scores["final_average"][name] = table[-1, : len(after) or None].mean()
+
+        # For each earlier task: the change since it was learnt, and the fall from its best.
+        gains = -after if name == "loss" else after
+        earlier = range(len(after) - 1)
+        changes = [after[-1, j] - after[j, j] for j in earlier]
+        falls = [gains[j:-1, j].max() - gains[-1, j] for j in earlier]
+        scores["backward_transfer"][name] = np.mean(changes or 0)
+        scores["forgetting"][name] = np.mean(falls or 0)
+    return scores
+
+
+def print_scores(scores: dict[str, Any], names: list[str]) -> None:
+    labels = ["before", *(f"after {name}" for name in names)]
+    for metric, before in scores["before"].items():
+        say(f"\n{metric:24}" + "".join(f"{name[:14]:>15}" for name in names))
+        for label, row in zip(labels, [before, *scores[metric]], strict=True):
+            say(f"{label[:24]:24}" + "".join(f"{value:15.3f}" for value in row))
+        summary = ("final_average", "backward_transfer", "forgetting")
+        say(", ".join(f"{key} {scores[key][metric]:.3f}" for key in summary))
+
+
+def record_tasks(out: Path, config: dict[str, Any], names: list[str], rows: list[Any]) -> None:
+    """Make `out` a run folder of the finished tasks: all their logs, and the last weights."""
+    folders = [out / f"task-{task}" for task in range(len(rows) - 1)]
+    lines: list[dict[str, Any]] = []
+    steps = 0
+    for task, folder in enumerate(folders):
+        for line in files.read_log(folder / "log.jsonl"):
+            lines.append(line | {"step": steps + line["step"], "task": task})
+        steps = lines[-1]["step"]
+
+    files.write_json(out / "log.jsonl", *lines)
+    files.write_json(out / "config.json", config)
+    files.write_json(out / "continual.json", {"tasks": names} | continual_scores(rows))
+    if folders:
+        weights.copy_weights(folders[-1] / "weights", out / "weights")
+    checkpoints.write_state(out / runs.STATE, {"rows": rows})
