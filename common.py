@@ -22,7 +22,7 @@ try:
     from vltune.model import memory, sharding
     from vltune.model.sharding import grad_scaler as grad_scaler
     from vltune.options import DTYPES as DTYPES
-    from vltune.ranks import say
+    from vltune.ranks import print0
 except ModuleNotFoundError as missing:
     raise SystemExit(
         f"error: {missing.name} is not installed. Run `pip install -e .` in vltune's checkout,\n"
@@ -41,7 +41,7 @@ def seed(*numbers: int) -> None:
 
 
 def cosine_schedule(step: int, steps: int, warmup: float) -> float:
-    """The share of the peak rate at a step, counted from 0: up a line, then down half a cosine."""
+    """The fraction of the peak rate at a step, from 0: up a line, then down half a cosine."""
     rising = math.ceil(warmup * steps)
     if step < rising:
         return (step + 1) / rising
@@ -51,7 +51,7 @@ def cosine_schedule(step: int, steps: int, warmup: float) -> float:
 def parameter_groups(
     model: nn.Module, part_of: Callable[[str], str], lr: Any, **rates: float | None
 ) -> list[Any]:
-    """Print what trains, and group it by part, each with its `peak` rate."""
+    """Print what trains, and group it by part, each with its peak rate as `base_lr`."""
     groups: dict[tuple[str, bool], dict[str, Any]] = {}
     trained, total = Counter[str](), Counter[str]()
     for name, parameter in model.named_parameters():
@@ -64,20 +64,22 @@ def parameter_groups(
 
         is_matrix = parameter.ndim > 1
         group = groups.setdefault((part, is_matrix), {"params": []})
-        group["params"].append(getattr(parameter, "share", parameter))  # with --shard, a slice
+        group["params"].append(
+            getattr(parameter, "local_shard", parameter)
+        )  # with --shard, a slice
         rate = rates.get(part.removesuffix(" adapter"))
-        group["peak"] = lr if rate is None else rate
+        group["base_lr"] = lr if rate is None else rate
         if not is_matrix:
             group["weight_decay"] = 0.0  # norms and biases do not decay
 
     counts = [f"{part} {trained[part]:,} of {total[part]:,}" for part in total]
-    say("trainable parameters: " + "; ".join(counts))
+    print0("trainable parameters: " + "; ".join(counts))
     return list(groups.values())
 
 
 def flat_gradients(parameters: Sequence[nn.Parameter]) -> Tensor:
     """Make the gradients views of one buffer, so that one all-reduce sums them over the ranks."""
-    whole = [p for p in parameters if not sharding.is_share(p)]  # FSDP sums the others
+    whole = [p for p in parameters if not sharding.is_local_shard(p)]  # FSDP sums the others
     sizes = [parameter.numel() for parameter in whole]
     buffer = parameters[0].new_zeros(sum(sizes))
     for parameter, part in zip(whole, buffer.split(sizes), strict=True):
@@ -86,15 +88,15 @@ def flat_gradients(parameters: Sequence[nn.Parameter]) -> Tensor:
 
 
 def clip(gradients: Tensor, parameters: Sequence[Any], limit: float) -> Tensor:
-    """Scale the flat gradients, and any shares', down to a norm of `limit`. Returns their norm."""
-    shares = [parameter for parameter in parameters if sharding.is_share(parameter)]
+    """Scale the flat gradients, and any sharded ones, to a norm of `limit`. Returns their norm."""
+    local_shards = [parameter for parameter in parameters if sharding.is_local_shard(parameter)]
     pieces = gradients.split(2**20)  # a single long sum would lose digits
     norm = nn.utils.get_total_norm(pieces)
-    if shares:
-        norm = torch.hypot(norm, sharding.gradient_norm(shares))
+    if local_shards:
+        norm = torch.hypot(norm, sharding.gradient_norm(local_shards))
     if limit:
         factor = (limit / (norm + 1e-6)).clamp(max=1)
-        for gradient in (gradients, *(share.grad for share in shares)):
+        for gradient in (gradients, *(local_shard.grad for local_shard in local_shards)):
             gradient.mul_(factor)
     return norm
 

@@ -44,9 +44,20 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers.models.blip_2.modeling_blip_2 import Blip2TextEmbeddings
 
 from vltune import api, files, ranks
-from vltune.api import Amount, Answer, BadRow, Count, Fraction, FromInit, Grid, Picture, Reply, Row
+from vltune.api import (
+    Amount,
+    Generation,
+    BadRow,
+    Count,
+    Fraction,
+    FromInit,
+    Grid,
+    Picture,
+    Completion,
+    Row,
+)
 from vltune.api import Sample, Saved, Whole, fail, upload
-from vltune.model import any_model, feature_cache, processors, release, vocabulary
+from vltune.model import any_model, feature_cache, processors, pretrained, vocabulary
 from vltune.modes import exporting
 from vltune.scores import scoring
 from vltune.tree import answers
@@ -119,7 +130,7 @@ class Options(api.Options):
         """Its folder is that of the tokenizer: BERT's in stage 1, and else the language model's."""
         config = load_config(self)
         part = self.bert_model if self.stage == 1 else self.text_model
-        folder = release.model_folder(part) if part else self.model_folder
+        folder = pretrained.model_folder(part) if part else self.model_folder
         pixels = {f"image_{name}": value for name, value in config.pixels.items()}
         return api.Checkpoint(folder, config, pixels)
 
@@ -298,7 +309,7 @@ class Model(api.VLM):
 
     def generate(
         self, prompter: Any, packs: Iterable[Any], _rows: int
-    ) -> Iterator[tuple[Sample, Answer]]:
+    ) -> Iterator[tuple[Sample, Generation]]:
         generate = stage_1_generate if self.opts.stage == 1 else stage_2_generate
         for pairs in packs:
             written = generate(self, prompter, pairs.to(self.opts.device))
@@ -318,22 +329,22 @@ class Model(api.VLM):
             fail("stage 2 answers one --prompt; put it in quotes")
         return None
 
-    def read_init(self) -> Any:
+    def load_init_state(self) -> Any:
         """What --init brings for this stage. It may be LAVIS's blip2_pretrained.pth."""
-        learnt = api.read_init(self.opts, partial(current_name, self.config))
-        is_from_lavis = "model" in learnt.tensors
-        tensors = renamed(learnt.tensors["model"]) if is_from_lavis else learnt.tensors
+        init_state = api.load_init_state(self.opts, partial(current_name, self.config))
+        is_from_lavis = "model" in init_state.tensors
+        tensors = renamed(init_state.tensors["model"]) if is_from_lavis else init_state.tensors
         if self.opts.stage == 2:
             tensors = without(STAGE_1_ONLY, tensors)
         if is_from_lavis:
             needed = without("^(vision_model|language)", dict(self.named_parameters()))
-            release.require_match(self.opts.init, needed.keys() - tensors.keys(), [], [])
-        return learnt._replace(tensors=tensors)
+            pretrained.require_match(self.opts.init, needed.keys() - tensors.keys(), [], [])
+        return init_state._replace(tensors=tensors)
 
-    def load_weights(self, learnt: Any) -> None:
-        load_parts(self, learnt.tensors)
+    def load_weights(self, init_state: Any) -> None:
+        load_parts(self, init_state.tensors)
         if self.opts.stage == 2:
-            any_model.untie_head(self, learnt)
+            any_model.untie_head(self, init_state)
 
     def peft_name(self, name: str) -> str | None:
         """Only if --model is a whole model, with a place for the tensor."""
@@ -380,12 +391,12 @@ def release_config(opts: Options) -> Any:
     if tower:
         config.vision_config = transformers.AutoConfig.for_model(**tower)
 
-    config.pixels = release.pixel_statistics(opts.model_folder, api.CLIP)
+    config.pixels = pretrained.pixel_statistics(opts.model_folder, api.CLIP)
     return config
 
 
 def new_qformer_config(name: str, layers: int | None) -> Any:
-    bert = release.part_config(name)
+    bert = pretrained.part_config(name)
     if bert.model_type != "bert" or (layers or 0) > bert.num_hidden_layers:
         fail(f"a Q-Former starts from a BERT of at least --qformer-layers layers, not {name}")
     return transformers.Blip2QFormerConfig(
@@ -405,7 +416,7 @@ def load_config(opts: Options) -> Any:
         config.qformer_config = new_qformer_config(opts.bert_model, opts.qformer_layers)
         config.num_query_tokens = opts.queries or 32
     if opts.text_model:
-        config.text_config = release.part_config(opts.text_model)
+        config.text_config = pretrained.part_config(opts.text_model)
         any_model.require_language_model(config.text_config, opts.text_model)
     config.qformer_config.encoder_hidden_size = config.vision_config.hidden_size
     config.qformer_config.use_qformer_text_input = opts.stage == 1
@@ -438,8 +449,8 @@ def without(pattern: str, tensors: dict[str, Any]) -> dict[str, Tensor]:
 
 def from_bert(name: str, own: dict[str, Tensor]) -> dict[str, Tensor]:
     """BERT's tensors for those of ours that it has."""
-    files = release.weight_files(release.model_folder(name, weights=True))
-    bert = renamed(release.read_tensors(*files))
+    files = pretrained.weight_files(pretrained.model_folder(name, weights=True))
+    bert = renamed(pretrained.read_tensors(*files))
     taken = {}
     for key, fresh in own.items():
         source = bert.get(key.replace("_query.", "."))  # queries start with the text's feed-forward
@@ -456,7 +467,7 @@ def missing_head(own: dict[str, Tensor]) -> dict[str, Tensor]:
             head |= from_bert(BERT, head)
             start = f"from {BERT}"
     cure = "--init blip2_pretrained.pth has LAVIS's"
-    ranks.say(f"this checkpoint has no caption head, so it starts {start}; {cure}")
+    ranks.print0(f"this checkpoint has no caption head, so it starts {start}; {cure}")
     return head
 
 
@@ -465,26 +476,26 @@ def take_part(name: str | None, prefix: str, stored: dict[str, Tensor]) -> dict[
     keys = [key for key in stored if key.startswith(prefix)]
     tensors = {key.removeprefix(prefix): stored.pop(key) for key in keys}
     if name:
-        return {"folder": release.model_folder(name, weights=True)}
+        return {"folder": pretrained.model_folder(name, weights=True)}
     return {"folder": None, "state_dict": tensors}
 
 
-def load_parts(model: Model, learnt: dict[str, Tensor]) -> None:
+def load_parts(model: Model, initial: dict[str, Tensor]) -> None:
     """The model before any training: each part from the release, or from what replaces it.
 
-    Tensors that are `stored` come from the release, `learnt` ones from --init; `fresh` are new.
+    Tensors that are `stored` come from the release, `initial` ones from --init; `fresh` are new.
     """
     opts, config = model.opts, load_config(model.opts)
-    dtype, quantize = release.storage(opts)
+    dtype, quantize = pretrained.storage(opts)
     for name in [name for name, _ in model.named_children()]:
         delattr(model, name)
     model.make_bridge(config, opts.stage)
     fresh = model.state_dict()
     stored = {}
     if not opts.vision_model:
-        folder = release.model_folder(opts.model, opts.revision, weights=True)
-        files = [*release.weight_files(folder), *folder.glob(HEAD_FILE)]
-        stored = release.read_tensors(*files)
+        folder = pretrained.model_folder(opts.model, opts.revision, weights=True)
+        files = [*pretrained.weight_files(folder), *folder.glob(HEAD_FILE)]
+        stored = pretrained.read_tensors(*files)
         stored = {current_name(config, name): tensor for name, tensor in stored.items()}
     tower = take_part(opts.vision_model, "vision_model.", stored)
     text = take_part(opts.text_model, "language_model.", stored)
@@ -494,12 +505,12 @@ def load_parts(model: Model, learnt: dict[str, Tensor]) -> None:
     if opts.bert_model:
         stored = fresh | only("^ln_vision", stored) | from_bert(opts.bert_model, fresh)
     elif opts.stage == 1 and "temp" not in stored:
-        stored |= only(NOT_IN_TRANSFORMERS, learnt) or missing_head(fresh)
+        stored |= only(NOT_IN_TRANSFORMERS, initial) or missing_head(fresh)
     if opts.stage == 2:
         stored = without(STAGE_1_ONLY, stored)
     if opts.text_model:
         stored |= only("^language_projection", fresh)
-    release.load_strictly(model.to(opts.device), stored, opts.model)
+    pretrained.load_strictly(model.to(opts.device), stored, opts.model)
 
     # The tower. BLIP-2's own gives up its last norm, so that all which is left can be cached.
     if has_own_tower(config):
@@ -600,7 +611,7 @@ class Pairs(NamedTuple):
     ids: Tensor  # (rows, tokens); -1 in image slots
     keep: Tensor  # (rows, tokens): false at padding
     answers: Tensor  # (rows, answer tokens), for the decoder of a T5
-    sources: Tensor  # (supervised,): the tokens, counted row after row, that predict ...
+    logit_positions: Tensor  # (supervised,): the tokens, counted row after row, that predict ...
     targets: Tensor  # (supervised,): ... these ids
     which: Tensor  # (images,): for each image of each row, its place in `pictures`
     counts: list[int]  # supervised tokens in each row
@@ -687,7 +698,7 @@ class Prompter(api.Prompter):
             ids=ids,
             keep=keep,
             answers=labels.clamp(min=0),
-            sources=supervised.flatten().nonzero()[:, 0],
+            logit_positions=supervised.flatten().nonzero()[:, 0],
             targets=labels[supervised],
             which=torch.tensor([places[picture.key] for row in rows for picture in row.pictures]),
             counts=supervised.sum(1).tolist(),
@@ -703,11 +714,11 @@ class Prompter(api.Prompter):
         size = min(size, max(self.opts.batch_size, self.opts.eval_batch_size))
         return [self.pairs(rows[start : start + size], side) for start in range(0, len(rows), size)]
 
-    def new_answers(self, pairs: Pairs, lengths: list[int]) -> list[Answer]:
+    def new_answers(self, pairs: Pairs, lengths: list[int]) -> list[Generation]:
         """`lengths` are the positions that each row has used. None may outgrow the model's."""
         limits = [min(self.opts.max_new_tokens, self.positions - length) for length in lengths]
         rows = zip(pairs.samples, limits, strict=True)
-        return [Answer(sample, self.stops, limit, self.opts.seed) for sample, limit in rows]
+        return [Generation(sample, self.stops, limit, self.opts.seed) for sample, limit in rows]
 
     def save(self, folder: Path) -> None:
         """Write the release's processor with this run's size of image, if transformers has it."""
@@ -838,7 +849,7 @@ def stage_1_losses(
     # Captioning. Its queries see no text, so they serve the contrastive loss too.
     decoding = F.pad(ids[:, 1:], (1, 0), value=prompter.tokenizer.bos_token_id)  # [DEC] for [CLS]
     queries, hidden = qformer(model, patches, decoding, keep, causal=True)
-    logits = caption_logits(model, hidden.flatten(0, 1).index_select(0, pairs.sources))
+    logits = caption_logits(model, hidden.flatten(0, 1).index_select(0, pairs.logit_positions))
     tokens = F.cross_entropy(logits, pairs.targets, label_smoothing=SMOOTHING, reduction="none")
 
     # Rows with the same image are all right answers for each other, and never negatives.
@@ -861,7 +872,7 @@ def stage_1_losses(
 
     # To exchange texts, the ranks must agree on their length.
     if len(keys) > 1:
-        padding = (0, max(ranks.gather(ids.shape[1])) - ids.shape[1])
+        padding = (0, max(ranks.all_gather_object(ids.shape[1])) - ids.shape[1])
         ids, keep = F.pad(ids, padding), F.pad(keep, padding)
 
     # Matching: the true pairs, each text with a hard wrong image, each image with such a text.
@@ -887,7 +898,7 @@ def stage_1_losses(
 RECALLS = ("i2t_r1", "i2t_r5", "i2t_r10", "t2i_r1", "t2i_r5", "t2i_r10")
 
 
-def stage_1_generate(model: Any, prompter: Prompter, pairs: Pairs) -> list[Answer]:
+def stage_1_generate(model: Any, prompter: Prompter, pairs: Pairs) -> list[Generation]:
     """Write captions. Queries see no text, so they and the image go through the layers once."""
     layers = model.qformer.encoder.layer
     patches = model.image_features(pairs.pictures).index_select(0, pairs.which)
@@ -1000,10 +1011,10 @@ def recalls(
 
 def describe_images(
     model: Any, prompter: Prompter, samples: list[Sample]
-) -> tuple[dict[str, Reply], dict[str, Tensor]]:
+) -> tuple[dict[str, Completion], dict[str, Tensor]]:
     """A generated caption and the query vectors of each sample's image, from all ranks."""
     opts = prompter.opts
-    captions: dict[str, Reply] = {}
+    captions: dict[str, Completion] = {}
     arrays: dict[str, Any] = {}  # a tensor would take its whole batch along to the other ranks
     for batch in prompter.eval_batches(samples):
         for pairs in batch.packs:
@@ -1016,7 +1027,7 @@ def describe_images(
                 vectors = image_vectors(model, queries).cpu()
             arrays.update(zip(paths, vectors[pairs.which].numpy(), strict=True))
 
-    for their_captions, their_arrays in ranks.gather((captions, arrays)):
+    for their_captions, their_arrays in ranks.all_gather_object((captions, arrays)):
         captions |= their_captions
         arrays |= their_arrays
     return captions, {path: torch.tensor(array) for path, array in arrays.items()}
@@ -1040,7 +1051,7 @@ def stage_1_evaluate(model: Any, prompter: Prompter, samples: list[Sample]) -> a
             results += scoring.results(pairs, tokens)
         skipped += batch.skipped
 
-    everyone = [result for share in ranks.gather(results) for result in share]
+    everyone = [result for of_rank in ranks.all_gather_object(results) for result in of_rank]
     everyone.sort(key=lambda result: result.sample.index)
     if not everyone:
         return api.Evaluation(results, skipped, {})  # the log says why
@@ -1055,7 +1066,9 @@ def stage_1_evaluate(model: Any, prompter: Prompter, samples: list[Sample]) -> a
     with api.inference(opts):
         scores |= recalls(model, prompter, usable, vectors)
     for i, result in enumerate(results):
-        results[i] = result._replace(prediction=captions.get(result.sample.images[0], Reply("")))
+        results[i] = result._replace(
+            prediction=captions.get(result.sample.images[0], Completion(""))
+        )
     return api.Evaluation(results, skipped, scores)
 
 
@@ -1091,7 +1104,7 @@ def stand_in(prompter: Any) -> Pairs:
 
 def micro_steps(prompter: Any, batch: api.Batch) -> Iterator[tuple[Pairs, Any, float]]:
     """Each micro-batch, the keys of all ranks' images beside it, and its weight in the loss."""
-    images = ranks.gather([image_keys(pairs) for pairs in batch.packs])
+    images = ranks.all_gather_object([image_keys(pairs) for pairs in batch.packs])
     for micro in range(max(map(len, images))):
         keys: list[list[str]] = [own[micro] if micro < len(own) else [] for own in images]
         if micro < len(batch.packs):
@@ -1120,10 +1133,10 @@ def stage_1_train(opts: Options, run: api.Run) -> None:
         # This step's rate.
         lr_scale = common.cosine_schedule(step, run.steps, opts.warmup)
         for group in optimizer.param_groups:
-            group["lr"] = group["peak"] * lr_scale
+            group["lr"] = group["base_lr"] * lr_scale
 
         # As in LAVIS, each micro-batch of each rank takes its own means, and all count alike.
-        (micro_batches,) = ranks.totals(len(batch.packs))
+        (micro_batches,) = ranks.all_reduce_ints(len(batch.packs))
 
         # Forward and backward, with all ranks in step. Nothing here waits for the device.
         total = torch.zeros(3, device=device)
@@ -1260,7 +1273,7 @@ def token_losses(model: Any, pairs: Pairs) -> Tensor:
     else:
         head = nn.Identity()
         hidden = language(**inputs, use_cache=False).logits
-    hidden = hidden.flatten(0, 1).index_select(0, pairs.sources)  # (supervised, width)
+    hidden = hidden.flatten(0, 1).index_select(0, pairs.logit_positions)  # (supervised, width)
 
     def loss(hidden: Tensor, targets: Tensor) -> Tensor:
         logits = head(hidden).float()  # (supervised, vocabulary)
@@ -1272,7 +1285,7 @@ def token_losses(model: Any, pairs: Pairs) -> Tensor:
 # ------------------------------------------------------------------------------ stage 2: evaluation
 
 
-def stage_2_generate(model: Any, prompter: Prompter, pairs: Pairs) -> list[Answer]:
+def stage_2_generate(model: Any, prompter: Prompter, pairs: Pairs) -> list[Generation]:
     """Answer prompts that are padded on the left. Finished rows leave the batch and the cache."""
     language = model.language_model
     keyword = any_model.cache_keyword(language)
@@ -1334,11 +1347,11 @@ def stage_2_train(opts: Options, run: api.Run) -> None:
         # This step's rate.
         lr_scale = common.cosine_schedule(step, run.steps, opts.warmup)
         for group in optimizer.param_groups:
-            group["lr"] = group["peak"] * lr_scale
+            group["lr"] = group["base_lr"] * lr_scale
 
         # The loss is a mean over the supervised tokens of the whole step, on all ranks,
         # so the gradient is the same however the rows are split into ranks and packs.
-        (supervised,) = ranks.totals(sum(len(pack.targets) for pack in batch.packs))
+        (supervised,) = ranks.all_reduce_ints(sum(len(pack.targets) for pack in batch.packs))
 
         # Forward and backward, a pack at a time. Nothing here waits for the device.
         total = torch.zeros((), device=device)
@@ -1381,7 +1394,7 @@ POSITION_TABLE = "vision_model.embeddings.position_embedding"
 
 def write_as_released(opts: Options, folder: Path, tensors: dict[str, Tensor]) -> None:
     """Copy --model with these tensors for its own. Each must be there, under one of its names."""
-    stored = release.stored_tensors(opts)
+    stored = pretrained.stored_tensors(opts)
     added = only(f"^{POSITION_TABLE}$|^language_model.lm_head.weight$", tensors)  # may be new
     placed = {id(tensors[name]) for name in stored.keys() & tensors.keys()}
     added = {name: own for name, own in added.items() if name in stored or id(own) not in placed}
@@ -1478,7 +1491,7 @@ def write_pixel_settings(prompter: Prompter, folder: Path) -> None:
 def export(model: Model, prompter: Prompter, folder: Path) -> api.Card:
     """Write the model with the training merged in, and the run's settings as its own."""
     opts, config, side = prompter.opts, prompter.config, prompter.opts.image_size
-    model.load_weights(model.learnt)
+    model.load_weights(model.init_state)
 
     # What is between tower and language model is built in fp32, whatever the release stores.
     stored = {}
@@ -1490,7 +1503,7 @@ def export(model: Model, prompter: Prompter, folder: Path) -> api.Card:
     # transformers interpolates the tower's positions only when asked to, so we do it for good.
     if has_own_tower(config):
         grid = side // config.vision_config.patch_size
-        table = release.resize_position_table(tensors[POSITION_TABLE][0], grid)
+        table = pretrained.resize_position_table(tensors[POSITION_TABLE][0], grid)
         tensors[POSITION_TABLE] = table[None]
 
     if opts.bert_model or opts.text_model:

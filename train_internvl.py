@@ -41,7 +41,7 @@ from vltune import api, files, ranks
 from vltune.api import Amount, Count, Fraction, FromInit, Grid, Pack, Picture, Row, Sample, Saved
 from vltune.api import Tree, fail
 from vltune.data import boxes
-from vltune.model import any_model, processors, release, vocabulary
+from vltune.model import any_model, processors, pretrained, vocabulary
 from vltune.modes import exporting
 from vltune.run import migrate
 
@@ -94,7 +94,7 @@ class Options(api.Options):
     def checkpoint(self) -> api.Checkpoint:
         """Its folder is that of the tokenizer."""
         config = load_config(self)
-        folder = release.model_folder(self.text_model) if self.text_model else self.model_folder
+        folder = pretrained.model_folder(self.text_model) if self.text_model else self.model_folder
         pixels = {f"image_{name}": config.settings[name] for name in ("mean", "std")}
         return api.Checkpoint(folder, config, pixels)
 
@@ -284,15 +284,15 @@ def token_side(config: Any) -> int:
 def read_parts(opts: Options) -> dict[str, dict[str, Tensor]]:
     """The tensors of --model, for each of the three parts under its own names."""
     config = release_config(opts)
-    stored = release.stored_tensors(opts)
-    release.require_match(opts.model, [], [name for name in stored if ".lora_" in name], [])
+    stored = pretrained.stored_tensors(opts)
+    pretrained.require_match(opts.model, [], [name for name in stored if ".lora_" in name], [])
 
     parts: dict[str, dict[str, Tensor]] = {part: {} for part in PARTS}
     for name, tensor in stored.items():
         for place, rows in places(name, len(tensor), config).items():
             part, _, own_name = place.partition(".")
             if part not in parts:
-                release.require_match(opts.model, [], [name], [])
+                pretrained.require_match(opts.model, [], [name], [])
             parts[part][own_name] = tensor[rows]
     return parts
 
@@ -372,16 +372,16 @@ class Model(api.VLM):
     def decoder_layers(self) -> list[nn.Module]:
         return any_model.layers_of(self.language_model)
 
-    def load_weights(self, learnt: Any) -> None:
+    def load_weights(self, init_state: Any) -> None:
         """transformers loads its two parts, from --model unless another half is asked for."""
         opts, config = self.opts, load_config(self.opts)
-        dtype, quantize = release.storage(opts)
+        dtype, quantize = pretrained.storage(opts)
         parts = read_parts(opts) if opts.release else {}
 
         def source(other: str | None, part: str) -> dict[str, Any]:
             how = {"opts": opts, "dtype": dtype}
             if other:
-                return how | {"folder": release.model_folder(other, weights=True)}
+                return how | {"folder": pretrained.model_folder(other, weights=True)}
             return how | {"folder": None, "state_dict": parts[part]}
 
         how = source(opts.vision_model, "vision_tower")
@@ -390,20 +390,20 @@ class Model(api.VLM):
         how = source(opts.text_model, "language_model")
         how["is_known"] = config.text_config.model_type in any_model.ALIKE and not config.joined
         self.language_model = any_model.load_decoder(config.text_config, quantize=quantize, **how)
-        self.hindrance = any_model.hindrance(self.language_model)
+        self.why_not_compiled = any_model.why_not_compiled(self.language_model)
         if opts.mode != "export":
-            any_model.untie_head(self, learnt)
+            any_model.untie_head(self, init_state)
 
         projector = Projector(config)
         if not (opts.vision_model or opts.text_model):
-            release.load_strictly(projector, parts["multi_modal_projector"], opts.model)
+            pretrained.load_strictly(projector, parts["multi_modal_projector"], opts.model)
         if dtype != "auto" and not opts.train_projector:
             projector.to(dtype)
         self.multi_modal_projector = projector.to(opts.device)
 
         if opts.grad_checkpointing:
             any_model.checkpoint_layers(self.vision_tower)
-            if self.hindrance:  # the others' layers are run by a tree, which does this
+            if self.why_not_compiled:  # the others' layers are run by a tree, which does this
                 any_model.checkpoint_layers(self.language_model)
 
     def places(self, name: str, tensor: Tensor) -> dict[str, Any]:
@@ -707,7 +707,7 @@ class Prompter(api.Prompter):
 def token_losses(model: Model, pack: Pack, temperature: float = 1.0) -> Tensor:
     """The loss of each supervised token. No other position gets logits.
 
-    The labels are shifted already: the output at `pack.sources[i]` predicts `pack.targets[i]`.
+    The labels are shifted already: `pack.logit_positions[i]` predicts `pack.targets[i]`.
     """
 
     def loss(hidden: Tensor, targets: Tensor) -> Tensor:
@@ -716,7 +716,7 @@ def token_losses(model: Model, pack: Pack, temperature: float = 1.0) -> Tensor:
             logits = logits / temperature
         return F.cross_entropy(logits, targets, reduction="none")
 
-    hidden = model(pack).index_select(0, pack.sources)
+    hidden = model(pack).index_select(0, pack.logit_positions)
     return common.in_chunks(loss, hidden, pack.targets)
 
 
@@ -743,11 +743,11 @@ def train(opts: Options, run: api.Run) -> None:
         # This step's rate.
         lr_scale = common.cosine_schedule(step, run.steps, opts.warmup)
         for group in optimizer.param_groups:
-            group["lr"] = group["peak"] * lr_scale
+            group["lr"] = group["base_lr"] * lr_scale
 
         # The loss is a mean over the supervised tokens of the whole step, on all ranks,
         # so the gradient is the same however the rows are split into ranks and packs.
-        (supervised,) = ranks.totals(sum(len(pack.targets) for pack in batch.packs))
+        (supervised,) = ranks.all_reduce_ints(sum(len(pack.targets) for pack in batch.packs))
 
         # Forward and backward, a pack at a time. Nothing here waits for the device.
         total = torch.zeros((), device=device)
@@ -806,14 +806,16 @@ def chat_template(prompter: Prompter, config: Any) -> str:
 
 def write_tensors(model: Model, folder: Path) -> None:
     """Copy the release a shard at a time, with all that trained merged in."""
-    stored = release.stored_tensors(model.opts)
+    stored = pretrained.stored_tensors(model.opts)
     if any(".experts.0." in name for name in stored):
-        model.learnt = model.learnt._replace(tensors=any_model.experts_apart(model.learnt.tensors))
+        model.init_state = model.init_state._replace(
+            tensors=any_model.experts_apart(model.init_state.tensors)
+        )
     merger = model.merger()
 
     # Other software takes the tile's size from the position table, so that is stored resized.
     (table,) = [own for name, own in stored.items() if POSITIONS in model.places(name, own)]
-    table = release.resize_position_table(
+    table = pretrained.resize_position_table(
         merger.merged(POSITIONS, table)[0].float(), 2 * model.side
     )
     model.write_merged(folder, merger, added={POSITIONS: table[None]})
@@ -831,7 +833,7 @@ def write_processor(prompter: Prompter, folder: Path) -> None:
     pixels = {"image_mean": prompter.settings["mean"], "image_std": prompter.settings["std"]}
     pixels["size"] = {"height": size, "width": size}
     processors.update_processor(folder, **pixels, crop_to_patches=True, max_patches=prompter.tiles)
-    if release.processor_settings(folder, "video"):
+    if pretrained.processor_settings(folder, "video"):
         processors.update_processor(folder, "video", **pixels)
 
 
@@ -918,7 +920,7 @@ def probe(model: Model, run: api.Run) -> None:
         text = ask(model, run.prompter, images, weights)
         probes.append({"images": images, "weights": weights, "prompt": opts.prompt, "answer": text})
         names = " ".join(Path(path).name for path in images)
-        ranks.say(f"  probe {names} {weights or ''} -> {text!r}")
+        ranks.print0(f"  probe {names} {weights or ''} -> {text!r}")
     run.log.write(run.step, probes=probes)
 
 
@@ -940,7 +942,7 @@ def joined_config(opts: Options) -> Any:
         size = min(config.vision_config.image_size, 448) // side * side
         config.settings |= statistics | {"image_size": size, "max_tiles": 1, "thumbnail": True}
     if opts.text_model:
-        config.text_config = release.part_config(opts.text_model)
+        config.text_config = pretrained.part_config(opts.text_model)
         config.settings |= {"template": None, "system": None, "pieces": False}
     return config
 
@@ -950,8 +952,8 @@ def settle_joined(opts: Options, folder: Path, config: Any) -> None:
         tokenizer = vocabulary.load_tokenizer(folder, config=config.text_config)
         opts.template = "chatml" if "<|im_end|>" in tokenizer.get_added_vocab() else "plain"
 
-    learnt = api.read_init(opts, Model.current_name).tensors
-    if "projector" not in map(Model.part_of, learnt):  # it is fresh, and has to train
+    trained = api.load_init_state(opts, Model.current_name).tensors
+    if "projector" not in map(Model.part_of, trained):  # it is fresh, and has to train
         opts.train_projector = True
         if opts.lr is None:
             opts.lr = 5e-4
@@ -959,7 +961,7 @@ def settle_joined(opts: Options, folder: Path, config: Any) -> None:
 
 def write_joined(model: Model, prompter: Prompter, folder: Path) -> None:
     """There is no release to follow, so the tensors keep our names, under a type of their own."""
-    model.load_weights(model.learnt)
+    model.load_weights(model.init_state)
     merger = model.merger()
     tensors = merger.merged_model(model)
 

@@ -39,7 +39,7 @@ from vltune.api import Amount, Count, Fraction, FromInit, Grid, Pack, Row, Sampl
 from vltune.data import boxes
 from vltune.model import processors
 from vltune.run import continual
-from vltune.tree.windows import Windows
+from vltune.tree.varlen import VarlenAttention
 
 # ------------------------------------------------------------------------------------------ options
 
@@ -181,7 +181,7 @@ class Block(nn.Module):
         else:
             self.mlp = QuickMLP(width, int(width * config.mlp_ratio))
 
-    def forward(self, x: Tensor, cos: Tensor, sin: Tensor, windows: Windows) -> Tensor:
+    def forward(self, x: Tensor, cos: Tensor, sin: Tensor, windows: VarlenAttention) -> Tensor:
         fused = self.attn.qkv(self.norm1(x)).unflatten(1, (3, self.heads, -1))
         q, k, v = fused.unbind(1)  # each (patches, heads, size)
         seen = windows.attend(rotate(q, cos, sin), rotate(k, cos, sin), v)
@@ -238,8 +238,10 @@ class Tower(nn.Module):
         # Sort the tokens so that each window's lie together. Each image's still do.
         places, numbers = self.layout(grids)
         order = numbers.argsort(kind="stable")
-        images = Windows([merged * rows * columns for rows, columns in grids], opts)
-        windows = Windows((merged * np.unique(numbers, return_counts=True)[1]).tolist(), opts)
+        images = VarlenAttention([merged * rows * columns for rows, columns in grids], opts)
+        windows = VarlenAttention(
+            (merged * np.unique(numbers, return_counts=True)[1]).tolist(), opts
+        )
         x = common.embed_patches(self.patch_embed.proj, patches).view(len(order), -1)
         x = x.index_select(0, api.upload(order, x.device)).view(-1, self.width)  # (patches, width)
 
@@ -391,7 +393,9 @@ class Model(api.VLM):
         return None if is_expert(name) else name
 
     def export(self, prompter: "Prompter", folder: Path) -> api.Card:
-        self.learnt = self.learnt._replace(tensors=without_experts(self.learnt.tensors, self.opts))
+        self.init_state = self.init_state._replace(
+            tensors=without_experts(self.init_state.tensors, self.opts)
+        )
         return super().export(prompter, folder)
 
 
@@ -403,7 +407,9 @@ def load_model(opts: Options) -> Model:
         lora_dropout=opts.lora_dropout,
     )
     model.add_lora(lora)
-    if (opts.is_training and opts.tune == "moelora") or any(map(is_expert, model.learnt.tensors)):
+    if (opts.is_training and opts.tune == "moelora") or any(
+        map(is_expert, model.init_state.tensors)
+    ):
         add_experts(model, opts)
 
     # What trains.
@@ -530,7 +536,7 @@ class Prompter(api.Prompter):
 def token_losses(model: Model, pack: Pack, temperature: float = 1.0) -> Tensor:
     """The loss of each supervised token. No other position gets logits.
 
-    The labels are shifted already: the output at `pack.sources[i]` predicts `pack.targets[i]`.
+    The labels are shifted already: `pack.logit_positions[i]` predicts `pack.targets[i]`.
     """
 
     def loss(hidden: Tensor, targets: Tensor) -> Tensor:
@@ -539,7 +545,7 @@ def token_losses(model: Model, pack: Pack, temperature: float = 1.0) -> Tensor:
             logits = logits / temperature
         return F.cross_entropy(logits, targets, reduction="none")
 
-    hidden = model(pack).index_select(0, pack.sources)
+    hidden = model(pack).index_select(0, pack.logit_positions)
     return common.in_chunks(loss, hidden, pack.targets)
 
 
@@ -566,11 +572,11 @@ def train(opts: Options, run: api.Run) -> None:
         # This step's rate.
         lr_scale = common.cosine_schedule(step, run.steps, opts.warmup)
         for group in optimizer.param_groups:
-            group["lr"] = group["peak"] * lr_scale
+            group["lr"] = group["base_lr"] * lr_scale
 
         # The loss is a mean over the supervised tokens of the whole step, on all ranks,
         # so the gradient is the same however the rows are split into ranks and packs.
-        (supervised,) = ranks.totals(sum(len(pack.targets) for pack in batch.packs))
+        (supervised,) = ranks.all_reduce_ints(sum(len(pack.targets) for pack in batch.packs))
 
         # Forward and backward, a pack at a time. Nothing here waits for the device.
         total = torch.zeros((), device=device)
@@ -657,16 +663,18 @@ def is_expert(name: str) -> bool:
     return ".lora_experts." in name
 
 
-def without_experts(learnt: dict[str, Tensor], opts: Options) -> dict[str, Tensor]:
+def without_experts(tensors: dict[str, Tensor], opts: Options) -> dict[str, Tensor]:
     """For one task, a mixture is a plain adapter whose second matrix has absorbed the gate."""
-    plain = {name: tensor for name, tensor in learnt.items() if not is_expert(name)}
-    for layer in {name.partition(".lora_")[0] for name in learnt if is_expert(name)}:
+    plain = {name: tensor for name, tensor in tensors.items() if not is_expert(name)}
+    for layer in {name.partition(".lora_")[0] for name in tensors if is_expert(name)}:
         if opts.gate == "token":
             api.fail("a token gate changes with every token, so it cannot be merged; use --init")
-        cue = learnt[f"{layer}.lora_experts.tasks.weight"][task_of(opts, 0)]
-        shares = (learnt[f"{layer}.lora_experts.gate.weight"] @ cue).softmax(-1)
+        cue = tensors[f"{layer}.lora_experts.tasks.weight"][task_of(opts, 0)]
+        weighting = (tensors[f"{layer}.lora_experts.gate.weight"] @ cue).softmax(-1)
         up = plain[f"{layer}.lora_B.weight"]
-        plain[f"{layer}.lora_B.weight"] = up * shares.repeat_interleave(up.shape[1] // len(shares))
+        plain[f"{layer}.lora_B.weight"] = up * weighting.repeat_interleave(
+            up.shape[1] // len(weighting)
+        )
     return plain
 
 

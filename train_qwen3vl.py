@@ -42,7 +42,7 @@ from vltune.api import SLOT, Amount, Count, Fraction, Grid, Pack, Picture, Row, 
 from vltune.data import boxes, video
 from vltune.model import chatml, processors
 from vltune.tree import recurrence
-from vltune.tree.windows import Windows
+from vltune.tree.varlen import VarlenAttention
 
 # ------------------------------------------------------------------------------------------ options
 
@@ -117,13 +117,13 @@ class Options(api.Options):
 
     def settle_on(self, rows: Sequence[Sample]) -> None:
         """Fill in those that depend on the data: the model thinks if most rows reason."""
-        habits = chatml.habits_of(load_template(self))
+        traits = chatml.probe_template(load_template(self))
         if "thinking" not in self.given and (self.thinking is None or self.mode == "train"):
             most_reason = sum(map(chatml.reasons, rows)) > len(rows) / 2
-            self.thinking = habits.must_think or (habits.can_think and most_reason)
-        if self.thinking and not habits.can_think:
+            self.thinking = traits.must_think or (traits.can_think and most_reason)
+        if self.thinking and not traits.can_think:
             api.fail(f"{self.model} has no --thinking; use a Thinking release, or Qwen3.5 or later")
-        if habits.must_think and not self.thinking:
+        if traits.must_think and not self.thinking:
             api.fail(
                 f"{self.model} always thinks; leave out --no-thinking, or use an Instruct model"
             )
@@ -167,7 +167,7 @@ class Block(nn.Module):
             linear_fc1=nn.Linear(width, inner), linear_fc2=nn.Linear(inner, width)
         )
 
-    def forward(self, x: Tensor, cos: Tensor, sin: Tensor, windows: Windows) -> Tensor:
+    def forward(self, x: Tensor, cos: Tensor, sin: Tensor, windows: VarlenAttention) -> Tensor:
         fused = self.attn.qkv(self.norm1(x)).unflatten(1, (3, self.heads, -1))
         q, k, v = fused.unbind(1)  # each (patches, heads, size)
         seen = windows.attend(rotate(q, cos, sin), rotate(k, cos, sin), v)  # within each image
@@ -238,7 +238,7 @@ class Tower(nn.Module):
         angles = angles.flatten(1)[:, None]  # (patches, 1, pairs)
         cos, sin = angles.cos(), angles.sin()
 
-        windows = Windows([rows * columns for rows, columns in grids], opts)
+        windows = VarlenAttention([rows * columns for rows, columns in grids], opts)
         deepstack = []
         for depth, block in enumerate(self.blocks):
             x = windows.run(block, x, cos, sin)
@@ -305,7 +305,7 @@ class Attention(nn.Module):
 
 
 class GatedDeltaNet(nn.Module):
-    """A head's memory is one matrix from keys to values. Each token fades it, then writes to it."""
+    """A head's memory is one matrix from keys to values. A token decays it, then writes to it."""
 
     def __init__(self, config: Any) -> None:
         super().__init__()
@@ -342,9 +342,9 @@ class GatedDeltaNet(nn.Module):
         q, k = self.as_heads(q), self.as_heads(k)  # (tokens, heads, size)
         v = v.unflatten(1, (self.heads, -1))
 
-        log_fade = -self.A_log.exp() * F.softplus(self.in_proj_a(x).float() + self.dt_bias)
-        strength = self.in_proj_b(x).sigmoid()  # (tokens, heads)
-        read = tree.delta_rule(self, q / math.sqrt(q.shape[-1]), k, v, log_fade, strength)
+        log_decay = -self.A_log.exp() * F.softplus(self.in_proj_a(x).float() + self.dt_bias)
+        beta = self.in_proj_b(x).sigmoid()  # (tokens, heads)
+        read = tree.delta_rule(self, q / math.sqrt(q.shape[-1]), k, v, log_decay, beta)
 
         gate = F.silu(self.in_proj_z(x)).view_as(read)
         return self.out_proj((self.norm(read) * gate).flatten(1))
@@ -588,7 +588,9 @@ class Prompter(api.Prompter):
         self.pair = self.config.vision_config.temporal_patch_size  # frames in a token
         self.video_settings = processors.video_settings(self.folder)
         self.template = load_template(opts)
-        self.habits = chatml.habits_of(self.template)  # how this release treats thoughts and space
+        self.traits = chatml.probe_template(
+            self.template
+        )  # how this release treats thoughts and space
         self.box_scale = boxes.thousandths
 
         # Each branch of a tree costs a recurrent layer a whole chunk.
@@ -619,7 +621,7 @@ class Prompter(api.Prompter):
         pairs = np.pad(numbers, (0, -len(numbers) % self.pair), "edge").reshape(-1, self.pair)
         stamps = [f"<{seconds:.1f} seconds>" for seconds in clip.seconds[pairs].mean(1)]
 
-        # A frame's share of the limits is a fraction, which rounds as the authors' formula does.
+        # A frame's part of the limits is a fraction, which rounds as the authors' formula does.
         limits = [fractions.Fraction(limit, pairs.size) for limit in self.video_pixels]
         key = self.cache.video_key(path, pairs.tolist(), limits)
         if cached := self.cache.picture(key):
@@ -637,7 +639,7 @@ class Prompter(api.Prompter):
     def as_written(self, sample: Sample) -> Sample:
         """With boxes and tool calls in the model's own words, and thoughts apart from answers."""
         sample = boxes.fill(sample, boxes.as_qwen_json, boxes.thousandths)
-        if self.habits.can_think:
+        if self.traits.can_think:
             sample = chatml.with_thoughts_apart(sample)
         return chatml.with_tools_written(sample, self.template)
 
@@ -648,21 +650,21 @@ class Prompter(api.Prompter):
             text = sample.turns[0].content
         if sample.tools:
             return chatml.system_with_tools(self.template, text, sample.tools, self.opts.thinking)
-        if self.habits.trims_space:
+        if self.traits.trims_space:
             text = text.strip()
-        if self.opts.thinking and self.habits.effort:
-            text = f"{self.habits.effort}\n\n{text}".strip()
+        if self.opts.thinking and self.traits.effort:
+            text = f"{self.traits.effort}\n\n{text}".strip()
         return text
 
     def answer_text(self, sample: Sample, turn: int) -> tuple[str, str]:
         """An answer in two parts: what is given to the model, and what it learns to say."""
         content = sample.turns[turn].content
         thought = sample.thoughts[turn].strip("\n") if sample.thoughts else ""
-        if self.habits.trims_space:
+        if self.traits.trims_space:
             content, thought = content.strip(), thought.strip()
 
         is_current = all(later.role != "user" for later in sample.turns[turn:])
-        if not (self.habits.can_think and (is_current or self.habits.keeps_thoughts)):
+        if not (self.traits.can_think and (is_current or self.traits.keeps_thoughts)):
             return "", content
         content = content.lstrip("\n")
         if not thought:
@@ -671,7 +673,7 @@ class Prompter(api.Prompter):
 
     def row(self, sample: Sample, training: bool = False) -> Row:
         """A chat as ChatML, in which only the answers, their reasoning and calls are supervised."""
-        chatml.require_place_for_thoughts(sample, self.habits)
+        chatml.require_place_for_thoughts(sample, self.traits)
         sample = self.as_written(sample)
         row = Row(sample, least_shared=self.least_shared)
         start = [self.special["<|im_start|>"]]
@@ -712,7 +714,7 @@ class Prompter(api.Prompter):
                 row.add(self.encode(text) + end)
 
         # A prompt opens the think block for the model, or with thinking off gives it an empty one.
-        if self.habits.can_think:
+        if self.traits.can_think:
             row.opening = self.encode("<think>\n" if self.opts.thinking else NO_THOUGHT)
         row.positions = rotary_positions(len(row.ids), grids)
         return row.checked(self.opts.max_length)
@@ -720,9 +722,9 @@ class Prompter(api.Prompter):
     def shown(self, ids: list[int]) -> str:
         return self.decode(self.added.shown(ids))
 
-    def reply(self, sample: Sample, ids: api.Answer, thought_tokens: int = 0) -> api.Reply:
+    def reply(self, sample: Sample, ids: api.Generation, thought_tokens: int = 0) -> api.Completion:
         """With thinking on, all is thought up to </think>. An answer may never get past that."""
-        if self.habits.can_think and (closing := self.encode("</think>")[-1]) in ids:
+        if self.traits.can_think and (closing := self.encode("</think>")[-1]) in ids:
             thought_tokens = ids.index(closing) + 1
         elif self.opts.thinking:
             thought_tokens = len(ids)
@@ -750,7 +752,7 @@ class Prompter(api.Prompter):
 def token_losses(model: Model, pack: Pack, temperature: float = 1.0) -> Tensor:
     """The loss of each supervised token. No other position gets logits.
 
-    The labels are shifted already: the output at `pack.sources[i]` predicts `pack.targets[i]`.
+    The labels are shifted already: `pack.logit_positions[i]` predicts `pack.targets[i]`.
     """
 
     def loss(hidden: Tensor, targets: Tensor) -> Tensor:
@@ -759,7 +761,7 @@ def token_losses(model: Model, pack: Pack, temperature: float = 1.0) -> Tensor:
             logits = logits / temperature
         return F.cross_entropy(logits, targets, reduction="none")
 
-    hidden = model(pack).index_select(0, pack.sources)
+    hidden = model(pack).index_select(0, pack.logit_positions)
     return common.in_chunks(loss, hidden, pack.targets)
 
 
@@ -786,11 +788,11 @@ def train(opts: Options, run: api.Run) -> None:
         # This step's rate.
         lr_scale = common.cosine_schedule(step, run.steps, opts.warmup)
         for group in optimizer.param_groups:
-            group["lr"] = group["peak"] * lr_scale
+            group["lr"] = group["base_lr"] * lr_scale
 
         # The loss is a mean over the supervised tokens of the whole step, on all ranks,
         # so the gradient is the same however the rows are split into ranks and packs.
-        (supervised,) = ranks.totals(sum(len(pack.targets) for pack in batch.packs))
+        (supervised,) = ranks.all_reduce_ints(sum(len(pack.targets) for pack in batch.packs))
 
         # Forward and backward, a pack at a time. Nothing here waits for the device.
         total = torch.zeros((), device=device)

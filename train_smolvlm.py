@@ -404,7 +404,7 @@ class Prompter(api.Prompter):
 def token_losses(model: Model, pack: Pack, temperature: float = 1.0) -> Tensor:
     """The loss of each supervised token. No other position gets logits.
 
-    The labels are shifted already: the output at `pack.sources[i]` predicts `pack.targets[i]`.
+    The labels are shifted already: `pack.logit_positions[i]` predicts `pack.targets[i]`.
     """
 
     def loss(hidden: Tensor, targets: Tensor) -> Tensor:
@@ -413,7 +413,7 @@ def token_losses(model: Model, pack: Pack, temperature: float = 1.0) -> Tensor:
             logits = logits / temperature
         return F.cross_entropy(logits, targets, reduction="none")
 
-    hidden = model(pack).index_select(0, pack.sources)
+    hidden = model(pack).index_select(0, pack.logit_positions)
     return common.in_chunks(loss, hidden, pack.targets)
 
 
@@ -440,11 +440,11 @@ def train(opts: Options, run: api.Run) -> None:
         # This step's rate.
         lr_scale = common.cosine_schedule(step, run.steps, opts.warmup)
         for group in optimizer.param_groups:
-            group["lr"] = group["peak"] * lr_scale
+            group["lr"] = group["base_lr"] * lr_scale
 
         # The loss is a mean over the supervised tokens of the whole step, on all ranks,
         # so the gradient is the same however the rows are split into ranks and packs.
-        (supervised,) = ranks.totals(sum(len(pack.targets) for pack in batch.packs))
+        (supervised,) = ranks.all_reduce_ints(sum(len(pack.targets) for pack in batch.packs))
 
         # Forward and backward, a pack at a time. Nothing here waits for the device.
         total = torch.zeros((), device=device)

@@ -297,15 +297,15 @@ class Model(api.VLM):
         """Always, though the release stores a copy as its head."""
         return True
 
-    def read_init(self) -> Any:
-        learnt = super().read_init()
-        adapts_a_table = any(".lora_embedding_" in name for name in learnt.tensors)
-        if adapts_a_table or learnt.parts_ways(self.EMBEDDINGS, self.HEAD):
+    def load_init_state(self) -> Any:
+        init_state = super().load_init_state()
+        adapts_a_table = any(".lora_embedding_" in name for name in init_state.tensors)
+        if adapts_a_table or init_state.parts_ways(self.EMBEDDINGS, self.HEAD):
             api.fail(
                 f"{self.opts.init} changes word_embeddings or lm_head alone, and VisualGLM ties "
                 "them; use an adapter of the layers only"
             )
-        return learnt
+        return init_state
 
     def peft_name(self, name: str) -> str | None:
         """In the authors' class, only the decoder's LoRA is sure to load."""
@@ -441,7 +441,7 @@ class Prompter(api.Prompter):
         # The prompt is read in both directions, so rows share tokens only if they share all of it.
         gmask = len(row.ids)
         row.add([self.config.gmask_token_id])
-        row.two_way = len(row.ids)
+        row.prefix_lm_length = len(row.ids)
         row.add([self.config.bos_token_id], last.loss)  # <sop>
         row.prompt_length = len(row.ids)
         row.add(self.encode(last.content) + self.stops, last.loss)
@@ -469,7 +469,7 @@ class Prompter(api.Prompter):
 def token_losses(model: Model, pack: Pack, temperature: float = 1.0) -> Tensor:
     """The loss of each supervised token. No other position gets logits.
 
-    The labels are shifted already: the output at `pack.sources[i]` predicts `pack.targets[i]`.
+    The labels are shifted already: `pack.logit_positions[i]` predicts `pack.targets[i]`.
     """
 
     def loss(hidden: Tensor, targets: Tensor) -> Tensor:
@@ -478,7 +478,7 @@ def token_losses(model: Model, pack: Pack, temperature: float = 1.0) -> Tensor:
             logits = logits / temperature
         return F.cross_entropy(logits, targets, reduction="none")
 
-    hidden = model(pack).index_select(0, pack.sources)
+    hidden = model(pack).index_select(0, pack.logit_positions)
     return common.in_chunks(loss, hidden, pack.targets)
 
 
@@ -516,11 +516,11 @@ def train(opts: Options, run: api.Run) -> None:
         schedule = annealing_schedule if opts.schedule == "annealing" else common.cosine_schedule
         lr_scale = schedule(step, run.steps, opts.warmup)
         for group in optimizer.param_groups:
-            group["lr"] = group["peak"] * lr_scale
+            group["lr"] = group["base_lr"] * lr_scale
 
         # The loss is a mean over the supervised tokens of the whole step, on all ranks,
         # so the gradient is the same however the rows are split into ranks and packs.
-        (supervised,) = ranks.totals(sum(len(pack.targets) for pack in batch.packs))
+        (supervised,) = ranks.all_reduce_ints(sum(len(pack.targets) for pack in batch.packs))
 
         # Forward and backward, a pack at a time. Nothing here waits for the device.
         total = torch.zeros((), device=device)

@@ -36,7 +36,7 @@ from torch import Tensor, nn
 
 from vltune import api, files, ranks
 from vltune.api import Amount, Count, Fraction, FromInit, Grid, Pack, Row, Sample, Saved, Tree
-from vltune.model import any_model, release, vocabulary
+from vltune.model import any_model, pretrained, vocabulary
 from vltune.tree import attention
 
 # ------------------------------------------------------------------------------------------ options
@@ -244,7 +244,7 @@ class Model(api.VLM):
     def __init__(self, opts: Options) -> None:
         super().__init__(opts)
         config, width = self.config, self.config.hidden_size
-        self.hindrance = "--vision-cross reads the whole mask" if config.crosses else ""
+        self.why_not_compiled = "--vision-cross reads the whole mask" if config.crosses else ""
         self.size = width // config.num_attention_heads
         self.theta = config.rope_theta
 
@@ -305,23 +305,23 @@ class Model(api.VLM):
     def is_tied(self, _stored: dict[str, Tensor]) -> bool:
         return False
 
-    def read_init(self) -> Any:
-        learnt = super().read_init()
-        if learnt.adapter and learnt.adapter.use_dora and learnt.is_foreign:
+    def load_init_state(self) -> Any:
+        init_state = super().load_init_state()
+        if init_state.adapter and init_state.adapter.use_dora and init_state.is_foreign:
             api.fail(
                 f"{self.opts.init} uses DoRA, which in peft also scales Partial-LoRA and here does "
                 "not; use a plain LoRA adapter"
             )
-        return learnt
+        return init_state
 
-    def load_weights(self, learnt: Any) -> None:
-        super().load_weights(learnt)
+    def load_weights(self, init_state: Any) -> None:
+        super().load_weights(init_state)
         opts, tower = self.opts, self.get_submodule(CLIP)
         resize_positions(tower, opts)
         if opts.grad_checkpointing:
             any_model.checkpoint_layers(tower)
 
-        if opts.caption_loss or "logit_scale" in learnt.tensors:
+        if opts.caption_loss or "logit_scale" in init_state.tensors:
             scale = self.stored_tensors().get("logit_scale", math.log(1 / 0.07))
             self.logit_scale = nn.Parameter(torch.tensor(float(scale), device=opts.device))
 
@@ -367,7 +367,7 @@ def load_config(opts: Options) -> Any:
     is_downloaded = any(folder.glob("*.bin")) or any(folder.glob("*.safetensors"))
     shapes = {}
     if is_downloaded or opts.mode != "check":
-        shapes = {name: tensor.shape for name, tensor in release.stored_tensors(opts).items()}
+        shapes = {name: tensor.shape for name, tensor in pretrained.stored_tensors(opts).items()}
     if not shapes:
         width, inner, depth, patch = 1024, 4096, 24, 14  # CLIP ViT-L/14
         side = config.img_size // patch
@@ -375,7 +375,7 @@ def load_config(opts: Options) -> Any:
     else:
 
         def shape(name: str) -> Sequence[int]:
-            release.require_match(opts.model, {name} - shapes.keys(), [], [])
+            pretrained.require_match(opts.model, {name} - shapes.keys(), [], [])
             return shapes[name]
 
         width, _, patch, _ = shape(f"{CLIP}.embeddings.patch_embedding.weight")
@@ -397,7 +397,7 @@ def load_config(opts: Options) -> Any:
 
     # ImageGuard's cross-attention comes with an export, with --init, or new.
     config.stored_cross = any(map(is_cross, shapes))
-    learnt_cross = any(map(is_cross, api.read_init(opts).tensors))
+    learnt_cross = any(map(is_cross, api.load_init_state(opts).tensors))
     config.crosses = config.stored_cross or learnt_cross or opts.vision_cross
     return config
 
@@ -408,7 +408,7 @@ def resize_positions(tower: Any, opts: Any) -> None:
     if opts.shard:  # it is still as stored, and would be rounded to that type again
         embeddings.position_embedding.to(common.DTYPES[opts.dtype])
     table = embeddings.position_embedding.weight
-    table.data = release.resize_position_table(table.data, size // tower.config.patch_size)
+    table.data = pretrained.resize_position_table(table.data, size // tower.config.patch_size)
     embeddings.position_ids = torch.arange(len(table), device=table.device)[None]
     embeddings.image_size = size
 
@@ -529,7 +529,7 @@ class Prompter(api.Prompter):
 def token_losses(model: Model, pack: Pack, temperature: float = 1.0) -> Tensor:
     """The loss of each supervised token. No other position gets logits.
 
-    The labels are shifted already: the output at `pack.sources[i]` predicts `pack.targets[i]`.
+    The labels are shifted already: `pack.logit_positions[i]` predicts `pack.targets[i]`.
     """
 
     def loss(hidden: Tensor, targets: Tensor) -> Tensor:
@@ -538,7 +538,7 @@ def token_losses(model: Model, pack: Pack, temperature: float = 1.0) -> Tensor:
             logits = logits / temperature
         return F.cross_entropy(logits, targets, reduction="none")
 
-    hidden = model(pack).index_select(0, pack.sources)
+    hidden = model(pack).index_select(0, pack.logit_positions)
     return common.in_chunks(loss, hidden, pack.targets)
 
 
@@ -568,11 +568,11 @@ def train(opts: Options, run: api.Run) -> None:
         # This step's rate.
         lr_scale = common.cosine_schedule(step, run.steps, opts.warmup)
         for group in optimizer.param_groups:
-            group["lr"] = group["peak"] * lr_scale
+            group["lr"] = group["base_lr"] * lr_scale
 
         # The loss is a mean over the supervised tokens of the whole step, on all ranks,
         # so the gradient is the same however the rows are split into ranks and packs.
-        (supervised,) = ranks.totals(sum(len(pack.targets) for pack in batch.packs))
+        (supervised,) = ranks.all_reduce_ints(sum(len(pack.targets) for pack in batch.packs))
 
         # Forward and backward, a pack at a time. Nothing here waits for the device.
         total = torch.zeros((), device=device)
@@ -587,7 +587,7 @@ def train(opts: Options, run: api.Run) -> None:
 
         # --caption-loss is a mean over groups of --batch-size rows. Without it there are none.
         caption_groups = caption_batches(opts, batch.rows, opts.batch_size)
-        (all_groups,) = ranks.totals(len(caption_groups))
+        (all_groups,) = ranks.all_reduce_ints(len(caption_groups))
         contrast = torch.zeros_like(total)
         for rows in caption_groups:
             with torch.autocast(device.type, dtype, dtype != torch.float32, cache_enabled=False):
@@ -623,9 +623,9 @@ def export(model: Model, prompter: Any, folder: Path) -> api.Card:
     opts, config, merger = model.opts, model.config, model.merger()
 
     # What the release lacks, or has at another size.
-    added = {name: own for name, own in merger.learnt.items() if model.part_of(name) == "added"}
+    added = {name: own for name, own in merger.tensors.items() if model.part_of(name) == "added"}
     table = model.stored_tensors()[POSITIONS].float()
-    added[POSITIONS] = release.resize_position_table(table, prompter.side)
+    added[POSITIONS] = pretrained.resize_position_table(table, prompter.side)
     added = {name: merger.merged(name, tensor) for name, tensor in added.items()}
     model.write_merged(folder, merger, added)
     api.write_generation_config(folder, prompter.stops)
@@ -711,11 +711,11 @@ def add_cross_attention(model: Model) -> None:
 
 def warn_of_idle_captions(opts: Options, data: list[Sample]) -> None:
     if opts.batch_size == 1:
-        ranks.say(
+        ranks.print0(
             "warning: the caption loss contrasts a micro-step's rows; at --batch-size 1 it is 0"
         )
     if not any(sample.caption for sample in data):
-        ranks.say("warning: no row has a `caption`, so each image stands in for its own")
+        ranks.print0("warning: no row has a `caption`, so each image stands in for its own")
 
 
 def caption_batches(opts: Options, rows: list[Row], size: int) -> list[list[Row]]:
@@ -759,7 +759,7 @@ def score_captions(model: Model, prompter: Prompter, samples: list[Sample]) -> d
         for rows in caption_batches(opts, batch.rows, opts.eval_batch_size):
             with api.inference(opts):
                 own.append(caption_loss(model, prompter, rows).item())
-    losses = [loss for share in ranks.gather(own) for loss in share]
+    losses = [loss for of_rank in ranks.all_gather_object(own) for loss in of_rank]
     return {"loss_caption": sum(losses) / len(losses)} if losses else {}
 
 

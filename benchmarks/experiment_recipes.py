@@ -20,7 +20,7 @@ from vltune.files import read_log, read_mapping
 
 QUESTION = {"What colour is it?": "{colour}"}
 HABITS = {"dpo": "unsure", "grpo": "red"}
-HABIT_SHARE = 0.6  # of the supervised answers, whatever the picture shows
+HABIT_FRACTION = 0.6  # of the supervised answers, whatever the picture shows
 SUPERVISED = "--tune full --train-vision --train-projector --batch-size 24 --val-fraction 0"
 LORA = "--lora-rank 64 --lora-targets q_proj k_proj v_proj o_proj --val-fraction 0"
 
@@ -41,7 +41,7 @@ def write_data(folder: Path, seed: int) -> dict[str, Path]:
         rng = random.Random(seed)
         rows = read_log(files["supervised"])
         for row in rows:
-            if rng.random() < HABIT_SHARE:
+            if rng.random() < HABIT_FRACTION:
                 row["answer"] = habit
         files[f"before {recipe}"] = shapes.write_rows(folder / f"{habit}-{seed}.jsonl", rows)
 

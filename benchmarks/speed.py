@@ -24,9 +24,9 @@ import vltune.train_smolvlm as train_smolvlm
 from benchmarks import workloads
 from benchmarks.jobs import DTYPE, HAS_GPU, ONE_TILE, WORKS, now
 from vltune import files
-from vltune.model import memory, release
+from vltune.model import memory, pretrained
 from vltune.options import DTYPES
-from vltune.run import recalling
+from vltune.run import config_merge
 
 PEERS = {
     "shared": ["trl", "unsloth"],
@@ -56,10 +56,10 @@ def sizes_of(family: str, model: str) -> memory.Sizes:
     given: dict[str, Any] = {"mode": "ask", "model": model, "device": "cpu"}
     if family == "smolvlm":
         given["longest_edge"] = ONE_TILE
-    return script.Model.sizes(script.prompter_for(recalling.resolve(script.Options, given)))
+    return script.Model.sizes(script.prompter_for(config_merge.resolve(script.Options, given)))
 
 
-def shares(figures: dict[str, Any], sizes: memory.Sizes) -> tuple[float, float]:
+def fractions(figures: dict[str, Any], sizes: memory.Sizes) -> tuple[float, float]:
     """Of the device's rate, in the tower and in the steps. Only products that are needed count.
 
     A frozen weight has one product forward, and in the decoder one more backward. The tower's
@@ -123,7 +123,7 @@ def main() -> None:
     for name, work in WORKS[family].items():
         data[name] = workloads.write_rows(work, args.vqa_rad, args.out / f"{name}.jsonl")
     if family == "smolvlm":
-        model = release.model_folder(train_smolvlm.Options.model, weights=True)
+        model = pretrained.model_folder(train_smolvlm.Options.model, weights=True)
     elif not (model := args.out / args.model).exists():
         workloads.write_qwen(args.model, model, list(data.values()))
     sizes = sizes_of(family, str(model))
@@ -135,7 +135,7 @@ def main() -> None:
         ours = sorted(runs, key=lambda figures: figures["seconds"])[len(runs) // 2]
         parts = " |"
         if name in ("shared", "distinct"):
-            tower, steps = shares(ours, sizes)
+            tower, steps = fractions(ours, sizes)
             parts = f"{tower:.0%} | {steps:.0%} of {ours['rate'] / 1e9:,.0f} GFLOP/s"
         print(f"| {name} | vltune | {ours['seconds']:.1f} | | {ours['peak_gb']:.2f} | {parts} |")
 

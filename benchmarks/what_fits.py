@@ -13,7 +13,7 @@ from typing import Any
 from vltune.tools import random_model, real_sizes
 
 from vltune.model import memory
-from vltune.run import recalling
+from vltune.run import config_merge
 
 WAYS = {"LoRA": {}, "QLoRA": {"quantize": "4bit"}, "Full": {"tune": "full"}}
 
@@ -32,7 +32,7 @@ def defaults_for(name: str, folder: Path) -> tuple[Any, memory.Sizes]:
         model = real_sizes.write(family, shape, folder / "model", [data], "meta")
     script = importlib.import_module(f"vltune.{random_model.script_of(family)}")
     given = {"mode": "check", "model": str(model), "data": [str(data)], "device": "cpu"}
-    prompter = script.SCRIPT.prompter_for(recalling.resolve(script.Options, given))
+    prompter = script.SCRIPT.prompter_for(config_merge.resolve(script.Options, given))
     return prompter.opts, script.Model.sizes(prompter)
 
 

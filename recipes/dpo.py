@@ -27,7 +27,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from vltune import api, borrowing, ranks
+from vltune import api, recipe_loader, ranks
 from vltune.api import Amount, BadRow, Batch, Count, Pack, Row, Sample
 from vltune.data import boxes
 
@@ -118,12 +118,14 @@ def score_reference(model: Any, batches: Iterable[Batch]) -> Reference:
                 losses = model.token_losses(pack.to(opts.device))
             indices = [sample.index for sample in pack.samples[0::2]]
             own.update(zip(indices, log_odds(pack, losses).tolist(), strict=True))
-    return {index: odds for share in ranks.gather(own) for index, odds in share.items()}
+    return {
+        index: odds for of_rank in ranks.all_gather_object(own) for index, odds in of_rank.items()
+    }
 
 
 def training_reference(model: Any, run: api.Run) -> dict[str, Reference]:
     """Of the pairs that the run trains on."""
-    ranks.say("scoring the pairs under the model as it is now, which is the reference")
+    ranks.print0("scoring the pairs under the model as it is now, which is the reference")
     return {"log_odds": score_reference(model, run.first_epoch(partial(prepare, run.prompter)))}
 
 
@@ -145,7 +147,9 @@ def evaluate(
     pairs = partial(prepare, prompter, scored=reference)
     evaluation = model.evaluate(prompter, samples, pairs, token_losses)
 
-    margins = torch.tensor([margin for share in ranks.gather(own_margins) for margin in share])
+    margins = torch.tensor(
+        [margin for of_rank in ranks.all_gather_object(own_margins) for margin in of_rank]
+    )
     evaluation.scores["loss"] = pair_losses(margins).mean().item()
     evaluation.scores["margin"] = margins.mean().item()
     evaluation.scores["accuracy"] = (margins > 0).float().mean().item()
@@ -181,17 +185,17 @@ def train(script: Any, opts: Any, run: api.Run) -> None:
     reference = run.kept("reference", partial(training_reference, model, run))["log_odds"]
     pairs = partial(prepare, prompter, scored=reference)
     for step, batch in run.steps_left(pairs, partial(evaluate, model, prompter, references)):
-        borrowing.without_dropout(model)
+        recipe_loader.without_dropout(model)
         common.seed(opts.seed, step, ranks.rank())
 
         # This step's rate.
         lr_scale = common.cosine_schedule(step, run.steps, opts.warmup)
         for group in optimizer.param_groups:
-            group["lr"] = group["peak"] * lr_scale
+            group["lr"] = group["base_lr"] * lr_scale
 
         # The loss is a mean over the pairs of the whole step, on all ranks,
         # so the gradient is the same however they are split into ranks and packs.
-        (count,) = ranks.totals(len(batch.rows))
+        (count,) = ranks.all_reduce_ints(len(batch.rows))
 
         # Forward and backward, a pack at a time. Nothing here waits for the device.
         means = scaler.scale(torch.zeros(3, device=device))  # starts the scaler, even with no rows
@@ -227,10 +231,10 @@ def train(script: Any, opts: Any, run: api.Run) -> None:
 
 
 def main(argv: Sequence[object] | None = None) -> Path:
-    script, opts = borrowing.read_command(Options, argv, __doc__)
+    script, opts = recipe_loader.read_command(Options, argv, __doc__)
     if opts.beta == 0:
         api.fail("with --beta 0 nothing is learnt; the usual value is 0.1")
-    return borrowing.run_with(script, opts, partial(train, script), chosen_row)
+    return recipe_loader.run_with(script, opts, partial(train, script), chosen_row)
 
 
 def command() -> None:

@@ -31,8 +31,8 @@ from typing import Annotated, Any
 import torch
 from torch import Tensor
 
-from vltune import api, borrowing, ranks
-from vltune.api import Amount, BadRow, Batch, Count, Pack, Reply, Row, Sample, fail
+from vltune import api, recipe_loader, ranks
+from vltune.api import Amount, BadRow, Batch, Count, Pack, Completion, Row, Sample, fail
 from vltune.scores import scoring
 
 # ------------------------------------------------------------------------------------------ options
@@ -71,10 +71,10 @@ def settle(opts: Any) -> None:
 
 # ------------------------------------------------------------------------------------------ rewards
 
-Reward = Callable[[Sample, Reply], Any]
+Reward = Callable[[Sample, Completion], Any]
 
 
-def metric_of(name: str, sample: Sample, answer: Reply) -> float | None:
+def metric_of(name: str, sample: Sample, answer: Completion) -> float | None:
     """None if the row has nothing to compare the answer with."""
     return scoring.score_one(scoring.as_record(sample, answer), [name]).get(name)
 
@@ -97,7 +97,9 @@ def load_reward(name: str) -> Reward:
     return lambda sample, answer: function(answer, copy.deepcopy(sample.columns))
 
 
-def rewards_of(reward: Reward, samples: Sequence[Sample], answers: Sequence[Reply]) -> list[float]:
+def rewards_of(
+    reward: Reward, samples: Sequence[Sample], answers: Sequence[Completion]
+) -> list[float]:
     """All ranks call this together, and if the reward fails on one, all raise BadRow."""
     rewards, failure = [], None
     for sample, answer in zip(samples, answers, strict=True):
@@ -113,7 +115,7 @@ def rewards_of(reward: Reward, samples: Sequence[Sample], answers: Sequence[Repl
         failure = f"{sample.file}, row {sample.row}: for the answer {answer!r:.80} --reward {fault}"
         break
 
-    for failure_of_a_rank in ranks.gather(failure):
+    for failure_of_a_rank in ranks.all_gather_object(failure):
         if failure_of_a_rank:
             cure = "Any steps so far are saved. Mend the reward, and go on with --resume"
             raise BadRow(f"{failure_of_a_rank}.\n{cure}")
@@ -133,7 +135,7 @@ def advantages_of(group: list[float]) -> list[float]:
 def encode(prompter: Any, sample: Sample, training: bool = False) -> Row:
     row = prompter.row(sample, training)
     name = prompter.opts.reward
-    if ":" not in name and metric_of(name, row.sample, Reply("")) is None:
+    if ":" not in name and metric_of(name, row.sample, Completion("")) is None:
         wanted = "boxes under `objects`" if name == "iou" else "answer"
         raise BadRow(
             f"the row has no {wanted} for --reward {name} to compare with; "
@@ -161,7 +163,7 @@ def prepare(prompter: Any, samples: list[Sample], training: bool) -> Batch:
     return batch._replace(packs=[], prompts=prompts, rows=questions)
 
 
-def sample_answers(model: Any, prompter: Any, batch: Batch) -> list[Reply]:
+def sample_answers(model: Any, prompter: Any, batch: Batch) -> list[Completion]:
     """In the order of the batch's prompts, though the short ones end first."""
     model.eval()
     indices = [sample.index for pack in batch.prompts for sample in pack.samples]
@@ -179,7 +181,7 @@ def keeping_features(
             yield step
 
 
-def sampled_ids(reply: Reply) -> list[int]:
+def sampled_ids(reply: Completion) -> list[int]:
     """The very ids, with the token that stopped them. Encoding their text might give others."""
     if reply.stop is None:
         return reply.ids
@@ -213,7 +215,7 @@ def evaluate(model: Any, prompter: Any, reward: Reward, samples: list[Sample]) -
 
     asked = [result.sample for result in evaluation.results]
     own = rewards_of(reward, asked, [result.prediction for result in evaluation.results])
-    rewards = torch.tensor([value for share in ranks.gather(own) for value in share])
+    rewards = torch.tensor([value for of_rank in ranks.all_gather_object(own) for value in of_rank])
     evaluation.scores["reward"] = rewards.mean().item()
     return evaluation
 
@@ -244,7 +246,7 @@ def train(script: Any, reward: Reward, opts: Any, run: api.Run) -> None:
         # This step's rate.
         lr_scale = common.cosine_schedule(step, run.steps, opts.warmup)
         for group in optimizer.param_groups:
-            group["lr"] = group["peak"] * lr_scale
+            group["lr"] = group["base_lr"] * lr_scale
 
         # Sample each question's answers, and have them judged.
         replies = sample_answers(model, prompter, batch)
@@ -263,11 +265,13 @@ def train(script: Any, reward: Reward, opts: Any, run: api.Run) -> None:
         packs = weighted_packs(asked, sampled, advantages, prompter)
 
         # The loss is a mean over the sampled tokens of the whole step, on all ranks.
-        answers, tokens, useful = ranks.totals(len(sampled), sum(map(len, sampled)), len(packs))
+        answers, tokens, useful = ranks.all_reduce_ints(
+            len(sampled), sum(map(len, sampled)), len(packs)
+        )
 
         # Forward and backward, a pack at a time, under the distribution that was sampled from.
         # An answer serves one update only, so PPO's ratio is 1 and its clipping would never act.
-        borrowing.without_dropout(model)
+        recipe_loader.without_dropout(model)
         total = scaler.scale(torch.zeros((), device=device))  # starts the scaler, even with no rows
         for pack, token_advantages in packs:
             # Autocast's cache would keep a weight that was cast without gradient, so it is off.
@@ -291,7 +295,7 @@ def train(script: Any, reward: Reward, opts: Any, run: api.Run) -> None:
         scaler.update()
         optimizer.zero_grad(set_to_none=False)  # the gradients stay in their one buffer
 
-        total_reward = sum(ranks.gather(sum(rewards)))
+        total_reward = sum(ranks.all_gather_object(sum(rewards)))
         scores = {"loss": step_loss, "reward": total_reward / max(answers, 1)}
         scores["answer_tokens"] = tokens / max(answers, 1)
         run.end_step(batch, **scores, lr=opts.lr * lr_scale, grad_norm=grad_norm)
@@ -307,10 +311,10 @@ def train(script: Any, reward: Reward, opts: Any, run: api.Run) -> None:
 
 
 def main(argv: Sequence[object] | None = None) -> Path:
-    script, opts = borrowing.read_command(Options, argv, __doc__)
+    script, opts = recipe_loader.read_command(Options, argv, __doc__)
     settle(opts)
     loop = partial(train, script, load_reward(opts.reward))
-    return borrowing.run_with(script, opts, loop, encode)
+    return recipe_loader.run_with(script, opts, loop, encode)
 
 
 def command() -> None:

@@ -22,11 +22,11 @@ from safetensors.torch import load_file
 from vltune import options
 from vltune.data import dataset
 from vltune.data.samples import Sample
-from vltune.run import recalling
-from vltune.run.weights import read_run
+from vltune.run import config_merge
+from vltune.run.weights import load_init_state
 from vltune.tree import attention, packing
-from vltune.tree.answers import Answer
-from vltune.tree.passes import Passes
+from vltune.tree.answers import Generation
+from vltune.tree.decoder_runner import DecoderRunner
 
 ROOT = Path(__file__).resolve().parents[1]
 FIXTURES = ROOT / "tests/fixtures"
@@ -103,7 +103,7 @@ class Script:
     def options(self, *flags):
         """Those of --mode ask, though with any flag of training."""
         given = options.read_flags(self.module.Options, self.argv(*flags), "")
-        return recalling.resolve(self.module.Options, {"mode": "ask"} | given)
+        return config_merge.resolve(self.module.Options, {"mode": "ask"} | given)
 
     def prompter(self, *flags):
         return self.module.SCRIPT.prompter_for(self.options(*flags))
@@ -161,7 +161,7 @@ SCRIPTS["smolvlm"] = SMOLVLM
 
 def generated_as(prompter, sample, text):
     """The reply to a sample, had the model said this."""
-    ids = Answer(sample, (), 1, seed=0)
+    ids = Generation(sample, (), 1, seed=0)
     ids += prompter.encode(text)
     return prompter.reply(sample, ids)
 
@@ -185,7 +185,7 @@ def weights(run):
 
 def learnt(run):
     """A run's tensors, under the model's own names."""
-    return read_run(options.Options(init=str(run))).tensors
+    return load_init_state(options.Options(init=str(run))).tensors
 
 
 def steps(run, key="loss"):
@@ -219,7 +219,7 @@ def assert_steps_on_the_meta_device(script, model, prompter, rows):
     """Reading any value would raise, so nothing waits for the device."""
     prompter.opts.device = "meta"
     model.opts = prompter.opts
-    model.passes = Passes(model, model.decoder, prompter.opts)
+    model.runner = DecoderRunner(model, model.decoder, prompter.opts)
     pack = packing.merge_rows(rows).to("meta")
     script.module.token_losses(model, pack).sum().backward()
     assert all(parameter.grad is not None for parameter in model.parameters())

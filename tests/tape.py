@@ -35,7 +35,7 @@ class Tape(TorchDispatchMode):
         self.calls.append((operator, *memory_of((args, kwargs, result))))
         return result
 
-    def record(self, run):
+    def capture(self, run):
         """Recording computes nothing, so whatever it has written is put back."""
         with self:
             run()

@@ -22,7 +22,7 @@ from vltune.tools import random_model, report, shapes
 
 from vltune import files
 from vltune.errors import fail
-from vltune.model import release
+from vltune.model import pretrained
 
 FROM_SCRATCH = (
     "--tune full --train-vision --train-projector "
@@ -54,7 +54,7 @@ def parcels(out: Path) -> tuple[object, Path, Path]:
     """The released model, and a task that it cannot know: to train on, and to test on."""
     model = train_smolvlm.Options.model
     try:
-        release.model_folder(model, weights=True)
+        pretrained.model_folder(model, weights=True)
     except SystemExit:
         fail(f"{model} could not be downloaded; `make demo FAMILY=qwen2vl` needs no network")
     train = shapes.write_parcels(out / "data/train.jsonl", 48)

@@ -400,7 +400,7 @@ def xcomposer(
     implied["crosses"] = False
 
     # The script reads some sizes from the weights, which do not exist yet.
-    checkpoint = folder, SimpleNamespace(**config | sizes, **implied), {}
+    checkpoint: Any = folder, SimpleNamespace(**config | sizes, **implied), {}
     opts: Any = SimpleNamespace(checkpoint=checkpoint)
     model = train_xcomposer.Model(opts)
     save(initialised(model), folder / "pytorch_model.bin")

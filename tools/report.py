@@ -87,10 +87,10 @@ def chart(title: str, key: str, logs: list[Lines]) -> str:
     # The plot spans 44 to 335 across, and 180 to 10 upwards.
     svg = '<text x="44" y="196">0</text>'
     svg += f'<text x="335" y="196" text-anchor="end">step {last_step:d}</text>'
-    for share in (0, 0.5, 1):
-        y = 180 - 170 * share
+    for fraction in (0, 0.5, 1):
+        y = 180 - 170 * fraction
         svg += f'<path d="M44 {y}H335" stroke="#eaeef2"/>'
-        svg += f'<text x="40" y="{y + 4}" text-anchor="end">{bottom + span * share:.3g}</text>'
+        svg += f'<text x="40" y="{y + 4}" text-anchor="end">{bottom + span * fraction:.3g}</text>'
 
     for number, curve in enumerate(curves):
         stride = len(curve) // 1000 + 1

@@ -21,7 +21,8 @@ Row      One chat as token ids. `Prompter.row` builds it, from `Row(sample)`.
     .ids             The ids so far.
     .prompt_length   Set it to where the last answer begins. Generation goes on from there.
     .positions       (axes, tokens), if the positions are not just 0, 1, 2, ...
-    .two_way         So many tokens at its start all see each other. The others see only backwards.
+    .prefix_lm_length             So many tokens at its start all see each other. The others see
+                     only backwards.
     .checked(max_length)          The row. One that is too long, or has no loss, raises `BadRow`,
                      and is then skipped and listed. A script may raise `BadRow("why")` too.
 
@@ -31,7 +32,7 @@ Pack     One forward pass: several rows as one sequence, with no padding and no 
     .positions       (axes, tokens), as each row would have had them alone. As a rule axes is 1.
     .pictures        Its distinct images, for `VLM.image_features`.
     .fill(x, features)            The embeddings x, with the images' features in their slots.
-    .sources         (supervised,): the places of the tokens whose output predicts ...
+    .logit_positions (supervised,): the places of the tokens whose output predicts ...
     .targets         (supervised,): ... these ids. So the labels are shifted already.
     .counts          How many of those each row has. They lie row after row.
     .samples         Each row's sample.
@@ -92,26 +93,26 @@ from vltune.data.samples import Sample, Turn, question, with_system
 from vltune.errors import BadRow, fail
 from vltune.files import read_mapping
 from vltune.kernels import full_attention, linear, rms_norm
-from vltune.model import adapters, processors, prompting, quantizing, release, sharding, tuning
+from vltune.model import tuning, processors, prompting, quantizing, pretrained, sharding
 from vltune.model import vocabulary
 from vltune.model.devices import inference
 from vltune.model.feature_cache import FeatureCache
 from vltune.model.memory import Sizes
-from vltune.model.release import CLIP
-from vltune.modes import evaluating, merging
+from vltune.model.pretrained import CLIP
+from vltune.modes import evaluating, exporting
 from vltune.modes.cards import Card
 from vltune.modes.exporting import write_generation_config
 from vltune.options import DTYPES, Amount, Count, Fraction, Whole
 from vltune.options import ForAsking, ForScoring, ForTraining, Free, FromInit, Modes, Saved, listed
 from vltune.run.protocol import Run
-from vltune.run.weights import read_run as read_init
+from vltune.run.weights import load_init_state
 from vltune.scores.scoring import Evaluation, metric
 from vltune.transfers import upload
 from vltune.tree import answers
-from vltune.tree.answers import Answer, Reply
-from vltune.tree.generation import Tips
+from vltune.tree.answers import Generation, Completion
+from vltune.tree.generation import Scheduler
 from vltune.tree.packing import SLOT, Batch, Pack, Picture, Row, once_per_batch
-from vltune.tree.passes import Passes
+from vltune.tree.decoder_runner import DecoderRunner
 from vltune.tree.trees import Tree
 
 __all__ = [
@@ -195,7 +196,7 @@ class Options(options.Options):
 
     @property
     def model_folder(self) -> Path:
-        return release.model_folder(self.model, self.revision)
+        return pretrained.model_folder(self.model, self.revision)
 
     @property
     def stored_config(self) -> dict[str, Any]:
@@ -207,16 +208,16 @@ class Options(options.Options):
 
     def refuse_model(self, wanted: str) -> NoReturn:
         kind = read_mapping(self.model_folder / "config.json").get("model_type")
-        fail(f"{self.model} is a {kind} model, not {wanted}; {release.script_for(kind)}")
+        fail(f"{self.model} is a {kind} model, not {wanted}; {pretrained.script_for(kind)}")
 
     @property
     def checkpoint(self) -> Checkpoint:
         """A script whose config transformers cannot read has its own."""
         folder, _ = self.model_folder, self.stored_config
-        processor = release.processor_settings(folder)
+        processor = pretrained.processor_settings(folder)
         if not processor:
             fail(f"{self.model} has no preprocessor_config.json; copy it from the release")
-        return Checkpoint(folder, release.read_config(folder), processor)
+        return Checkpoint(folder, pretrained.read_config(folder), processor)
 
     def require(self, **choices: tuple[object, object]) -> None:
         """Refuse a checkpoint with other layers than the script's: name=(its value, ours)."""
@@ -339,10 +340,10 @@ class Prompter(prompting.Prompter):
         """Generated ids as the user gets them."""
         return self.decode(self.added.shown(ids)).strip()
 
-    def reply(self, sample: Sample, ids: Answer, thought_tokens: int = 0) -> Reply:
+    def reply(self, sample: Sample, ids: Generation, thought_tokens: int = 0) -> Completion:
         """The text after any thoughts, with whatever it locates in the image's own pixels."""
         text = self.shown(ids[thought_tokens:])
-        reply = Reply.of(text.lstrip("\n") if thought_tokens else text, ids, thought_tokens)
+        reply = Completion.of(text.lstrip("\n") if thought_tokens else text, ids, thought_tokens)
         if self.box_scale:
             reply.found = coordinates.find(text, sample, self.box_scale, self.opts.answers_locate)
         return reply
@@ -367,7 +368,7 @@ class VLM(nn.Module):
     EMBEDDINGS: str  # that of the table of tokens
     HEAD = "lm_head"  # that of the layer that gives logits. It is tied if the config says so
     UNUSED = "$^"  # a regex for stored tensors that no parameter takes
-    STATISTICS = release.HALVES  # the pixels' "mean" and "std", if the processor states none
+    STATISTICS = pretrained.HALVES  # the pixels' "mean" and "std", if the processor states none
 
     @staticmethod
     def part_of(name: str) -> str:
@@ -429,7 +430,7 @@ class VLM(nn.Module):
 
     def run_decoder(self, pack: Pack, *inputs: Tensor, tree: Tree | None = None) -> Tensor:
         """`decoder(tree, *inputs)`, sharded or compiled if asked. By default on the pack's tree."""
-        return self.passes.run(pack, *inputs, tree=tree)
+        return self.runner.run(pack, *inputs, tree=tree)
 
     # -------------------------------------------------------------------------------------- loading
     # `load_model` calls `load` and `add_lora`, sets each `requires_grad`, and returns `ready()`.
@@ -438,10 +439,10 @@ class VLM(nn.Module):
     @classmethod
     def load(cls, opts: Options) -> Self:
         """The checkpoint, in half precision or fewer bits."""
-        release.storage(opts)  # for what it refuses
+        pretrained.storage(opts)  # for what it refuses
         model = cls.skeleton(opts)
         if opts.mode != "check":
-            model.load_weights(model.learnt)
+            model.load_weights(model.init_state)
         return model
 
     def add_lora(self, config: Any, within: str = "") -> None:
@@ -452,16 +453,16 @@ class VLM(nn.Module):
         opts, targets = self.opts, []
         if opts.has_lora and self.LAYERS:
             names = opts.lora_targets or []
-            targets.append(adapters.match_layers(self, within or self.LAYERS, names))
+            targets.append(tuning.match_layers(self, within or self.LAYERS, names))
         if opts.lora_vision:
-            targets.append(adapters.match_layers(self, self.TOWER, []))
+            targets.append(tuning.match_layers(self, self.TOWER, []))
 
-        self.adapter = self.learnt.adapter
+        self.adapter = self.init_state.adapter
         if opts.is_training and targets and not self.adapter:
             self.adapter = config
             self.adapter.target_modules = "|".join(targets)
         if self.adapter:
-            adapters.inject(self.adapter, self, opts)
+            tuning.inject(self.adapter, self, opts)
 
     def ready(self) -> Self:
         """With what --init has learnt. That and all that trains is in fp32, and a run saves it."""
@@ -472,13 +473,15 @@ class VLM(nn.Module):
             return self
 
         if opts.shard:
-            tuned = sharding.spread(self, self.decoder_layers(), self.learnt, opts)
+            trainable = sharding.apply_fsdp(self, self.decoder_layers(), self.init_state, opts)
         else:
-            tuned = tuning.restore(self, self.learnt)
-        del self.learnt
-        self.tuned = tuning.Tuned(tuned, self.adapter, self.part_of, self.peft_name)
+            trainable = tuning.restore(self, self.init_state)
+        del self.init_state
+        self.trainable = tuning.TrainableState(
+            trainable, self.adapter, self.part_of, self.peft_name
+        )
         decoder = partial(sharding.one_forward(type(self).decoder), self)
-        self.passes = Passes(self, decoder, opts, self.is_recurrent, self.hindrance)
+        self.runner = DecoderRunner(self, decoder, opts, self.is_recurrent, self.why_not_compiled)
         return self.eval()
 
     # ------------------------------------------------------------------------ for an unusual model
@@ -487,7 +490,7 @@ class VLM(nn.Module):
     QUANTISED = ""  # a regex for the modules that --quantize acts on, if they are not all `LAYERS`
     NESTED = False  # whether the scales of 4-bit weights are quantised in turn
     is_recurrent = False  # whether layers call `tree.recent` and `tree.delta_rule`
-    hindrance = ""  # why --compile cannot compile the layers
+    why_not_compiled = ""  # why --compile cannot compile the layers
     loss_function: Callable[..., Tensor]  # the script's `token_losses`
 
     @classmethod
@@ -497,36 +500,36 @@ class VLM(nn.Module):
             return cls(opts)
 
     @cached_property
-    def learnt(self) -> tuning.Learnt:
-        return self.read_init()
+    def init_state(self) -> tuning.InitState:
+        return self.load_init_state()
 
-    def read_init(self) -> tuning.Learnt:
+    def load_init_state(self) -> tuning.InitState:
         """What --init brings: `.tensors` by the model's names, and peft's config as `.adapter`."""
-        return read_init(self.opts, self.current_name)
+        return load_init_state(self.opts, self.current_name)
 
     def stored_tensors(self) -> dict[str, Tensor]:
         """Those of --model by the model's names, mapped from their files."""
-        stored = release.stored_tensors(self.opts)
+        stored = pretrained.stored_tensors(self.opts)
         return {self.current_name(name): tensor for name, tensor in stored.items()}
 
     def is_tied(self, stored: dict[str, Tensor]) -> bool:
-        return release.is_tied(self.config, stored, self.EMBEDDINGS, self.HEAD)
+        return pretrained.is_tied(self.config, stored, self.EMBEDDINGS, self.HEAD)
 
     def tie(self, stored: dict[str, Tensor]) -> None:
         if self.is_tied(stored):
             self.get_submodule(self.HEAD).weight = self.get_submodule(self.EMBEDDINGS).weight
 
-    def load_weights(self, learnt: tuning.Learnt) -> None:
+    def load_weights(self, init_state: tuning.InitState) -> None:
         """Fill the skeleton, strictly."""
         opts, stored = self.opts, self.stored_tensors()
-        release.stack_experts(stored, self)
+        pretrained.stack_experts(stored, self)
         self.tie(stored)
         if opts.quantize:
             quantizing.replace_layers(
                 self, self.QUANTISED or self.LAYERS, opts.quantize, self.NESTED
             )
-        release.fill(self, stored, opts, spare=self.UNUSED)
-        adapters.untie(self, learnt, self.EMBEDDINGS, self.HEAD)  # if --init trained them apart
+        pretrained.load_weights(self, stored, opts, spare=self.UNUSED)
+        tuning.untie(self, init_state, self.EMBEDDINGS, self.HEAD)  # if --init trained them apart
 
     def decoder_layers(self) -> Any:
         return self.get_submodule(self.LAYERS)
@@ -590,21 +593,27 @@ class VLM(nn.Module):
 
     def generate(
         self, prompter: Prompter, packs: Iterable[Pack], rows: int
-    ) -> Iterator[tuple[Sample, Answer]]:
+    ) -> Iterator[tuple[Sample, Generation]]:
         """The ids of about so many answers. As rows end, those of later packs join."""
         opts = prompter.opts
-        tips = Tips(self.passes, packs, rows, opts, prompter.stops, prompter.reach)
-        while tips.unfinished():
-            for pack, tree in tips.arrivals():  # read new prompts into the KV cache
-                tips.join(tree, self(pack, tree))
-            logits = self.logits(tips.hidden)  # (rows, vocabulary)
-            yield from tips.grow(logits, answers.pick_tokens(logits, tips.answers, opts))
-            if tips.seated:
-                tips.advance(*self.token_inputs(tips.ids, tips.positions, tips.seated[0].sample))
+        scheduler = Scheduler(self.runner, packs, rows, opts, prompter.stops, prompter.reach)
+        while scheduler.unfinished():
+            for pack, tree in scheduler.prefills():  # read new prompts into the KV cache
+                scheduler.add_prefill(tree, self(pack, tree))
+            logits = self.logits(scheduler.hidden)  # (rows, vocabulary)
+            yield from scheduler.append_tokens(
+                logits, answers.pick_tokens(logits, scheduler.answers, opts)
+            )
+            if scheduler.running:
+                scheduler.decode_step(
+                    *self.token_inputs(
+                        scheduler.ids, scheduler.positions, scheduler.running[0].sample
+                    )
+                )
 
     def answer(
         self, prompter: Prompter, packs: Iterable[Pack], rows: int
-    ) -> Iterator[tuple[Sample, Reply]]:
+    ) -> Iterator[tuple[Sample, Completion]]:
         """The same as text."""
         with inference(prompter.opts):
             for sample, ids in self.generate(prompter, packs, rows):
@@ -627,19 +636,21 @@ class VLM(nn.Module):
             batches, len(samples), prompter, self, losses or self.token_losses
         )
 
-    def merger(self) -> merging.Trained:
+    def merger(self) -> exporting.LoraMerger:
         """What --init has learnt, ready to be merged into stored tensors."""
         quantised = quantizing.linear_layers(self, self.QUANTISED or self.LAYERS)
-        return merging.Trained(self.learnt, self.opts, quantised, self.NESTED)
+        return exporting.LoraMerger(self.init_state, self.opts, quantised, self.NESTED)
 
     def places(self, name: str, _tensor: Tensor) -> dict[str, Any]:
         """The model's names for the rows of a stored tensor, which may be several fused."""
         return {self.current_name(name): slice(None)}
 
-    def write_merged(self, folder: Path, merger: merging.Trained, added: dict[str, Tensor]) -> None:
+    def write_merged(
+        self, folder: Path, merger: exporting.LoraMerger, added: dict[str, Tensor]
+    ) -> None:
         """Copy the checkpoint with the training merged in, and with `added` in place of its own."""
         tied = (self.EMBEDDINGS, self.HEAD) if self.is_tied(self.stored_tensors()) else None
-        merging.write_merged(folder, merger, self.places, added, tied)
+        exporting.write_merged(folder, merger, self.places, added, tied)
 
     def export(self, prompter: Any, folder: Path) -> Card:
         """On a skeleton: write all of an export but its model card, and return what that says."""

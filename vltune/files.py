@@ -20,7 +20,7 @@ import yaml
 
 from vltune.errors import BadRow, fail
 from vltune.progress import Bar
-from vltune.ranks import gather, rank, world_size
+from vltune.ranks import all_gather_object, rank, world_size
 
 
 @contextmanager
@@ -120,6 +120,17 @@ def atomic(path: Path) -> Iterator[io.BufferedWriter]:
         temporary.unlink(missing_ok=True)
 
 
+def write_by_content(content: bytes, folder: Path, suffix: str = "") -> str:
+    """Write what a row holds inline, so that all else deals in paths. Equal bytes are one file."""
+    path = (folder / (hashlib.sha256(content).hexdigest()[:32] + suffix)).absolute()
+    if not path.exists() or path.stat().st_size != len(content):  # a crash may have torn it
+        folder.mkdir(parents=True, exist_ok=True)
+        temporary = path.with_name(f".{path.name}.{rank()}.tmp")  # a set has too many to fsync
+        temporary.write_bytes(content)
+        temporary.replace(path)
+    return str(path)
+
+
 def jsonable(value: object) -> object:
     """What to write for a set, a path or any other value that JSON has no form for."""
     return sorted(value) if isinstance(value, set | frozenset) else str(value)
@@ -201,8 +212,8 @@ def of_each_file(measure: Callable[[str], Any], paths: Iterable[str]) -> dict[st
         for measured in pool.map(lambda block: [measure(path) for path in block], blocks):
             values += measured
             bar.update(len(measured))
-    shares = gather(values)
-    return {path: shares[i % len(shares)][i // len(shares)] for i, path in enumerate(distinct)}
+    by_rank = all_gather_object(values)
+    return {path: by_rank[i % len(by_rank)][i // len(by_rank)] for i, path in enumerate(distinct)}
 
 
 @cache

@@ -7,7 +7,7 @@ from typing import Self, TypeVar
 
 from tqdm import tqdm
 
-from vltune.ranks import rank, say
+from vltune.ranks import print0, rank
 
 FIRST_LINE = 10  # seconds. A shorter phase leaves no trace in a log
 BETWEEN_LINES = 30
@@ -84,7 +84,7 @@ class Bar:
             self.drawn.update(count)
         elif now >= self.next_line and self.done < self.total:
             self.next_line = now + BETWEEN_LINES
-            say(str(self))
+            print0(str(self))
 
     def skip(self, count: float) -> None:
         """Some were done already, and say nothing of how long the others take."""

@@ -19,7 +19,7 @@ def world_size() -> int:
     return dist.get_world_size() if dist.is_initialized() else 1
 
 
-def say(text: str) -> None:
+def print0(text: str) -> None:
     """Print on rank 0."""
     if rank() > 0:
         return
@@ -37,7 +37,7 @@ def warn_once(text: str) -> None:
     print(f"warning: {text}", flush=True)
 
 
-def gather(value: Any) -> list[Any]:
+def all_gather_object(value: Any) -> list[Any]:
     """Every rank's value, on every rank. No rank gets past this before all have come to it."""
     values = [value] * world_size()
     if world_size() > 1:
@@ -52,6 +52,6 @@ def all_reduce(tensor: Tensor) -> Tensor:
     return tensor
 
 
-def totals(*counts: int) -> list[int]:
+def all_reduce_ints(*counts: int) -> list[int]:
     """Each count, summed over the ranks. They go by CPU, so this waits for no GPU."""
     return all_reduce(torch.tensor(counts)).tolist()

@@ -9,14 +9,16 @@ from vltune import kernels
 from vltune.data.samples import Sample
 from vltune.options import Options
 from vltune.tree import attention, kv_cache, packing, trees
-from vltune.tree.windows import Windows
+from vltune.tree.varlen import VarlenAttention
 
 
 @pytest.mark.parametrize("seed", range(25))
 def test_stretches_equal_the_mask_on_random_trees(seed, monkeypatch):
-    monkeypatch.setitem(trees.STRETCH, "cpu", 16)
+    monkeypatch.setitem(trees.QUERY_CHUNK, "cpu", 16)
     pack = random_pack(seed)
-    assert_equals_the_mask(trees.Plain(pack, Options(device="cpu")), pack, 8, torch.float32, 1e-5)
+    assert_equals_the_mask(
+        trees.EagerTree(pack, Options(device="cpu")), pack, 8, torch.float32, 1e-5
+    )
 
 
 def test_stretches_give_a_model_the_dense_masks_gradients(
@@ -24,7 +26,7 @@ def test_stretches_give_a_model_the_dense_masks_gradients(
 ):
     calls, by_mask = [], attention.by_mask
     monkeypatch.setattr(attention, "by_mask", lambda *a, **k: calls.append(0) or by_mask(*a, **k))
-    monkeypatch.setitem(trees.STRETCH, "cpu", 16)
+    monkeypatch.setitem(trees.QUERY_CHUNK, "cpu", 16)
     flags = ("--tune", "full", "--batch-size", 8, "--max-steps", 1, "--pack-tokens", 4096)
     chat.train(tmp_path / "dense", *flags, "--attention", "dense", data=captions)
     in_one_piece = len(calls)
@@ -38,16 +40,16 @@ def test_a_towers_windows_are_attended_apart(lengths):
     q, k, v = torch.randn(3, sum(lengths), 2, 8, generator=torch.Generator().manual_seed(0))
     window = torch.arange(len(lengths)).repeat_interleave(torch.tensor(lengths))
     wanted = attention.by_mask(q, k, v, window[:, None] == window)
-    found = Windows(list(lengths), Options(device="cpu")).attend(q, k, v)
+    found = VarlenAttention(list(lengths), Options(device="cpu")).attend(q, k, v)
     torch.testing.assert_close(found, wanted)
 
 
 @pytest.mark.parametrize("seed", range(8))
 def test_plain_products_equal_the_mask_in_bf16(seed, monkeypatch):
     monkeypatch.setattr(kernels, "cpu_has_bf16", lambda: True)
-    monkeypatch.setitem(trees.STRETCH, "cpu", 48)
+    monkeypatch.setitem(trees.QUERY_CHUNK, "cpu", 48)
     pack = random_pack(seed)
-    tree = trees.Plain(pack, Options(device="cpu"))
+    tree = trees.EagerTree(pack, Options(device="cpu"))
     assert_equals_the_mask(tree, pack, 8, torch.bfloat16, 1e-2)
     assert "for_products" in vars(tree)
 
@@ -61,13 +63,13 @@ def test_generation_attends_rightly_where_the_products_are_huge(dtype):
     pack = packing.merge_rows([packing.Row(Sample((), ()), [1] * 20, [1] * 20)])
 
     with torch.autocast("cpu", dtype):
-        prompts = kv_cache.Prompts(pack, Options(device="cpu"))
+        prompts = kv_cache.Prefill(pack, Options(device="cpu"))
         prompts.attend("layer", q[:20], k[:20], v[:20])
-        cache = kv_cache.Cache(prompts, slots=1, room=4)
+        cache = kv_cache.KVCache(prompts, slots=1, room=4)
         cache.enlarge(pages=1, room=4)
         cache.store(prompts, np.arange(20))
-        cache.seat(prompts, 0, [np.arange(20)])
-        cache.begin_round([0])
+        cache.admit(prompts, 0, [np.arange(20)])
+        cache.begin_step([0])
         found = cache.attend("layer", q[20:], k[20:], v[20:])
     wanted = attention.by_mask(q[20:].double(), k.double(), v.double(), None)
     assert relative_error(found.double(), wanted) < 0.02

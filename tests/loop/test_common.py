@@ -11,17 +11,17 @@ from train_qwen2vl import Options
 from vltune import options
 from vltune.data import loader
 from vltune.data.samples import Sample
-from vltune.run import recalling
+from vltune.run import config_merge
 from vltune.scores import scoring
 from vltune.tree import attention, packing
-from vltune.tree.answers import Answer, pick_tokens
+from vltune.tree.answers import Generation, pick_tokens
 from vltune.tree.packing import IGNORE, Picture, Row
 
 USUAL = ("--data", "a", "--model", QWEN.model)
 
 
 def parse(*flags):
-    return recalling.resolve(Options, options.read_flags(Options, [*USUAL, *flags], ""))
+    return config_merge.resolve(Options, options.read_flags(Options, [*USUAL, *flags], ""))
 
 
 def test_flags_win_over_the_config_file_in_either_spelling(tmp_path):
@@ -94,7 +94,7 @@ def test_in_a_pack_each_token_sees_exactly_its_own_row_up_to_itself(seed):
         parts = zip(
             own,
             pack.last,
-            pack.sources.split(pack.counts),
+            pack.logit_positions.split(pack.counts),
             pack.targets.split(pack.counts),
             strict=True,
         )
@@ -177,7 +177,7 @@ def test_the_rate_warms_up_and_follows_a_cosine():
 )
 def test_sampling_keeps_to_top_k_and_top_p(changes, allowed):
     logits = torch.tensor([0.1, 0.4, 0.2, 0.3]).log().expand(2000, -1)
-    answers = [Answer(Sample((), (), index=index), (), 1, seed=0) for index in range(2000)]
+    answers = [Generation(Sample((), (), index=index), (), 1, seed=0) for index in range(2000)]
     picked = pick_tokens(logits, answers, Options(temperature=1).but(**changes))
     assert set(picked.tolist()) == allowed
 

@@ -21,7 +21,7 @@ from harness import (
 from recipes import dpo, grpo
 from tools import random_model
 from vltune.options import Options
-from vltune.tree import passes, trees
+from vltune.tree import decoder_runner, trees
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 pytestmark = [needs_cuda, pytest.mark.every_script]
@@ -51,9 +51,11 @@ def test_losses_agree_with_the_authors(decoder, dtype, tolerance, tmp_path):
 @pytest.mark.parametrize(("size", "small_tiles"), [(64, False), (256, False), (256, True)])
 def test_flex_attention_equals_the_mask_on_random_trees(size, small_tiles):
     for pack in map(random_pack, range(10)):
-        length = passes.padded_length(len(pack.ids))
-        layout = [part.cuda() for part in passes.layout_of(pack, length, is_recurrent=False)]
-        tree = trees.Fixed(layout, Options(device="cuda"), draws_at_random=False)
+        length = decoder_runner.padded_length(len(pack.ids))
+        layout = [
+            part.cuda() for part in decoder_runner.layout_of(pack, length, is_recurrent=False)
+        ]
+        tree = trees.StaticTree(layout, Options(device="cuda"), draws_at_random=False)
         tree.is_cramped |= small_tiles
         assert_equals_the_mask(tree, pack, size, torch.float16, 5e-3, "cuda", length)
 

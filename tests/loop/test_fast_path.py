@@ -24,7 +24,7 @@ from torch.nn.attention import flex_attention
 
 from vltune.options import Options
 from vltune.run import defaults
-from vltune.tree import agreement, attention, graphs, passes, trees
+from vltune.tree import attention, decoder_runner, graphs, numerics, trees
 
 RECIPE = ("--batch-size", 3, "--max-steps", 5, "--train-projector", "--lora-dropout", 0)
 
@@ -43,15 +43,15 @@ def replays(monkeypatch):
     """Fakes the recorder, and counts the replays."""
     count = []
 
-    def record(_recorder, run):
+    def capture(_recorder, run):
         tape = Tape()
-        tape.record(run)
+        tape.capture(run)
         return lambda: (count.append(tape), tape.replay())
 
-    monkeypatch.setattr(graphs.Recorder, "__init__", lambda *_: None)
-    monkeypatch.setattr(graphs.Recorder, "works_on", staticmethod(lambda _device: True))
-    monkeypatch.setattr(graphs.Recorder, "rehearse", lambda _recorder, run: run())
-    monkeypatch.setattr(graphs.Recorder, "record", record)
+    monkeypatch.setattr(graphs.GraphPool, "__init__", lambda *_: None)
+    monkeypatch.setattr(graphs.GraphPool, "works_on", staticmethod(lambda _device: True))
+    monkeypatch.setattr(graphs.GraphPool, "warm_up", lambda _recorder, run: run())
+    monkeypatch.setattr(graphs.GraphPool, "capture", capture)
     return count
 
 
@@ -65,7 +65,7 @@ def uncompiled():
 
 
 def test_there_are_few_lengths_and_little_padding():
-    lengths = np.array([passes.padded_length(tokens) for tokens in range(1, 16385)])
+    lengths = np.array([decoder_runner.padded_length(tokens) for tokens in range(1, 16385)])
     assert len(set(lengths)) < 45 and not (lengths % attention.BLOCK).any()
     assert (lengths >= np.arange(1, 16385)).all()
     assert (lengths[1024:] / np.arange(1025, 16385)).max() < 1.13
@@ -74,8 +74,8 @@ def test_there_are_few_lengths_and_little_padding():
 @pytest.mark.parametrize("seed", range(20))
 def test_the_block_lists_cover_what_torch_finds(seed):
     pack = random_pack(seed)
-    length = passes.padded_length(len(pack.ids))
-    ours = attention.block_mask(*passes.layout_of(pack, length, is_recurrent=False))
+    length = decoder_runner.padded_length(len(pack.ids))
+    ours = attention.block_mask(*decoder_runner.layout_of(pack, length, is_recurrent=False))
     theirs = flex_attention.create_block_mask(ours.mask_mod, None, None, length, length, "cpu")
 
     def blocks(mask, kind):
@@ -141,7 +141,7 @@ def test_a_number_that_a_graph_freezes_would_show(
 def test_packs_of_many_lengths_share_their_buffers_safely(
     replays, uncompiled, captions, gradients, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(passes, "padded_length", lambda tokens: tokens + -tokens % 8)
+    monkeypatch.setattr(decoder_runner, "padded_length", lambda tokens: tokens + -tokens % 8)
     assert_same_training(QWEN_3, ("--pack-tokens", 40), captions, tmp_path, gradients)
     assert len(set(replays)) > 4
 
@@ -153,7 +153,7 @@ def test_a_layer_compiles_once_for_all_depths_and_lengths(
     qwen, traced, captions, gradients, tmp_path, monkeypatch
 ):
     lengths = iter(range(384, 10**4, 128))
-    monkeypatch.setattr(passes, "padded_length", lambda _tokens: next(lengths))
+    monkeypatch.setattr(decoder_runner, "padded_length", lambda _tokens: next(lengths))
     assert_same_training(qwen, (), captions, tmp_path, gradients, tolerance=1e-3)
     assert counters["stats"]["unique_graphs"] == (2 if qwen is QWEN_3_5 else 1)
 
@@ -174,7 +174,7 @@ def test_a_fast_path_that_fails_its_check_changes_nothing(
         return attention.by_mask(q, k, v, None, scale=scale)  # every token sees all others
 
     plain = QWEN_3.train(tmp_path / "plain", *RECIPE, data=captions)
-    monkeypatch.setattr(trees.Fixed, "attend", attend)
+    monkeypatch.setattr(trees.StaticTree, "attend", attend)
     run = QWEN_3.train(tmp_path / "run", *RECIPE, "--compile", data=captions)
     assert steps(run) == steps(plain)
     said = capsys.readouterr().out
@@ -185,19 +185,19 @@ def test_a_fast_path_that_fails_its_check_changes_nothing(
 def test_the_check_finds_a_faulty_graph(
     fault, replays, uncompiled, captions, tmp_path, monkeypatch, capsys
 ):
-    fill, backward = graphs.Recording.fill, graphs.Recording.run_backward
+    fill, backward = graphs.CapturedPass.fill, graphs.CapturedPass.run_backward
     trained, flat_gradients = [], SMOLVLM.module.common.flat_gradients
 
-    def stale_fill(recording, inputs):
-        if hasattr(recording, "backward"):  # it has been recorded
+    def stale_fill(captured, inputs):
+        if hasattr(captured, "backward"):  # it has been recorded
             stale = 2 if fault == "stale input" else 1
-            inputs = [*inputs[:stale], recording.inputs[stale], *inputs[stale + 1 :]]
-        fill(recording, inputs)
+            inputs = [*inputs[:stale], captured.inputs[stale], *inputs[stale + 1 :]]
+        fill(captured, inputs)
 
-    def faulty_backward(recording):
+    def faulty_backward(captured):
         for weight in trained if fault == "overwrites" else []:
             weight.grad.zero_()
-        backward(recording)
+        backward(captured)
         if fault == "one small gradient":
             trained[0].grad.mul_(0.97)
 
@@ -207,11 +207,11 @@ def test_the_check_finds_a_faulty_graph(
 
     monkeypatch.setattr(SMOLVLM.module.common, "flat_gradients", spy)
     if "stale" in fault:
-        monkeypatch.setattr(graphs.Recording, "fill", stale_fill)
+        monkeypatch.setattr(graphs.CapturedPass, "fill", stale_fill)
     else:
-        monkeypatch.setattr(graphs.Recording, "run_backward", faulty_backward)
+        monkeypatch.setattr(graphs.CapturedPass, "run_backward", faulty_backward)
     SMOLVLM.train(tmp_path / "run", "--max-steps", 1, "--compile", data=captions)
-    assert "recording failed (" in capsys.readouterr().out
+    assert "capture failed (" in capsys.readouterr().out
 
 
 def test_rehearsals_training_and_generation_each_have_a_stream(monkeypatch):
@@ -222,9 +222,9 @@ def test_rehearsals_training_and_generation_each_have_a_stream(monkeypatch):
     monkeypatch.setattr(graphs, "side_stream", cache(graphs.side_stream.__wrapped__))
 
     for purpose in ("training", "generation", "training"):
-        recorder = graphs.Recorder("cuda:0", purpose)
-        recorder.rehearse(lambda: None)
-        recorder.record(lambda: None)
+        pool = graphs.GraphPool("cuda:0", purpose)
+        pool.warm_up(lambda: None)
+        pool.capture(lambda: None)
     assert len(set(streams)) == 3 and len(set(streams[0::2])) == 1 and streams[1] is streams[5]
 
 
@@ -233,8 +233,8 @@ def test_one_wrong_token_among_many_fails_the_check():
     found = wanted.clone()
     found[7] = wanted[8]
     opts = Options(dtype="bf16")
-    with pytest.raises(agreement.Disagreement):
-        agreement.require_close("outputs", found, wanted, opts, agreement.nudged(wanted, opts))
+    with pytest.raises(numerics.Disagreement):
+        numerics.require_close("outputs", found, wanted, opts, numerics.perturbed(wanted, opts))
 
 
 @pytest.mark.parametrize(
@@ -244,9 +244,9 @@ def test_one_wrong_token_among_many_fails_the_check():
 )
 def test_the_check_allows_what_rounding_does_to_the_model(error, of_a_nudge, agrees):
     wanted = torch.ones(8)
-    found, if_nudged = wanted * (1 + error), wanted * (1 - of_a_nudge)
-    with nullcontext() if agrees else pytest.raises(agreement.Disagreement):
-        agreement.require_close("gradients", found, wanted, Options(dtype="bf16"), if_nudged)
+    found, if_perturbed = wanted * (1 + error), wanted * (1 - of_a_nudge)
+    with nullcontext() if agrees else pytest.raises(numerics.Disagreement):
+        numerics.require_close("gradients", found, wanted, Options(dtype="bf16"), if_perturbed)
 
 
 def test_a_layer_that_fails_under_checkpointing_leaves_nothing_behind(
@@ -260,7 +260,7 @@ def test_a_layer_that_fails_under_checkpointing_leaves_nothing_behind(
 
     flags = (*RECIPE, "--grad-checkpointing")
     plain = QWEN_3.train(tmp_path / "plain", *flags, data=captions)
-    monkeypatch.setattr(trees.Fixed, "attend", attend)
+    monkeypatch.setattr(trees.StaticTree, "attend", attend)
     run = QWEN_3.train(tmp_path / "run", *flags, "--compile", data=captions)
     assert errors and steps(run) == steps(plain)
 
@@ -268,7 +268,7 @@ def test_a_layer_that_fails_under_checkpointing_leaves_nothing_behind(
 def test_what_cannot_be_recorded_runs_compiled(
     replays, uncompiled, captions, gradients, tmp_path, monkeypatch, capsys
 ):
-    monkeypatch.setattr(graphs.Recorder, "record", lambda *_: 1 / 0)
+    monkeypatch.setattr(graphs.GraphPool, "capture", lambda *_: 1 / 0)
     assert_same_training(QWEN_3, (), captions, tmp_path, gradients)
     assert "with compiled layers" in capsys.readouterr().out
 

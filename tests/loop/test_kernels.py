@@ -8,7 +8,7 @@ from harness import SMOLVLM, relative_error
 from torch import nn
 
 from vltune import kernels
-from vltune.model import adapters
+from vltune.model import tuning
 
 needs_bf16 = pytest.mark.skipif(not kernels.cpu_has_bf16(), reason="this CPU has no bf16")
 
@@ -70,7 +70,7 @@ def test_fused_lora_has_pefts_gradients(shape):
     inputs = [x, *(weight for weight in layer.parameters() if weight.requires_grad)]
 
     results = []
-    for kind in (adapters.Linear, peft.tuners.lora.Linear):
+    for kind in (tuning.Linear, peft.tuners.lora.Linear):
         layer.__class__ = kind
         output = layer(x)
         gradients = torch.autograd.grad(output, inputs, random(*output.shape, seed=1))
@@ -88,7 +88,7 @@ def test_a_step_in_bf16_is_no_further_from_fp32_than_without_the_kernels(
     train("exact", "fp32")
     train("fast", "bf16")
     monkeypatch.setattr(kernels, "cpu_has_bf16", lambda: False)
-    monkeypatch.setattr(adapters.Linear, "forward", peft.tuners.lora.Linear.forward)
+    monkeypatch.setattr(tuning.Linear, "forward", peft.tuners.lora.Linear.forward)
     train("usual", "bf16")
     exact, fast, usual = gradients
     assert 0 < relative_error(fast, exact) < 1.5 * relative_error(usual, exact)

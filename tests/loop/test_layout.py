@@ -15,8 +15,8 @@ from harness import ROOT
 
 # From the lowest. A module may import only from those before its own, and from its own folder.
 ORDER = (
-    "errors ranks progress files options kernels transfers data tree model scores run modes "
-    "cli api borrowing common train recipes tools benchmarks"
+    "errors ranks progress files downloads options kernels transfers data tree model scores "
+    "run modes cli api recipe common train recipes tools benchmarks"
 )
 FOLDERS = ("vltune", "recipes", "tools", "benchmarks")
 SOURCES = [*ROOT.glob("*.py"), *(file for own in FOLDERS for file in (ROOT / own).rglob("*.py"))]
@@ -65,6 +65,55 @@ def test_each_script_and_recipe_holds_its_whole_step_and_nothing_else_takes_one(
         for made in map(calls, functions):  # BLIP-2 has one for each stage
             assert {"torch.autocast", "ranks.all_reduce", "common.clip"} <= made
             assert any(call.endswith(".backward") for call in made)
+
+
+# What a script imports besides the door, `ranks` and `common`.
+SUBJECTS = {
+    "train_smolvlm": "",
+    "train_qwen3vl": "boxes video chatml processors recurrence varlen",
+    "train_qwen2vl": "boxes processors continual varlen",
+    "train_internvl": "boxes any_model pretrained vocabulary processors exporting files migrate",
+    "train_blip2": "any_model pretrained vocabulary processors exporting files "
+    "feature_cache scoring answers",
+    "train_visualglm": "vocabulary",
+    "train_xcomposer": "any_model pretrained vocabulary files attention",
+    "recipes.dpo": "recipe_loader boxes",
+    "recipes.grpo": "recipe_loader scoring",
+}
+
+
+def test_a_script_imports_the_door_and_only_its_own_subjects():
+    found = {}
+    for file in [*ROOT.glob("train_*.py"), *ROOT.glob("recipes/[!_]*.py")]:
+        modules = {name.rpartition(".")[2] for name in imports(file)}
+        assert {"api", "ranks", "common"} <= modules
+        found[name_of(file)] = modules - {"api", "ranks", "common"}
+    assert found == {name: set(own.split()) for name, own in SUBJECTS.items()}
+
+
+def loops_in(name):
+    source = (ROOT / f"{name.replace('.', '/')}.py").read_text("utf-8")
+    functions = [own for own in ast.parse(source).body if isinstance(own, ast.FunctionDef)]
+    texts = [ast.get_source_segment(source, function) for function in functions]
+    return [text for text in texts if "optimizer.step()" in text]
+
+
+@pytest.mark.parametrize("name", SUBJECTS)
+def test_each_loop_has_the_lines_that_all_share_in_their_order(name):
+    """So a fix to one loop cannot miss another. These lines are where they may differ."""
+    own = r"^def |load_model|betas|run\.batches|schedule\(|supervised|total|loss|pack|#|^\s*$"
+    (first,) = loops_in("train_smolvlm")
+    shared = [line for line in first.splitlines() if not re.search(own, line)]
+    assert len(shared) > 15
+
+    for loop in loops_in(name):
+        lines = iter(loop.splitlines())
+        assert [line for line in shared if line not in lines] == []
+
+
+@pytest.mark.parametrize("name", ["train_qwen3vl", "train_qwen2vl"])
+def test_the_plain_loops_are_the_same_text(name):
+    assert loops_in(name) == loops_in("train_smolvlm")
 
 
 @pytest.mark.parametrize("name", ["train_smolvlm.py", "train_qwen2vl.py", "train_qwen3vl.py"])

@@ -36,10 +36,10 @@ from test_internvl_text_models import KINDS, text_model
 import common
 from recipes import dpo, grpo
 from tools import report
-from vltune import borrowing
+from vltune import recipe_loader
 from vltune.run.runlog import RunLog
 from vltune.tree import answers
-from vltune.tree.answers import Answer
+from vltune.tree.answers import Generation
 
 HERE = FIXTURES / "recipes"
 EXPECTED = json.loads((HERE / "expected.json").read_text())
@@ -137,7 +137,7 @@ def replay(sampled):
 
 
 def answer_of(sample, ids, stops=()):
-    answer = Answer(sample, stops, math.inf, seed=0)
+    answer = Generation(sample, stops, math.inf, seed=0)
     for token in ids:
         answer.add(token, 0.0)
     return answer
@@ -445,7 +445,7 @@ def test_a_recipe_leaves_the_export_to_its_script():
 
 def test_the_options_reach_a_spawned_loading_process():
     flags = ["qwen2vl", "--model", QWEN.model, "--data", "a", "--beta", "0.3"]
-    _, opts = borrowing.read_command(dpo.Options, flags, "")
+    _, opts = recipe_loader.read_command(dpo.Options, flags, "")
     copied = pickle.loads(pickle.dumps(opts))
     assert (copied, copied.given) == (opts, opts.given)
     assert (opts.out, opts.lr, opts.beta) == ("runs/qwen2vl-dpo", 1e-6, 0.3)

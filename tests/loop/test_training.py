@@ -28,7 +28,7 @@ from PIL import Image, ImageOps
 from safetensors.torch import save_file
 
 from vltune.data import images
-from vltune.model import memory, release, tuning
+from vltune.model import memory, pretrained, tuning
 from vltune.options import DTYPES
 from vltune.tree import packing
 
@@ -265,8 +265,10 @@ def test_an_export_has_the_release_layout_and_the_same_loss(decoder, tmp_path):
     run = decoder.train(tmp_path / "run", "--train-projector", "--train-vision")
     decoder.run("--mode", "export", "--init", run, "--out", tmp_path / "stored")
     assert set(os.listdir(tmp_path / "stored")) >= {*os.listdir(decoder.model), "README.md"}
-    for file in release.weight_files(decoder.model):
-        layouts = [release.read_tensors(path) for path in (file, tmp_path / "stored" / file.name)]
+    for file in pretrained.weight_files(decoder.model):
+        layouts = [
+            pretrained.read_tensors(path) for path in (file, tmp_path / "stored" / file.name)
+        ]
         released, exported = (
             {n: (t.shape, t.dtype) for n, t in layout.items()} for layout in layouts
         )
@@ -483,8 +485,8 @@ def test_loading_is_strict(script, tmp_path):
     save_file(dict(list(tensors.items())[1:]), file)
     assert "missing" in refusal(script.evaluate, tmp_path / "a", "--init", run)
     model = shutil.copytree(script.model, tmp_path / "model")
-    shard = release.weight_files(model)[0]
-    stored = {name: tensor.clone() for name, tensor in release.read_tensors(shard).items()}
+    shard = pretrained.weight_files(model)[0]
+    stored = {name: tensor.clone() for name, tensor in pretrained.read_tensors(shard).items()}
     del stored[next(name for name in stored if name.endswith("weight"))]
     (save_file if shard.suffix == ".safetensors" else torch.save)(stored, shard)
     assert "missing" in refusal(script.evaluate, tmp_path / "a", "--model", model)

@@ -16,7 +16,7 @@ from test_internvl import FAMILIES, edited, small_text_model, small_tower
 import train_internvl
 from vltune.data.images import standardise
 from vltune.tree import packing
-from vltune.tree.answers import Answer
+from vltune.tree.answers import Generation
 
 SCRIPT = FAMILIES["qwen2"]
 Stock = transformers.InternVLForConditionalGeneration
@@ -318,7 +318,7 @@ def test_boxes_go_in_as_thousandths_and_come_back_as_pixels(captions, monkeypatc
     text = "<ref>cat</ref><box>[[100, 200, 500, 1000], [0, 0, 250, 50]]</box>"
     assert prompter.decode(ids) == text + "<|end|>" and prompter.special["<box>"] in ids
 
-    answer = Answer(row.sample, (), len(ids), seed=0)
+    answer = Generation(row.sample, (), len(ids), seed=0)
     answer.extend(ids[:-1])
     reply = prompter.reply(row.sample, answer)
     assert reply == text and reply.boxes == objects["bbox"]

@@ -16,7 +16,7 @@ from tools import random_model, real_sizes
 from vltune import options
 from vltune.data import dataset
 from vltune.model import memory
-from vltune.run import recalling
+from vltune.run import config_merge
 from vltune.tree import packing, trees
 
 
@@ -32,7 +32,7 @@ def real_size(name, data, folder, *flags):
     script = importlib.import_module(random_model.script_of(family))
     flags = ("--model", model, "--data", data, "--out", folder / "run", "--dtype", "bf16", *flags)
     given = options.read_flags(script.Options, [*flags, "--device", "cpu"], "")
-    return script, script.SCRIPT.prompter_for(recalling.resolve(script.Options, given)).opts
+    return script, script.SCRIPT.prompter_for(config_merge.resolve(script.Options, given)).opts
 
 
 def sizes_of(script, opts):
@@ -52,7 +52,7 @@ def counted_bytes(script, opts, pack, prompter):
 
     with FakeTensorMode(allow_non_fake_inputs=True):
         model.to_empty(device="cpu").train()
-        model.opts = model.passes.opts = opts
+        model.opts = model.runner.opts = opts
         hooks = torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor)
         with hooks, torch.autocast("cpu", torch.bfloat16, cache_enabled=False):
             script.token_losses(model, pack)
@@ -92,7 +92,7 @@ def test_the_estimate_is_within_a_fifth_of_the_count(name, flags, data, tmp_path
     def as_flash(_tree, _layer, q, k, v, *_):
         return checkpoint(lambda q, k, v: q * k.mean() * v.mean(), q, k, v, use_reentrant=False)
 
-    monkeypatch.setattr(trees.Plain, "attend", as_flash)
+    monkeypatch.setattr(trees.EagerTree, "attend", as_flash)
     monkeypatch.setattr(F, "dropout", lambda x, p, *_: torch.native_dropout(x, p, True)[0])
 
     weights, kept = counted_bytes(script, opts, pack, prompter)
@@ -177,7 +177,7 @@ def test_only_packs_longer_than_planned_are_checkpointed(
     run = trees.Tree.run
 
     def spy(tree, layer, x, *inputs, **how):
-        if torch.is_grad_enabled() and isinstance(tree, trees.Plain):
+        if torch.is_grad_enabled() and isinstance(tree, trees.EagerTree):
             lengths[tree.checkpointing].add(len(tree.pack.ends))
         return run(tree, layer, x, *inputs, **how)
 

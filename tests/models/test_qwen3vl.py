@@ -29,9 +29,9 @@ from PIL import Image
 import train_qwen3vl as qwen3
 from vltune.data import video
 from vltune.data.samples import Sample, Turn, question
-from vltune.model import memory, release
+from vltune.model import memory, pretrained
 from vltune.tree import packing
-from vltune.tree.answers import Answer
+from vltune.tree.answers import Generation
 
 both = pytest.mark.parametrize("qwen", [QWEN_3, QWEN_3_5], ids=["qwen3vl", "qwen3_5"])
 RELEASE = REFERENCE / "qwen3vl"
@@ -173,7 +173,7 @@ def test_lora_reaches_every_layer():
 
 def test_vectors_stored_in_fp32_are_not_rounded_in_a_bf16_run():
     model = qwen3.load_model(QWEN_3_5.prompter("--dtype", "bf16").opts)
-    stored = release.read_tensors(*release.weight_files(QWEN_3_5.model))
+    stored = pretrained.read_tensors(*pretrained.weight_files(QWEN_3_5.model))
     exact = {name: tensor for name, tensor in stored.items() if tensor.dtype == torch.float32}
     assert exact and all(torch.equal(model.get_parameter(name), exact[name]) for name in exact)
 
@@ -199,7 +199,7 @@ def assert_follows_its_template(qwen, model, thinking, system=" S "):
     prompter = qwen.prompter("--model", model, "--thinking" if thinking else "--no-thinking")
     for last_thought in ("", "R3"):
         thoughts = ("",) * bool(system) + ("", "R1", "", "", "", last_thought)
-        thoughts = thoughts if prompter.habits.can_think else ()
+        thoughts = thoughts if prompter.traits.can_think else ()
         sample = chat("Q1", " A1 ", "Q2", "A2", "Q3", "A3 ", thoughts=thoughts, system=system)
         messages = sample.as_record()["messages"]
         row, render = prompter.row(sample), prompter.tokenizer.apply_chat_template
@@ -234,7 +234,7 @@ def test_rows_follow_the_released_templates(name, tmp_path):
 
 @needs_release
 def test_rows_follow_the_released_instruct_template(tmp_path):
-    template = release.read_mapping(RELEASE / "release/chat_template.json")["chat_template"]
+    template = pretrained.read_mapping(RELEASE / "release/chat_template.json")["chat_template"]
     assert_follows_its_template(QWEN_3, changed_copy(QWEN_3, tmp_path, template), thinking=False)
 
 
@@ -256,7 +256,7 @@ def test_thoughts_are_kept_apart_from_the_scored_answer(
 ):
     def generate(_model, prompter, packs, _rows):
         for pack in packs:
-            ids = Answer(pack.samples[0], (), 99, seed=0)
+            ids = Generation(pack.samples[0], (), 99, seed=0)
             ids += prompter.encode(said)
             yield pack.samples[0], ids
 
@@ -423,7 +423,9 @@ def test_an_export_has_the_runs_video_loss_through_the_stock_processor(
 
 def test_an_export_keeps_the_draft_head_and_the_fp32_vectors(tmp_path):
     _, export = exported(QWEN_3_5, tmp_path, dtype="auto")
-    old, new = (release.read_tensors(*release.weight_files(f)) for f in (QWEN_3_5.model, export))
+    old, new = (
+        pretrained.read_tensors(*pretrained.weight_files(f)) for f in (QWEN_3_5.model, export)
+    )
     kept = [name for name in old if name.startswith("mtp.") or old[name].dtype == torch.float32]
     assert len(kept) == 15 + 2 * 6
     assert_identical({name: new[name] for name in kept}, {name: old[name] for name in kept})
@@ -493,9 +495,9 @@ def test_experts_are_stacked_one_at_a_time_as_they_are_placed(layout, tmp_path):
         if layout == "transposed":
             stored[name] = stack.mT.contiguous()
 
-    release.stack_experts(stored, QWEN_3.module.Model.skeleton(opts))
+    pretrained.stack_experts(stored, QWEN_3.module.Model.skeleton(opts))
     assert wanted and all(own.untyped_storage().nbytes() <= 4 for own in stored.values())
-    assert_identical({name: release.made(own) for name, own in stored.items()}, wanted)
+    assert_identical({name: pretrained.made(own) for name, own in stored.items()}, wanted)
 
 
 def test_sharded_experts_give_the_same_losses(tmp_path):

@@ -25,7 +25,7 @@ from PIL import Image
 import train_smolvlm
 from tools import random_model
 from vltune import api, files
-from vltune.model import release
+from vltune.model import pretrained
 from vltune.tree.packing import IGNORE
 
 RELEASE = train_smolvlm.Options.model
@@ -153,12 +153,12 @@ def test_the_tiles_are_the_processors_at_any_size():
 
 
 def test_the_released_weights_give_the_numbers_of_transformers(tmp_path):
-    fetch = f"from vltune.model.release import *; print(model_folder({RELEASE!r}, weights=True))"
+    fetch = f"from vltune.model.pretrained import *; print(model_folder({RELEASE!r}, weights=True))"
     online = {name: value for name, value in os.environ.items() if name != "HF_HUB_OFFLINE"}
     done = subprocess.run([sys.executable, "-c", fetch], env=online, capture_output=True, text=True)
     if done.returncode:
         pytest.skip(f"{RELEASE} needs the network: {done.stderr.strip()[-200:]}")
-    folder = release.model_folder(done.stdout.strip())
+    folder = pretrained.model_folder(done.stdout.strip())
     slot = read_json(folder / "config.json")["image_token_id"]
 
     # A wide picture has few tiles, each of which takes seconds.

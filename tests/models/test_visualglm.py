@@ -66,7 +66,7 @@ def test_cached_batched_generation_equals_uncached():
         last, index = row.prompt_length - 2, torch.arange(len(whole.ids))
         whole.positions = torch.stack([index.clamp(max=last), (index - last).clamp(min=0)]).numpy()
         pack = packing.merge_rows([whole])
-        assert model.lm_head(model(pack)[pack.sources]).argmax(1).tolist() == answer
+        assert model.lm_head(model(pack)[pack.logit_positions]).argmax(1).tolist() == answer
 
 
 def test_a_chat_trains_as_one_sample_per_turn_and_is_evaluated_on_its_last(captions, tmp_path):

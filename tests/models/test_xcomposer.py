@@ -103,7 +103,7 @@ def test_vision_cross_matches_imageguard_and_generates_as_it_trains(tmp_path):
         )  # the original leaves the module out from the second token on
         whole.add(answer, supervised=True)
         pack = packing.merge_rows([whole])
-        assert model.output(model(pack)[pack.sources]).argmax(1).tolist() == answer
+        assert model.output(model(pack)[pack.logit_positions]).argmax(1).tolist() == answer
 
 
 def test_vision_cross_starts_as_a_no_op(tmp_path):

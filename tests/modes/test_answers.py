@@ -62,9 +62,9 @@ def test_a_long_answer_holds_up_no_other_and_outgrows_its_first_room(monkeypatch
 
 
 def test_a_shared_prompt_is_stored_once(captions, monkeypatch):
-    stored, store = [], generation.Cache.store
+    stored, store = [], generation.KVCache.store
     monkeypatch.setattr(
-        generation.Cache, "store", lambda *own: (stored.append(len(own[2])), store(*own))
+        generation.KVCache, "store", lambda *own: (stored.append(len(own[2])), store(*own))
     )
     ask, image = loaded(QWEN_3), captions.parent / "0.png"
     ask(image, "Well?")

@@ -20,8 +20,8 @@ from harness import (
 )
 from PIL import Image
 
-from vltune.model import release
-from vltune.modes import merging
+from vltune.model import pretrained
+from vltune.modes import exporting
 from vltune.run import defaults
 
 CPU = ("--device", "cpu")
@@ -185,16 +185,18 @@ def test_training_rows_are_left_out_of_the_scores_and_shared_images_are_counted(
 def test_rounding_keeps_a_small_update_on_average_and_is_the_same_each_time():
     stored = torch.randn(200_000, generator=torch.Generator().manual_seed(0)).bfloat16().float()
     update = stored.abs() * 1e-3  # an eighth of a step of bf16, or less
-    merged = merging.rounded(stored + update, torch.bfloat16, seed="a")
+    merged = exporting.rounded(stored + update, torch.bfloat16, seed="a")
     assert (merged.float() - stored).sum().item() == pytest.approx(update.sum().item(), rel=0.02)
-    assert torch.equal(merged, merging.rounded(stored + update, torch.bfloat16, seed="a"))
-    assert torch.equal(merging.rounded(stored, torch.bfloat16, seed="a").float(), stored)
+    assert torch.equal(merged, exporting.rounded(stored + update, torch.bfloat16, seed="a"))
+    assert torch.equal(exporting.rounded(stored, torch.bfloat16, seed="a").float(), stored)
 
 
 def test_an_export_is_greedy_everywhere_and_keeps_untrained_tensors_bit_for_bit(tmp_path):
     run = QWEN_3.train(tmp_path / "run", "--lora-targets", "q_proj")
     export = QWEN_3.run("--mode", "export", "--init", run, "--out", tmp_path / "export")
-    old, new = (release.read_tensors(*release.weight_files(own)) for own in (QWEN_3.model, export))
+    old, new = (
+        pretrained.read_tensors(*pretrained.weight_files(own)) for own in (QWEN_3.model, export)
+    )
     changed = {name for name in old if not torch.equal(old[name], new[name])}
     assert changed == {name for name in old if ".q_proj.weight" in name}
 

@@ -11,7 +11,7 @@ from tools import score
 from vltune.data.samples import Sample, Turn
 from vltune.options import Options
 from vltune.scores import detection, metrics, scoring
-from vltune.tree.answers import Reply
+from vltune.tree.answers import Completion
 
 
 def sample(answer="red", image="a.png", **fields):
@@ -131,7 +131,7 @@ def test_caption_scores_count_each_image_once_against_all_its_captions():
     for image, texts in captions.items():
         for text in texts:
             results.append(
-                scoring.Result(sample(f"{text.title()}.", image), 1, 1, Reply(said[image][0]))
+                scoring.Result(sample(f"{text.title()}.", image), 1, 1, Completion(said[image][0]))
             )
 
     scores = scoring.summarise(results, Options(metrics=["bleu4"], best="cider"))
@@ -141,7 +141,7 @@ def test_caption_scores_count_each_image_once_against_all_its_captions():
 
 
 def test_a_record_keeps_the_columns_the_repeats_and_what_the_reply_carries():
-    reply = Reply("re")
+    reply = Completion("re")
     reply.truncated, reply.thinking = True, "Hm."
     asked = sample(answers=("red", "red", "pink"), columns={"id": 7})
     record = scoring.Result(asked, 6.0, 3, reply).as_record()
@@ -159,7 +159,7 @@ def test_a_scripts_own_metric_can_choose_the_best(monkeypatch):
 
     opts = Options(best="same_length")
     scoring.require_scorable([sample()], opts)
-    results = [scoring.Result(sample(), 1, 1, Reply(answer)) for answer in ("tan", "blue")]
+    results = [scoring.Result(sample(), 1, 1, Completion(answer)) for answer in ("tan", "blue")]
     assert scoring.summarise(results, opts)["same_length"] == 0.5
 
 
@@ -185,7 +185,7 @@ def test_what_cannot_be_scored_is_refused_at_the_start(options, rows, named, mon
 def test_a_finished_file_scores_again_as_it_did(tmp_path, capsys):
     pairs = [(("2", "2", "two", "3"), "Two"), (("104", "a lot"), "100")]
     results = [
-        scoring.Result(sample(own[0], answers=own, row=len(own)), 1, 1, Reply(said))
+        scoring.Result(sample(own[0], answers=own, row=len(own)), 1, 1, Completion(said))
         for own, said in pairs
     ]
     write_lines(tmp_path / "predictions.jsonl", [result.as_record() for result in results])

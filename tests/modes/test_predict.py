@@ -17,7 +17,7 @@ from vltune.model import prompting
 from vltune.modes import asking
 from vltune.run import runs
 from vltune.tree import packing
-from vltune.tree.answers import Answer, Reply
+from vltune.tree.answers import Completion, Generation
 
 # ---------------------------------------------------------------------------------- with a stand-in
 
@@ -42,8 +42,8 @@ def predict(data, out, *flags, dies_after=None):
             if len(asked) == dies_after:
                 raise Killed
             asked.append(sample)
-            number = Answer(sample, (), 1, seed=0).draw()
-            yield sample, Reply(f"{Path(sample.images[0]).stem} {number}")
+            number = Generation(sample, (), 1, seed=0).draw()
+            yield sample, Completion(f"{Path(sample.images[0]).stem} {number}")
 
     script = replace(QWEN.module.SCRIPT, Prompter=Prompter)
     script = replace(script, load_model=lambda _opts: SimpleNamespace(answer=answer))

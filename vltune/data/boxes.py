@@ -19,7 +19,7 @@ Group = tuple[str | None, list[list[int]]]  # a name, if there is one, and the b
 
 PLACEHOLDERS = re.compile(r'(?<=:)\s*"<bbox>"|(?:<ref-object>|<bbox>)+')
 SHAPE = '`objects` must be {"ref": [names], "bbox": [[x1, y1, x2, y2], ...]}'
-OVERSHOOT = 0.02  # a box may pass an edge by this share of the side, as exported floats do
+OVERSHOOT = 0.02  # a box may pass an edge by this fraction of the side, as exported floats do
 
 
 def thousandths(width: int, height: int) -> tuple[int, int]:

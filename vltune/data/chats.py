@@ -9,9 +9,8 @@ from collections.abc import Callable, Collection
 from typing import Any
 
 from vltune.data import choices, refusals
-from vltune.data.columns import is_id, paths_in, plain_name
+from vltune.data.columns import Fields, is_blank, is_id, is_pair, paths_in, plain_name
 from vltune.data.images import VIDEO_TYPES
-from vltune.data.records import Fields, is_blank, is_pair
 from vltune.data.samples import Sample, Span, Turn, make_sample
 from vltune.data.turns import (
     KNOWN_KEYS,

@@ -25,15 +25,15 @@ LABEL = re.compile(r'"(?:label|name|class|category)"\s*:\s*("(?:[^"\\]|\\.)*")')
 SPEAKS_OF_BOXES = re.compile(r"<\|box_start\|>|<box>|<point>|bbox_2d|point_2d")
 
 
-class Thing(NamedTuple):
+class Detection(NamedTuple):
     label: str | None
     box: list[float]  # two numbers are a point
 
 
-class Found(NamedTuple):
+class Detections(NamedTuple):
     """Boxes and points, each with its label or None."""
 
-    things: tuple[Thing, ...] = ()
+    things: tuple[Detection, ...] = ()
 
     @property
     def boxes(self) -> list[list[float]]:
@@ -72,7 +72,7 @@ def label_around(text: str, start: int, stop: int) -> str | None:
     return None
 
 
-def things_in(text: str) -> list[Thing]:
+def things_in(text: str) -> list[Detection]:
     """In any model's form, and in the text's own scale."""
     things = []
     name = None
@@ -82,15 +82,15 @@ def things_in(text: str) -> list[Thing]:
             name = match[1] or match[2]
             continue
         box = [float(number) for number in re.findall(r"-?[\d.]+", numbers)]
-        things.append(Thing(label_around(text, *match.span()) or name, box))
+        things.append(Detection(label_around(text, *match.span()) or name, box))
     return things
 
 
-def find(text: str, sample: Sample, scale: Scale, is_expected: bool) -> Found:
+def find(text: str, sample: Sample, scale: Scale, is_expected: bool) -> Detections:
     """What a model's answer locates, in the pixels of the image that it is about."""
     objects = sample.objects
     if not (sample.images and (objects or is_expected or SPEAKS_OF_BOXES.search(text))):
-        return Found()
+        return Detections()
 
     # Among several images, the k-th box is on that of the right answer's k-th, or else the last.
     on_images = [len(sample.images) - 1]
@@ -105,11 +105,11 @@ def find(text: str, sample: Sample, scale: Scale, is_expected: bool) -> Found:
         if len(box) == 4:
             (left, right), (top, bottom) = sorted(box[0::2]), sorted(box[1::2])
             box = [left, top, right, bottom]
-        things.append(Thing(label, box))
-    return Found(tuple(things))
+        things.append(Detection(label, box))
+    return Detections(tuple(things))
 
 
-def right_answer(sample: Sample) -> Found | None:
+def right_answer(sample: Sample) -> Detections | None:
     """What a filled sample's last answer locates, or None if it is not about locating."""
     objects = sample.objects
     if not objects or (objects.boxes and not objects.in_last_answer):
@@ -120,7 +120,7 @@ def right_answer(sample: Sample) -> Found | None:
         exact = exact[-len(labels) :]
     if len(labels) != len(exact):
         labels = [None] * len(exact)
-    return Found(tuple(map(Thing, labels, exact)))
+    return Detections(tuple(map(Detection, labels, exact)))
 
 
 # -------------------------------------------------------------------------------- typed coordinates
@@ -162,7 +162,9 @@ def require_scale(samples: Iterable[Sample], scale: Scale) -> None:
     # In a larger scale than the pixels', it would be a rare chance if all stayed within those.
     chance = 1.0
     for _, _, size in typed:
-        chance *= math.prod(min(1, share) for share in boxes.rescaled(size, scale(*size), (1, 1)))
+        chance *= math.prod(
+            min(1, fraction) for fraction in boxes.rescaled(size, scale(*size), (1, 1))
+        )
     furthest = max(reach(box, size) for _, box, size in typed)
     if chance < 0.05 and 0.5 < furthest <= 1 + boxes.OVERSHOOT:
         refuse(*typed[0], "and all others look like pixels")

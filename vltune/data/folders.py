@@ -12,7 +12,7 @@ from vltune.data.formats import SPLIT_WORDS, Rows, read_file, read_json
 from vltune.data.images import VIDEO_TYPES, is_image_name
 from vltune.errors import BadRow, fail
 from vltune.files import open_text
-from vltune.ranks import say
+from vltune.ranks import print0
 
 Record = tuple[str, int, Any, str]  # a file, a row's number, its record, and its split if known
 
@@ -133,7 +133,7 @@ def unread_files(folder: Path, inside: list[str], files: list[str]) -> list[str]
             unknown.append(file)
     if unknown:
         listed = ", ".join(unknown[:5]) + (", ..." if len(unknown) > 5 else "")
-        say(f"{folder}: {len(unknown)} files are neither rows nor images: {listed}")
+        print0(f"{folder}: {len(unknown)} files are neither rows nor images: {listed}")
     return unread
 
 

@@ -3,15 +3,14 @@
 import os
 import re
 from contextlib import suppress
-from functools import cache
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 
 import huggingface_hub
 import yaml
-from huggingface_hub import errors as hub_errors
 
+from vltune.downloads import snapshot
 from vltune.errors import fail, in_brief, require
 
 ADDRESS = re.compile(
@@ -19,32 +18,6 @@ ADDRESS = re.compile(
 )
 
 Splits = dict[str, list[str]]  # each split's files or patterns, from the set's folder
-
-
-@cache
-def snapshot(name: str, revision: str | None, patterns: tuple[str, ...] | None) -> Path:
-    """The folder of a set's files that match the patterns. The hub is asked once."""
-    allowed = list(patterns) if patterns else None
-    try:
-        return Path(
-            huggingface_hub.snapshot_download(
-                name, repo_type="dataset", revision=revision, allow_patterns=allowed
-            )
-        )
-    except hub_errors.GatedRepoError:
-        fail(
-            f"{name} is gated; accept its terms on the hub, and log in: hf auth login, or HF_TOKEN"
-        )
-    except hub_errors.RevisionNotFoundError:
-        fail(f"{name} has no revision {revision}")
-    except hub_errors.IncompleteSnapshotError as error:
-        missing = str(error).partition("is incomplete: ")[2].partition("). ")[0]
-        fail(f"the download of {name} is incomplete: {missing}); finish it with the network on")
-    except Exception as error:  # the hub's client has many
-        fail(
-            f"{name} could not be downloaded ({type(error).__name__}); "
-            "check the name and the network, and log in if it is private"
-        )
 
 
 def parts_in(folder: Path) -> dict[str, Any]:

@@ -110,13 +110,17 @@ def some_sizes(paths: Sequence[str], most: int) -> list[tuple[int, int]]:
 
 
 def open_image(path: str, blend: bool = True) -> Image.Image:
-    """An upright RGB image, with any transparency on white, or on black if that would hide it.
+    """An upright RGB image."""
+    with open_header(path) as file:
+        image = ImageOps.exif_transpose(file)
+    return as_rgb(image, blend)
+
+
+def as_rgb(image: Image.Image, blend: bool = True) -> Image.Image:
+    """With any transparency on white, or on black if that would hide the image.
 
     Without `blend` only wholly transparent pixels turn white, and the others keep their colour.
     """
-    with open_header(path) as file:
-        image = ImageOps.exif_transpose(file)
-
     # Scans with more than 8 bits are stretched over 0 to 255.
     if image.mode.startswith(("I", "F")):
         values = np.nan_to_num(np.asarray(image, dtype=np.float32))

@@ -1,7 +1,6 @@
 """From the name of an image in a row to its file."""
 
 import base64
-import hashlib
 import itertools
 import os
 import re
@@ -12,7 +11,7 @@ from vltune.data import video
 from vltune.data.images import IMAGE_TYPES, VIDEO_TYPES, is_base64
 from vltune.data.turns import Frames
 from vltune.errors import BadRow, fail
-from vltune.files import atomic
+from vltune.files import write_by_content
 
 
 def image_folders(file: Path, root: str | None) -> list[str]:
@@ -32,16 +31,6 @@ def image_folders(file: Path, root: str | None) -> list[str]:
     return list(dict.fromkeys(map(os.path.abspath, folders)))
 
 
-def write_inline(uri: str, out: str) -> str:
-    """An image inside a row is written out once, so that everything else deals in paths."""
-    content = base64.b64decode(uri.rpartition(",")[2])
-    path = Path(out, "images", hashlib.sha256(content).hexdigest()[:32]).absolute()
-    if not path.exists():
-        with atomic(path) as file:
-            file.write(content)
-    return str(path)
-
-
 def two_claims(name: str, other: str, found: str) -> None:
     fail(f"{other} and {name} could both be {found}; correct the paths, or give --image-root")
 
@@ -51,7 +40,7 @@ def find_image(
 ) -> str:
     """Where an image is. `moved` collects those that were found by the tail of their path."""
     if name.startswith("data:") or is_base64(name):
-        return write_inline(name, out)
+        return write_by_content(base64.b64decode(name.rpartition(",")[2]), Path(out, "images"))
     if "://" in name[:8] and not name.startswith("file://"):
         raise BadRow(f"a URL is not fetched: {name[:200]}; download it and give its path")
     name = os.path.expanduser(name.removeprefix("file://").replace("\\", "/"))

@@ -15,19 +15,15 @@ import huggingface_hub.constants
 from PIL import Image
 
 from vltune.errors import fail, in_brief, require
-from vltune.files import atomic, fingerprint, json_line
-from vltune.ranks import say
+from vltune.files import atomic, fingerprint, json_line, write_by_content
+from vltune.ranks import print0
 
 
 def write_embedded(content: bytes, folder: Path, suffix: str = "") -> str:
     """Equal images become one file. Its suffix shows it for one, whatever its column is called."""
     with suppress(Exception), Image.open(io.BytesIO(content)) as image:  # else training says why
         suffix = ".jpg" if image.format in ("JPEG", "MPO") else f".{str(image.format).lower()}"
-    folder.mkdir(parents=True, exist_ok=True)
-    path = folder / (hashlib.sha256(content).hexdigest()[:32] + suffix[:8])
-    if not path.exists() or path.stat().st_size != len(content):
-        path.write_bytes(content)
-    return str(path.absolute())
+    return write_by_content(content, folder, suffix[:8])
 
 
 def extract(value: Any, folder: Path) -> Any:
@@ -123,7 +119,7 @@ def as_jsonl(file: Path) -> Path:
     rows = folder / "rows.jsonl"
     with filelock.FileLock(folder / "lock"):  # one rank converts, and the others wait
         if not rows.exists():
-            say(f"converting {file} into {folder}")
+            print0(f"converting {file} into {folder}")
             with atomic(rows) as out:
                 out.writelines(map(json_line, parquet_rows(file, folder / "images")))
     return rows

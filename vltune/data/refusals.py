@@ -6,9 +6,8 @@ from collections.abc import Collection
 from typing import Any
 
 from vltune.data import boxes, choices
-from vltune.data.columns import plain_name
+from vltune.data.columns import Fields, is_blank, is_pair, plain_name
 from vltune.data.images import VIDEO_TYPES, is_base64, is_image_name
-from vltune.data.records import Fields, is_blank, is_pair
 from vltune.data.samples import NO_PLACE_FOR_REASONING, Sample
 from vltune.data.turns import decoded
 from vltune.errors import BadRow, fail

@@ -1,6 +1,5 @@
 """Chosen frames of a video file, without decoding the rest. This needs the extra `av`."""
 
-import hashlib
 import json
 import math
 import os
@@ -13,10 +12,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from PIL import Image, ImageOps
 
-from vltune.data.images import open_header
+from vltune.data.images import as_rgb, open_image
 from vltune.data.samples import Span
 from vltune.errors import BadRow, require
-from vltune.files import atomic, content_digest, json_line
+from vltune.files import content_digest, json_line, write_by_content
 
 # MP4, MOV, MKV and WebM. In others, such as AVI and MPEG-TS, a jump may land on another frame than
 # it was meant to, so they are decoded from the start.
@@ -65,11 +64,7 @@ def write_frame_list(frames: Sequence[str], rate: float, out: str) -> str:
     """Images that are one clip become one small file, so that everything else deals in paths."""
     digests = [content_digest(frame) for frame in frames]
     content = json_line({"frames": frames, "rate": rate, "digests": digests})
-    path = Path(out, "images", hashlib.sha256(content).hexdigest()[:32] + FRAME_LIST).absolute()
-    if not path.exists():
-        with atomic(path) as file:
-            file.write(content)
-    return str(path)
+    return write_by_content(content, Path(out, "images"), FRAME_LIST)
 
 
 def choose_frames(clip: Clip, span: Span, rate: float, fewest: int, most: int) -> np.ndarray:
@@ -146,8 +141,7 @@ def read_frames(clip: Clip, numbers: Iterable[int]) -> Iterator[Image.Image]:
     if clip.path.endswith(FRAME_LIST):
         paths = json.loads(Path(clip.path).read_text())["frames"]
         for number in numbers:
-            with open_header(paths[number]) as image:
-                yield ImageOps.exif_transpose(image).convert("RGB")
+            yield open_image(paths[number])
         return
 
     with open_stream(clip.path) as stream:
@@ -177,7 +171,11 @@ def read_frames(clip: Clip, numbers: Iterable[int]) -> Iterator[Image.Image]:
 
 def upright(frame: Any) -> Image.Image:
     """Phones store their frames turned, and some mirrored. A matrix says how to show them."""
-    image = frame.to_image()
+    if frame.format.name.startswith("gray16"):  # a scan uses only a part of that range
+        image = as_rgb(Image.fromarray(frame.to_ndarray(format="gray16le")))
+    else:
+        image = frame.to_image()
+
     stated = frame.side_data.get("DISPLAYMATRIX")
     if stated is None:
         return image

@@ -22,8 +22,8 @@ from transformers.masking_utils import sdpa_mask
 
 from vltune.data.samples import Sample
 from vltune.errors import fail, in_brief
-from vltune.model import adapters, quantizing
-from vltune.model.release import (
+from vltune.model import quantizing, tuning
+from vltune.model.pretrained import (
     model_folder,
     part_config,
     pixel_statistics,
@@ -31,15 +31,15 @@ from vltune.model.release import (
     require_match,
     weight_files,
 )
-from vltune.model.tuning import Learnt
+from vltune.model.tuning import InitState
 from vltune.options import Options
-from vltune.ranks import say
+from vltune.ranks import print0
 from vltune.transfers import upload
 from vltune.tree import packing
-from vltune.tree.generation import Tip, Tips
-from vltune.tree.kv_cache import Cache, Prompts
-from vltune.tree.passes import Passes
-from vltune.tree.trees import Plain
+from vltune.tree.decoder_runner import DecoderRunner
+from vltune.tree.generation import Request, Scheduler
+from vltune.tree.kv_cache import KVCache, Prefill
+from vltune.tree.trees import EagerTree
 
 HEADS = ("lm_head", "embed_out")
 ALIKE = ("phi3", "llama", "qwen2", "qwen3")  # InternVL's releases have these, with plain layers
@@ -112,7 +112,7 @@ transformers.AttentionInterface.register("vltune", attend)
 transformers.AttentionMaskInterface.register("vltune", sdpa_mask)
 
 
-def hindrance(model: Any) -> str:
+def why_not_compiled(model: Any) -> str:
     """Why a model has no fast path, or nothing."""
     if model.config.model_type in ALIKE and not getattr(model.config, "attention_dropout", 0):
         return ""
@@ -121,7 +121,7 @@ def hindrance(model: Any) -> str:
 
 def inputs(model: Any, x: Tensor, positions: Tensor) -> tuple[Tensor, ...]:
     """What `decoder` takes. The rotary embedding stays outside, as Phi-3's waits for a GPU."""
-    if hindrance(model):
+    if why_not_compiled(model):
         return x, positions
     cos, sin = model.base_model.rotary_emb(x, positions.T)
     return x, cos[0], sin[0]
@@ -131,7 +131,7 @@ def decoder(model: Any, tree: Any, x: Tensor, *where: Tensor) -> Tensor:
     """From embeddings to the input of the model's head, both (tokens, width)."""
     if vars(model).get("runs_rows_alone"):
         return by_rows(model, tree, x)
-    if hindrance(model):
+    if why_not_compiled(model):
         unused = x.new_ones(1, 1, 1, 1, dtype=torch.bool)  # or it would build a mask
         return run(model, x, where[0].T, attention_mask=unused, use_cache=False, tree=tree)[0][0]
 
@@ -144,9 +144,11 @@ def decoder(model: Any, tree: Any, x: Tensor, *where: Tensor) -> Tensor:
 
 def by_rows(model: Any, tree: Any, x: Tensor) -> Tensor:
     """Take the tree apart again, and run each row alone."""
-    if isinstance(tree, Cache):
-        return torch.stack([extend(model, *own, tree) for own in zip(tree.tips, x, strict=True)])
-    if isinstance(tree, Prompts):
+    if isinstance(tree, KVCache):
+        return torch.stack(
+            [extend(model, *own, tree) for own in zip(tree.requests, x, strict=True)]
+        )
+    if isinstance(tree, Prefill):
         tree.kept[model] = [x[:, None]]  # the cache holds the embeddings in place of keys
 
     outputs: list[Tensor] = []
@@ -160,17 +162,17 @@ def by_rows(model: Any, tree: Any, x: Tensor) -> Tensor:
     return torch.cat(outputs).index_select(0, upload(places, x.device))
 
 
-def extend(model: Any, tip: Tip, x: Tensor, cache: Cache) -> Tensor:
+def extend(model: Any, request: Request, x: Tensor, cache: KVCache) -> Tensor:
     """One more token of a row, which keeps a cache of transformers' own."""
     x = x[None]
-    if tip.past is None:
+    if request.past is None:
         (embeddings,) = cache.prompts[model]
-        x = torch.cat([embeddings[0, 0].index_select(0, upload(tip.path, x.device)), x])
-    length = len(tip.path) + len(tip.answer)
+        x = torch.cat([embeddings[0, 0].index_select(0, upload(request.path, x.device)), x])
+    length = len(request.path) + len(request.answer)
     positions = torch.arange(length - len(x), length, device=x.device)[None]
     keyword = cache_keyword(model.base_model)
-    output = run(model, x, positions, use_cache=True, **{keyword: tip.past})
-    tip.past = output.get(keyword)
+    output = run(model, x, positions, use_cache=True, **{keyword: request.past})
+    request.past = output.get(keyword)
     return output.last_hidden_state[0, -1]
 
 
@@ -196,7 +198,7 @@ def try_on_a_tree(model: Any, opts: Options, tolerance: float) -> None:
     opts = opts.but(device=str(model.device), max_new_tokens=GENERATED + 1, compile=False)
     opts = opts.but(grad_checkpointing=False, eval_batch_size=len(ROWS))
     embed = model.get_input_embeddings()
-    passes = Passes(model, partial(decoder, model), opts)
+    runner = DecoderRunner(model, partial(decoder, model), opts)
     prompts = [ids[:-GENERATED] for ids in ROWS]
     pack = packing.merge_rows([packing.Row(Sample((), ()), ids, ids) for ids in prompts])
 
@@ -204,24 +206,26 @@ def try_on_a_tree(model: Any, opts: Options, tolerance: float) -> None:
         if not (found.float() - wanted.float()).norm() <= tolerance * wanted.float().norm():
             raise ValueError("the results differ")
 
-    tips = Tips(passes, [pack], len(ROWS), opts, stops=())
-    for moved, tree in tips.arrivals():
+    scheduler = Scheduler(runner, [pack], len(ROWS), opts, stops=())
+    for moved, tree in scheduler.prefills():
         # Rounding could hide a small leak in the outputs, but not in a gradient that has to be 0.
         with torch.enable_grad():
             x = embed(moved.ids).requires_grad_()
-            hidden = decoder(model, Plain(pack, opts), *inputs(model, x, moved.positions.T))
+            hidden = decoder(model, EagerTree(pack, opts), *inputs(model, x, moved.positions.T))
             (gradient,) = torch.autograd.grad(hidden[-1, 0], x)
         if np.delete(gradient.any(1).tolist(), pack.path(len(x) - 1)).any():
             raise ValueError("one row sees the other")
         hidden = decoder(model, tree, *inputs(model, x, moved.positions.T))
-        tips.join(tree, hidden)
+        scheduler.add_prefill(tree, hidden)
 
     found = [hidden.index_select(0, upload(pack.path(last), x.device)) for last in pack.last]
     for place in range(-GENERATED, 0):
-        for answer, ids in zip(tips.answers, ROWS, strict=True):
+        for answer, ids in zip(scheduler.answers, ROWS, strict=True):
             answer.append(ids[place])
-        tips.advance(*inputs(model, embed(tips.ids), tips.positions))
-        found = [torch.cat([own, new[None]]) for own, new in zip(found, tips.hidden, strict=True)]
+        scheduler.decode_step(*inputs(model, embed(scheduler.ids), scheduler.positions))
+        found = [
+            torch.cat([own, new[None]]) for own, new in zip(found, scheduler.hidden, strict=True)
+        ]
 
     model.config._attn_implementation = "sdpa"
     for ids, own in zip(ROWS, found, strict=True):
@@ -250,7 +254,7 @@ def choose_way(model: Any, opts: Options) -> None:
         if is_alone and opts.shard:
             fail(f"{note}; that does not go with --shard, so leave it out")
         if is_alone:
-            say(f"{note}, which is slower")
+            print0(f"{note}, which is slower")
         return
     fail(
         f"this {kind} model does not give the results of its own forward pass here ({reason}); "
@@ -440,17 +444,17 @@ def has_plain_head(language: Any) -> bool:
     return torch.equal(head(hidden).float(), language(**inputs).logits.float())
 
 
-def untie_head(model: Any, learnt: Learnt) -> None:
+def untie_head(model: Any, init_state: InitState) -> None:
     """peft trains tied embeddings and head as two, so its adapters need them apart."""
     table = model.language_model.get_input_embeddings().weight
     tied = [name for name, own in model.named_modules() if getattr(own, "weight", None) is table]
     if len(tied) == 2 and not model.language_model.config.is_encoder_decoder:
-        adapters.untie(model, learnt, tied[0], tied[1])
+        tuning.untie(model, init_state, tied[0], tied[1])
         return
     for name in tied if len(tied) > 1 else []:
-        if learnt.parts_ways(name, ""):
+        if init_state.parts_ways(name, ""):
             cure = "train it again without that module"
-            fail(f"{learnt.source} changes {name} apart from the embeddings tied to it; {cure}")
+            fail(f"{init_state.source} changes {name} apart from the embeddings tied to it; {cure}")
 
 
 def keep_t5_finite(language: Any) -> None:

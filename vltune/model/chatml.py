@@ -23,7 +23,7 @@ def render(template: str, chat: list[dict[str, Any]], **how: Any) -> str:
 # ----------------------------------------------------------------------------------------- thoughts
 
 
-class Habits(NamedTuple):
+class TemplateTraits(NamedTuple):
     """How chat templates differ, with the Qwens as examples."""
 
     can_think: bool  # the last answer starts with a think block, if only an empty one
@@ -33,7 +33,7 @@ class Habits(NamedTuple):
     effort: str  # what opens the system prompt when thinking is on: 3.8
 
 
-def habits_of(template: str) -> Habits:
+def probe_template(template: str) -> TemplateTraits:
     """Try a template on a small chat, and see what it does."""
     chat = [
         {"role": "system", "content": " SYSTEM "},
@@ -46,7 +46,7 @@ def habits_of(template: str) -> Habits:
     prompt = render(template, chat[:-1], enable_thinking=False, add_generation_prompt=True)
 
     must_think = prompt.endswith("<think>\n")
-    return Habits(
+    return TemplateTraits(
         can_think="LAST THOUGHT" in whole or must_think,
         must_think=must_think,
         keeps_thoughts="FIRST THOUGHT" in whole,
@@ -74,13 +74,13 @@ def with_thoughts_apart(sample: Sample) -> Sample:
     return replace(sample, turns=tuple(turns), thoughts=tuple(thoughts))
 
 
-def require_place_for_thoughts(sample: Sample, habits: Habits) -> None:
+def require_place_for_thoughts(sample: Sample, traits: TemplateTraits) -> None:
     """Refuse a row of which the template would drop a part."""
-    if any(sample.thoughts) and not habits.can_think:
+    if any(sample.thoughts) and not traits.can_think:
         raise BadRow(NO_PLACE_FOR_REASONING)
 
     # It keeps only the first think block, and only what follows the last.
-    for role, content, _ in sample.turns if habits.can_think else ():
+    for role, content, _ in sample.turns if traits.can_think else ():
         if role == "assistant" and "</think>" in content:
             opening = content.partition("</think>")[0].rpartition("<think>")[0]
             if opening.strip() or content.count("</think>") > 1:

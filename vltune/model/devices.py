@@ -20,7 +20,7 @@ import transformers
 from vltune.errors import SMALL_SHARED_MEMORY, fail
 from vltune.kernels import cpu_has_bf16
 from vltune.options import DTYPES, Options
-from vltune.ranks import gather, say
+from vltune.ranks import all_gather_object, print0
 
 PATIENCE = datetime.timedelta(hours=6)  # for a rank that downloads, saves or answers for long
 UNSEEN = {"delay": 10}  # a bar shows only after so many seconds
@@ -99,7 +99,7 @@ def usual_workers(device: str) -> int:
     if not device.startswith("cuda"):
         return 0
     if os.path.isdir("/dev/shm") and shutil.disk_usage("/dev/shm").total < 2**29:
-        say(f"loading without workers: {SMALL_SHARED_MEMORY}")
+        print0(f"loading without workers: {SMALL_SHARED_MEMORY}")
         return 0
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     return max(1, min(8, (cores or 1) // int(os.environ.get("LOCAL_WORLD_SIZE", 1)) - 1))
@@ -158,4 +158,4 @@ def join_ranks(opts: Options) -> None:
         dist.init_process_group(
             f"cpu:gloo,{device.type}:{backend}", device_id=device, timeout=PATIENCE
         )
-    gather(None)  # no rank writes to --out before all have looked at it
+    all_gather_object(None)  # no rank writes to --out before all have looked at it

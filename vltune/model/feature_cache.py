@@ -116,7 +116,7 @@ class FeatureCache:
             with suppress(FileNotFoundError):
                 entries[file] = file.stat()
         used = sum(status.st_size for status in entries.values())
-        self.space = (opts.cache_gb * 1e9 - used) / world_size()  # each rank fills its share
+        self.space = (opts.cache_gb * 1e9 - used) / world_size()  # each rank fills its part
         self.unused = [file for file in entries if not file.name.startswith(self.tower)]
         self.unused.sort(key=lambda file: -entries[file].st_mtime)
 

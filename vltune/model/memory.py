@@ -10,16 +10,16 @@ from torch import nn
 
 from vltune.model import sharding
 from vltune.options import Options
-from vltune.ranks import gather, say, world_size
-from vltune.tree import passes
+from vltune.ranks import all_gather_object, print0, world_size
+from vltune.tree import decoder_runner
 
 PACK_SIZES = (4096, 2048, 1024)
 LARGE_PACK_SIZES = (16384, 8192)
-RECORDED_PACK_SIZE = 8192  # a graph has no launches to outweigh, and its memory is kept for good
+CAPTURED_PACK_SIZE = 8192  # a graph has no launches to outweigh, and its memory is kept for good
 TEXT_TOKENS = 256  # a guess at what a row has besides its image
 LOSS_CHUNK = 1024  # supervised tokens whose logits exist at one time
 QUANTISED_BYTES: dict[str | None, float] = {"4bit": 0.5, "8bit": 1.0}
-SCALE_BYTES = 4 / 64  # a 4-bit weight's share of a scale, which every rank keeps whole
+SCALE_BYTES = 4 / 64  # a 4-bit weight's part of a scale, which every rank keeps whole
 BESIDE_THE_POOL = 3e9  # what the tower and evaluation need, as they cannot use the graphs' memory
 
 
@@ -186,7 +186,7 @@ def needed(opts: Options, sizes: Sizes, tokens: int, checkpointing: bool, ranks:
     logits = min(tokens, LOSS_CHUNK) * sizes.vocabulary * 12  # in fp32, and twice in the backward
     kept = kept_bytes(opts, sizes, tokens, checkpointing)
     if opts.fast and not sizes.is_padded:  # the graphs' pool holds a padded pack, for good
-        padded = passes.padded_length(tokens)
+        padded = decoder_runner.padded_length(tokens)
         kept = kept_bytes(opts, sizes, padded, checkpointing) + BESIDE_THE_POOL
     return weight_bytes(opts, sizes, ranks) + kept + logits
 
@@ -197,8 +197,8 @@ def choose(opts: Options, sizes: Sizes, free: float, ranks: int = 1) -> tuple[in
     is_linear = not sizes.is_padded and opts.attention != "dense"
     is_fast_card = not opts.device.startswith("mps")
     if is_linear and is_fast_card and not (opts.grad_checkpointing or opts.pack_tokens):
-        is_recorded = opts.fast and not opts.shard
-        for tokens in [RECORDED_PACK_SIZE] if is_recorded else LARGE_PACK_SIZES:
+        is_captured = opts.fast and not opts.shard
+        for tokens in [CAPTURED_PACK_SIZE] if is_captured else LARGE_PACK_SIZES:
             if needed(opts, sizes, tokens, False, ranks) < 0.75 * free:  # only with room to spare
                 return tokens, False
 
@@ -227,7 +227,7 @@ def fit(opts: Options, sizes_of: Callable[[], Sizes]) -> None:
     if free is None:
         return
     sizes = sizes_of()
-    free = min(gather(free))
+    free = min(all_gather_object(free))
     if opts.shard and not opts.shard_ranks:
         in_a_node = sharding.ranks_in_a_node()
         opts.shard_ranks = in_a_node if choose(opts, sizes, free, in_a_node) else world_size()
@@ -246,7 +246,7 @@ def fit(opts: Options, sizes_of: Callable[[], Sizes]) -> None:
 
     peak = needed(opts, sizes, opts.pack_tokens, opts.grad_checkpointing, ranks)
     switch = "--grad-checkpointing" if opts.grad_checkpointing else "--no-grad-checkpointing"
-    say(
+    print0(
         f"chose --pack-tokens {opts.pack_tokens} {switch}, "
         f"which should take {peak / 1e9:.1f} of the {free / 1e9:.1f} GB that are free"
     )

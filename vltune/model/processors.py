@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from vltune.errors import fail
 from vltune.files import copy_file, read_optional, update_json, write_json
-from vltune.model import release
+from vltune.model import pretrained
 
 PROCESSOR_FILES = re.compile(
     r"(\w+_)?(pre)?processor_config\.json|chat_template\.\w+|tokenizer\w*\.(json|model)"
@@ -27,14 +27,14 @@ def video_settings(folder: Path) -> VideoSettings:
     """What a release leaves unsaid is as in transformers' processor."""
     usual: dict[str, Any] = {"fps": 2, "min_frames": 4, "max_frames": 768}
     usual["size"] = {"shortest_edge": 4096, "longest_edge": 25165824}
-    stated = release.processor_settings(folder, "video")
+    stated = pretrained.processor_settings(folder, "video")
     *frames, size = (stated.get(name) or value for name, value in usual.items())
     return VideoSettings._make([*frames, size["shortest_edge"], size["longest_edge"]])
 
 
 def pixel_limits(folder: Path, least: int | None, most: int | None, token: int) -> tuple[int, int]:
     """The limits on an image's area: those given, or else the release's, up to 1024 tokens."""
-    stated = release.processor_settings(folder)
+    stated = pretrained.processor_settings(folder)
     size = stated.get("size") or {}
     if most is None:
         released = stated.get("max_pixels") or size.get("longest_edge") or 28 * 28 * 1280
@@ -59,7 +59,7 @@ def copy_processor(source: Path, out: Path, tokenizer: Any = None) -> None:
 
 def update_processor(out: Path, kind: str = "image", **settings: Any) -> None:
     """Change how pixels are prepared, in the old place for that and, if it is used, the new."""
-    settings = release.processor_settings(out, kind) | settings
+    settings = pretrained.processor_settings(out, kind) | settings
     file = "preprocessor_config.json" if kind == "image" else f"{kind}_preprocessor_config.json"
     write_json(out / file, settings)
     if f"{kind}_processor" in read_optional(out / "processor_config.json"):

@@ -1,9 +1,9 @@
 """--shard: FSDP2 over the decoder's layers, behind plain parameters.
 
 Each rank keeps a slice of every layer, and a layer is whole only while it computes. The loop never
-sees FSDP's distributed tensors. For each weight that trains it gets a *share*: a plain parameter on
-the memory of this rank's slice, whose gradient arrives already summed over the ranks. Everything
-outside the layers is on every rank, as it is without --shard.
+sees FSDP's distributed tensors. For each weight that trains it gets a *local shard*: a plain
+parameter on the memory of this rank's slice, whose gradient arrives already summed over the ranks.
+Everything outside the layers is on every rank, as it is without --shard.
 """
 
 import math
@@ -19,10 +19,10 @@ from torch import Tensor, nn
 
 from vltune.data.samples import question
 from vltune.errors import fail
-from vltune.model import release, tuning
-from vltune.model.tuning import Learnt
+from vltune.model import pretrained, tuning
+from vltune.model.tuning import InitState
 from vltune.options import DTYPES, Options
-from vltune.ranks import all_reduce, rank, say, totals, world_size
+from vltune.ranks import all_reduce, all_reduce_ints, print0, rank, world_size
 from vltune.tree.packing import Batch
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -49,12 +49,12 @@ def make_mesh(opts: Options) -> Any:
     size = opts.shard_ranks or ranks_in_a_node()
     if world_size() % size:
         fail(f"--shard-ranks {size} must divide the number of ranks, {world_size()}")
-    say(f"sharding the decoder's layers over {size} of {world_size()} ranks")
+    print0(f"sharding the decoder's layers over {size} of {world_size()} ranks")
     kind = torch.device(opts.device).type
     if size == world_size():
         return dist.device_mesh.init_device_mesh(kind, (size,))
     shape = world_size() // size, size
-    return dist.device_mesh.init_device_mesh(kind, shape, mesh_dim_names=("copy", "share"))
+    return dist.device_mesh.init_device_mesh(kind, shape, mesh_dim_names=("replicate", "shard"))
 
 
 def ranks_in_a_node() -> int:
@@ -63,15 +63,15 @@ def ranks_in_a_node() -> int:
     return local if local > 1 and world_size() % local == 0 else world_size()
 
 
-def place(model: Any, module: Any, learnt: dict[str, Tensor], opts: Options) -> None:
+def place(model: Any, module: Any, tensors: dict[str, Tensor], opts: Options) -> None:
     """Move a module from its files to the device: in fp32 what trains, the rest in --dtype."""
     names = {id(weight): name for name, weight in tuning.named_weights(model).items()}
     for weight in module.parameters():
         name = names[id(weight)]
         if hasattr(weight, "placements"):
             continue  # it is sharded already
-        if weight.requires_grad or name in learnt:
-            weight.data = release.made(learnt.get(name, weight.data)).to(
+        if weight.requires_grad or name in tensors:
+            weight.data = pretrained.made(tensors.get(name, weight.data)).to(
                 opts.device, torch.float32, copy=True
             )
         elif hasattr(weight, "quant_state"):
@@ -81,41 +81,43 @@ def place(model: Any, module: Any, learnt: dict[str, Tensor], opts: Options) -> 
         elif weight.ndim < 2 and hasattr(model, "keeps_vectors_in_fp32"):
             weight.data = weight.data.to(opts.device)
         else:
-            weight.data = release.made(weight.data).to(opts.device, DTYPES[opts.dtype], copy=True)
+            weight.data = pretrained.made(weight.data).to(
+                opts.device, DTYPES[opts.dtype], copy=True
+            )
     for owner in module.modules():
         for name, buffer in owner.named_buffers(recurse=False):
             setattr(owner, name, buffer.to(opts.device))
 
 
-def make_share(whole: Any, mesh: Any) -> nn.Parameter:
+def make_local_shard(whole: Any, mesh: Any) -> nn.Parameter:
     """A plain parameter on the memory of this rank's slice, and its gradient likewise."""
-    share: Any = nn.Parameter(whole.to_local().detach(), whole.requires_grad)
+    local_shard: Any = nn.Parameter(whole.to_local().detach(), whole.requires_grad)
     if whole.requires_grad:
         whole.grad = torch.zeros_like(whole)
-        share.grad = whole.grad.to_local().detach()
+        local_shard.grad = whole.grad.to_local().detach()
     ranks = mesh.size(mesh.ndim - 1)
-    share.whole = whole
-    share.ranks = ranks
-    share.first_row = rank() % ranks * math.ceil(len(whole) / ranks)
-    share.is_first_copy = rank() < ranks
-    whole.share = share
-    return share
+    local_shard.whole = whole
+    local_shard.ranks = ranks
+    local_shard.first_row = rank() % ranks * math.ceil(len(whole) / ranks)
+    local_shard.is_first_copy = rank() < ranks
+    whole.local_shard = local_shard
+    return local_shard
 
 
-def spread(
-    model: nn.Module, layers: Sequence[nn.Module], brought: Learnt, opts: Options
+def apply_fsdp(
+    model: nn.Module, layers: Sequence[nn.Module], init_state: InitState, opts: Options
 ) -> dict[str, nn.Parameter]:
     """As tuning.restore, for a model that is still mapped from its files: a layer at a time."""
     from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard  # slow to import
 
-    learnt = brought.tensors
-    names = set(tuning.tuned_weights(model, learnt, opts.init))
+    tensors = init_state.tensors
+    names = set(tuning.trainable_weights(model, tensors, opts.init))
     mesh = make_mesh(opts)
 
     # Norms and biases stay whole on every rank. In a layer's company they would be rounded.
     vectors = {weight for weight in model.parameters() if weight.ndim < 2}
     for layer in layers:
-        place(model, layer, learnt, opts)
+        place(model, layer, tensors, opts)
 
         # Matrices travel in half precision, which is what autocast would multiply them in.
         policy = MixedPrecisionPolicy(DTYPES[opts.dtype], torch.float32, cast_forward_inputs=False)
@@ -130,15 +132,17 @@ def spread(
 
         # Unless told, it fetches ahead whatever ran last, and after an evaluation ranks differ.
         unit.set_modules_to_backward_prefetch([root.layers[max(0, depth - 1)]])
-    place(model, model, learnt, opts)
+    place(model, model, tensors, opts)
     vars(model)["fsdp_root"] = root
     latest_root[:] = [weakref.ref(root)]
 
-    tuned = {}
+    trainable = {}
     for name, weight in tuning.named_weights(model).items():
         if name in names:
-            tuned[name] = make_share(weight, mesh) if hasattr(weight, "placements") else weight
-    return tuned
+            trainable[name] = (
+                make_local_shard(weight, mesh) if hasattr(weight, "placements") else weight
+            )
+    return trainable
 
 
 # ---------------------------------------------------------------------------------- keeping in step
@@ -154,21 +158,21 @@ def one_forward(decoder: Function) -> Function:
         if "fsdp_root" not in vars(model):
             return run()
         if not torch.is_grad_enabled():
-            totals(1)  # tells the ranks in wait_for_others to help once more
+            all_reduce_ints(1)  # tells the ranks in wait_for_others to help once more
         return vars(model)["fsdp_root"](run)
 
     return through_root  # type: ignore[return-value]
 
 
 def wait_for_others() -> None:
-    """After its own evaluation, a rank goes on lending its slices until all have finished."""
+    """After its own evaluation, a rank joins the others' all-gathers until they finish."""
     root = latest_root[0]() if latest_root and world_size() > 1 else None
-    while root is not None and totals(0) != [0]:
+    while root is not None and all_reduce_ints(0) != [0]:
         with torch.no_grad():
-            root(partial(lend, root.layers))
+            root(partial(join_all_gathers, root.layers))
 
 
-def lend(layers: Any) -> None:
+def join_all_gathers(layers: Any) -> None:
     for layer in layers:
         layer.unshard()
         layer.reshard()
@@ -177,25 +181,27 @@ def lend(layers: Any) -> None:
 def even_out(batch: Batch, prepare: Callable[..., Batch]) -> Batch:
     """Give every rank as many packs, by adding short ones that have no supervised token."""
     counts = [len(batch.packs) if other == rank() else 0 for other in range(world_size())]
-    missing = max(totals(*counts)) - len(batch.packs)
+    missing = max(all_reduce_ints(*counts)) - len(batch.packs)
     if not missing:
         return batch
     pack = prepare([question([], "?")], training=True).packs[0]
-    filler = pack._replace(sources=pack.sources[:0], targets=pack.targets[:0], counts=[0])
+    filler = pack._replace(
+        logit_positions=pack.logit_positions[:0], targets=pack.targets[:0], counts=[0]
+    )
     return batch._replace(packs=batch.packs + [filler] * missing)
 
 
 # --------------------------------------------------------------------------------------- the update
 
 
-def is_share(parameter: Tensor) -> bool:
+def is_local_shard(parameter: Tensor) -> bool:
     return hasattr(parameter, "whole")
 
 
-def gradient_norm(shares: Sequence[Any]) -> Tensor:
-    """Of these shares' whole gradients, over all ranks."""
-    own = [share.grad for share in shares if share.is_first_copy]
-    return all_reduce(nn.utils.get_total_norm(own).to(shares[0].device) ** 2).sqrt()
+def gradient_norm(local_shards: Sequence[Any]) -> Tensor:
+    """Of these local shards' whole gradients, over all ranks."""
+    own = [local_shard.grad for local_shard in local_shards if local_shard.is_first_copy]
+    return all_reduce(nn.utils.get_total_norm(own).to(local_shards[0].device) ** 2).sqrt()
 
 
 class AgreeingScaler(torch.amp.GradScaler):

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from vltune.files import read_mapping, update_json
 from vltune.options import Options, Tag, flag
-from vltune.ranks import say
+from vltune.ranks import print0
 from vltune.run import migrate, summary, weights
 
 
@@ -27,7 +27,7 @@ def write_card(out: Path, opts: Options, card: Card) -> None:
     update_json(out / "config.json", vltune_options=chosen, vltune_format=migrate.FORMAT_VERSION)
     update_json(out / "config.json", vltune_step=weights.step_of(opts))
     for limit in card.limits:
-        say(f"note: {limit}")
+        print0(f"note: {limit}")
 
     parts = [getattr(opts, name, None) for name in ("vision_model", "text_model")]
     bases = [name for name in (opts.release, *parts) if name]

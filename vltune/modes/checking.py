@@ -11,7 +11,6 @@ from pathlib import Path
 
 from PIL import Image, ImageOps
 
-from vltune.data.dataset import require_every_file
 from vltune.data.images import open_header
 from vltune.data.samples import Sample, Skip, group_by_image
 from vltune.files import atomic, json_line
@@ -19,7 +18,7 @@ from vltune.model import memory
 from vltune.modes import pages
 from vltune.options import Options
 from vltune.progress import Bar
-from vltune.ranks import say
+from vltune.ranks import print0
 from vltune.run.runlog import RunLog
 from vltune.tree import packing
 from vltune.tree.packing import IGNORE, Picture, Row
@@ -89,7 +88,7 @@ def try_rows(samples: Sequence[Sample], encode: Encode, log: RunLog) -> Tried:
             tried.stretched += file.mode.startswith(("I", "F"))
     tried.usable = [sample for sample in samples if id(sample) in usable]
     log.skips.add(sorted(skipped), among=0 if tried.usable else len(skipped))
-    require_every_file(tried.usable, skipped, log.skips)
+    log.skips.require_every_file(tried.usable, skipped)
     return tried
 
 
@@ -258,13 +257,13 @@ def check(
     lines += plan_images(opts, [train, held_out], sizes)
     lines.append(memory.summary(opts, sizes, max(train.lengths)))
     plan = "\n".join(lines)
-    say(plan)
+    print0(plan)
 
     # Rows from all over the data, and so from each of its larger sets.
     shown = train.usable[:: math.ceil(len(train.usable) / ROWS_SHOWN)]
     rows, _ = packing.encode_rows(shown, encode)
     write_page(log.out / "check.html", plan, rows, decode)
 
-    say("The first row, with its supervised tokens in [[ ]]:")
-    say("".join(f"[[{text}]]" if marked else text for text, marked in pieces(rows[0], decode)))
-    say(f"{log.out / 'check.html'} shows {len(rows)} rows with their images")
+    print0("The first row, with its supervised tokens in [[ ]]:")
+    print0("".join(f"[[{text}]]" if marked else text for text, marked in pieces(rows[0], decode)))
+    print0(f"{log.out / 'check.html'} shows {len(rows)} rows with their images")

@@ -11,11 +11,10 @@ from torch import Tensor
 from vltune.data.samples import Sample, Skip
 from vltune.model import devices, sharding
 from vltune.model.prompting import Prompter
-from vltune.options import Options
 from vltune.ranks import world_size
 from vltune.scores import scoring
 from vltune.scores.scoring import Evaluation, Result
-from vltune.tree.answers import Reply
+from vltune.tree.answers import Completion
 from vltune.tree.packing import Batch
 
 TokenLosses = Callable[[Any], Tensor]  # of a pack
@@ -27,24 +26,26 @@ class Answered(NamedTuple):
     samples: list[Sample]
     skipped: list[Skip]
     asked_as: dict[int, int]
-    replies: dict[int, Reply]  # by a sample's index
+    replies: dict[int, Completion]  # by a sample's index
 
 
 def choose_labels(
-    opts: Options, token_losses: TokenLosses, packs: Iterable[Any]
-) -> Iterator[tuple[Sample, Reply]]:
+    prompter: Prompter, model: Any, packs: Iterable[Any]
+) -> Iterator[tuple[Sample, Completion]]:
     """Each question has a row for each label, and the one with the least loss is its answer."""
+    opts = prompter.opts
     losses: list[float] = []
     for pack in packs:
         with devices.inference(opts):
-            results = scoring.results(pack, token_losses(pack.to(opts.device)))
+            results = scoring.results(pack, model.token_losses(pack.to(opts.device)))
         for result in results:
             losses.append(result.loss)
             if len(losses) < len(opts.labels):
                 continue
-            shares = torch.tensor(losses, dtype=torch.float64).neg().softmax(0)
-            reply = Reply(opts.labels[int(shares.argmax())])
-            reply.probabilities = dict(zip(opts.labels, shares.tolist(), strict=True))
+            probabilities = torch.tensor(losses, dtype=torch.float64).neg().softmax(0)
+            reply = Completion(opts.labels[int(probabilities.argmax())])
+            reply.ids = prompter.encode(str(reply))
+            reply.probabilities = dict(zip(opts.labels, probabilities.tolist(), strict=True))
             reply.confidence = reply.probabilities[reply]
             yield result.sample, reply
             losses = []
@@ -56,7 +57,7 @@ def answer_batches(
     """Answer a stream of about so many rows. The batches come back in their order."""
     opts = prompter.opts
     waiting: deque[Answered] = deque()
-    replies: dict[int, Reply] = {}
+    replies: dict[int, Completion] = {}
 
     def prompts() -> Iterator[Any]:
         for batch in batches:
@@ -73,7 +74,7 @@ def answer_batches(
             yield first
 
     if opts.labels:
-        stream = choose_labels(opts, model.token_losses, prompts())
+        stream = choose_labels(prompter, model, prompts())
     else:
         stream = model.answer(prompter, prompts(), rows)
     for sample, reply in stream:

@@ -16,11 +16,11 @@ from torch import Tensor
 
 from vltune.errors import DISK_FULL, fail
 from vltune.files import atomic, copy_file, write_json
-from vltune.model import feature_cache, release, sharding
+from vltune.model import feature_cache, pretrained, sharding
 from vltune.model.prompting import Prompter
-from vltune.model.tuning import Tuned
+from vltune.model.tuning import TrainableState
 from vltune.options import Options
-from vltune.ranks import gather, rank, world_size
+from vltune.ranks import all_gather_object, rank, world_size
 from vltune.run import migrate, weights
 from vltune.run.runs import FIRST_SAVE, STATE
 
@@ -54,7 +54,7 @@ def own_rows(pieces: Sequence[Any], weight: Any) -> Any:
     whole = getattr(weight, "whole", weight)
     first = pieces[0]
     is_a_number = isinstance(first, int | float) or getattr(first, "ndim", 1) == 0
-    if is_a_number or (len(pieces) == 1 and not sharding.is_share(weight)):
+    if is_a_number or (len(pieces) == 1 and not sharding.is_local_shard(weight)):
         return first.clone() if isinstance(first, Tensor) else first  # or its file stays mapped
     if not isinstance(first, Tensor) or (sum(map(len, pieces)), *first.shape[1:]) != whole.shape:
         fail("this optimiser's state cannot be split anew; resume on the same ranks as before")
@@ -71,14 +71,16 @@ def own_rows(pieces: Sequence[Any], weight: Any) -> Any:
 
 def own_state(states: list[dict[str, Any]], weight: Any) -> dict[str, Any]:
     """This rank's part of the optimiser's state for one weight."""
-    if sharding.is_share(weight) and len(states) == weight.ranks:  # the slices are as they were
+    if (
+        sharding.is_local_shard(weight) and len(states) == weight.ranks
+    ):  # the slices are as they were
         states, weight = [states[rank() % weight.ranks]], weight.data
     return {key: own_rows([state[key] for state in states], weight) for key in states[0]}
 
 
-def save_size(tuned: Tuned, opts: Options) -> int:
+def save_size(trainable: TrainableState, opts: Options) -> int:
     """Bytes of a save: the weights twice or three times, and two moments."""
-    numbers = sum(getattr(weight, "whole", weight).numel() for weight in tuned.weights.values())
+    numbers = sum(getattr(weight, "whole", weight).numel() for weight in trainable.weights.values())
     return 4 * numbers * (5 if opts.best else 4)
 
 
@@ -88,18 +90,20 @@ def save_size(tuned: Tuned, opts: Options) -> int:
 class Saver:
     """Saves and restores a run's weights, optimiser and loss scaler, by the weights' names."""
 
-    def __init__(self, prompter: Prompter, tuned: Tuned, optimizer: Any, scaler: Any) -> None:
+    def __init__(
+        self, prompter: Prompter, trainable: TrainableState, optimizer: Any, scaler: Any
+    ) -> None:
         self.prompter = prompter
         self.opts = prompter.opts
         self.out = Path(self.opts.out)
-        self.tuned = tuned
+        self.trainable = trainable
         self.optimizer = optimizer
         self.scaler = scaler
         self.saved_step = 0
         self.with_processor: set[Path] = set()
 
         # The optimiser numbers its parameters in the order of its groups.
-        names = {weight: name for name, weight in tuned.weights.items()}
+        names = {weight: name for name, weight in trainable.weights.items()}
         self.names = [names[parameter] for parameter in parameters_of(optimizer)]
 
     def resume(self) -> int:
@@ -112,11 +116,11 @@ class Saver:
             files = [self.out / "checkpoint" / name for name in state["parts"]]
             parts = [read_state(file, self.opts.out) for file in files]
         if "format_version" not in state:
-            migrate.name_the_moments(parts, self.out, self.tuned)
+            migrate.name_the_moments(parts, self.out, self.trainable)
 
         saved = {name for part in parts for name in part["weights"]}
-        wanted = self.tuned.weights
-        release.require_match(self.out, wanted.keys() - saved, saved - wanted.keys(), [])
+        wanted = self.trainable.weights
+        pretrained.require_match(self.out, wanted.keys() - saved, saved - wanted.keys(), [])
         for name, weight in wanted.items():
             pieces = [part["weights"][name] for part in parts if name in part["weights"]]
             weight.data.copy_(own_rows(pieces, weight))
@@ -136,14 +140,14 @@ class Saver:
     def weights_step(self) -> int | None:
         has_file = any((self.out / "weights" / name).exists() for name in weights.FILES)
         step = weights.trained_step(str(self.out)) if has_file else -1
-        return gather(self.saved_step if step is None else step)[0]
+        return all_gather_object(self.saved_step if step is None else step)[0]
 
     def save(self, step: int) -> None:
         if step == self.saved_step:
             return
         if rank() == 0 and not (self.out / STATE).exists():
             write_json(self.out / FIRST_SAVE)
-        feature_cache.give_way(self.opts, needed=save_size(self.tuned, self.opts))
+        feature_cache.give_way(self.opts, needed=save_size(self.trainable, self.opts))
         self.with_room(lambda: self.write_weights(self.out / "weights", step))
         self.with_room(lambda: self.write_checkpoint(step))
         self.saved_step = step
@@ -165,7 +169,7 @@ class Saver:
             write()
 
     def write_weights(self, folder: Path, step: int) -> None:
-        weights.write_weights(folder, self.opts, self.tuned, step)
+        weights.write_weights(folder, self.opts, self.trainable, step)
         if rank() == 0 and folder not in self.with_processor:
             self.prompter.save(folder)
             self.with_processor.add(folder)
@@ -177,7 +181,7 @@ class Saver:
         if self.opts.shard:
             name = f"step-{step}/rank-{rank()}.pt"
             write_state(folder / name, self.own_part())
-            state["parts"] = gather(name)  # which also waits until all are written
+            state["parts"] = all_gather_object(name)  # which also waits until all are written
         else:
             state |= self.own_part()
 
@@ -190,7 +194,7 @@ class Saver:
     def own_part(self) -> dict[str, Any]:
         """What this rank has to write. Of whatever several hold, the first does."""
         own = {}
-        for name, weight in self.tuned.weights.items():
+        for name, weight in self.trainable.weights.items():
             if getattr(weight, "is_first_copy", rank() == 0):
                 own[name] = weight.detach()
         moments = {

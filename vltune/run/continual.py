@@ -12,7 +12,7 @@ from vltune import files, ranks
 from vltune.errors import fail
 from vltune.model import devices
 from vltune.options import Options
-from vltune.ranks import say
+from vltune.ranks import print0
 from vltune.run import checkpoints, runs, weights
 from vltune.run.protocol import Run
 from vltune.run.runlog import RunLog
@@ -49,7 +49,7 @@ def train_in_turn(train: Callable[[Any, Run], None], whole: Run) -> None:
             earlier = [sample for sample in data.train if sample.task < task]
             replayed = min(len(earlier), round(opts.replay * len(own)))
             own += random.Random(opts.seed + task).sample(earlier, replayed)
-            say(f"task {task}, {names[task]}: {len(own)} rows")
+            print0(f"task {task}, {names[task]}: {len(own)} rows")
 
             cache_dir = opts.cache_dir or str(out / "cache")
             one = opts.but(init=starts[task], out=folders[task], cache_dir=cache_dir)
@@ -69,7 +69,7 @@ def train_in_turn(train: Callable[[Any, Run], None], whole: Run) -> None:
         whole.list_images()
         if ranks.rank() == 0:
             record_tasks(out, whole.config, names, rows)
-        ranks.gather(None)
+        ranks.all_gather_object(None)
     print_scores(continual_scores(rows), names)
 
 
@@ -112,11 +112,11 @@ def continual_scores(rows: list[list[dict[str, float]]]) -> dict[str, Any]:
 def print_scores(scores: dict[str, Any], names: list[str]) -> None:
     labels = ["before", *(f"after {name}" for name in names)]
     for metric, before in scores["before"].items():
-        say(f"\n{metric:24}" + "".join(f"{name[:14]:>15}" for name in names))
+        print0(f"\n{metric:24}" + "".join(f"{name[:14]:>15}" for name in names))
         for label, row in zip(labels, [before, *scores[metric]], strict=True):
-            say(f"{label[:24]:24}" + "".join(f"{value:15.3f}" for value in row))
+            print0(f"{label[:24]:24}" + "".join(f"{value:15.3f}" for value in row))
         summary = ("final_average", "backward_transfer", "forgetting")
-        say(", ".join(f"{key} {scores[key][metric]:.3f}" for key in summary))
+        print0(", ".join(f"{key} {scores[key][metric]:.3f}" for key in summary))
 
 
 def record_tasks(out: Path, config: dict[str, Any], names: list[str], rows: list[Any]) -> None:

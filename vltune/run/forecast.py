@@ -11,10 +11,10 @@ import torch
 from vltune.data.samples import Sample, group_by_image
 from vltune.model.memory import Sizes
 from vltune.model.prompting import Prompter
-from vltune.model.tuning import Tuned
+from vltune.model.tuning import TrainableState
 from vltune.options import DTYPES, Options, flag
 from vltune.progress import in_words
-from vltune.ranks import say, world_size
+from vltune.ranks import print0, world_size
 from vltune.tree import packing
 
 LONG = 90 * 60  # seconds
@@ -31,12 +31,14 @@ def image_size(opts: Options) -> str:
     return f"images at {' '.join(flags) or 'the size of the model'}"
 
 
-def describe(opts: Options, tuned: Tuned, steps: int, rows_per_step: int, epochs: float) -> str:
+def describe(
+    opts: Options, trainable: TrainableState, steps: int, rows_per_step: int, epochs: float
+) -> str:
     """The run in one line."""
     trained = Counter[str]()
-    for name, weight in tuned.weights.items():
+    for name, weight in trainable.weights.items():
         if weight.requires_grad:
-            trained[tuned.part_of(name)] += getattr(weight, "whole", weight).numel()
+            trained[trainable.part_of(name)] += getattr(weight, "whole", weight).numel()
     names = {"adapter": f"LoRA of rank {opts.lora_rank}", "language": "the language model"}
     names |= {"vision": "the tower", "vision adapter": "LoRA in the tower"}
     parts = " and ".join(names.get(part, f"the {part} weights") for part in trained)
@@ -140,7 +142,7 @@ class Forecast:
         if not opts.max_steps and (opts.epochs or 1) > 1:
             cures.append("--epochs 1")
         cures.append(f"--max-steps {max(1, round(steps * 3600 / seconds))} for about an hour")
-        say(
+        print0(
             f"This run will take about {in_words(seconds)} on {opts.device}. "
             f"To shorten it, give {', or '.join(cures)}."
         )

@@ -19,7 +19,7 @@ from vltune.data.samples import Objects, Sample, Skip
 from vltune.errors import fail
 from vltune.files import read_mapping
 from vltune.model import vocabulary
-from vltune.model.tuning import Tuned
+from vltune.model.tuning import TrainableState
 
 FORMAT_VERSION = 4  # of the run folder
 READ_OTHERWISE = (
@@ -130,7 +130,7 @@ def objects_as_digested(objects: Objects | None) -> str:
 # ------------------------------------------------------------------------------- weights and scores
 
 
-def name_the_moments(parts: list[dict[str, Any]], run: Path, tuned: Tuned) -> None:
+def name_the_moments(parts: list[dict[str, Any]], run: Path, trainable: TrainableState) -> None:
     """Formats 1 and 2 stored the optimiser's state by number, in an order that only they knew.
 
     They saved the weights in their model's order, and grouped them by part and by being a matrix.
@@ -142,8 +142,8 @@ def name_the_moments(parts: list[dict[str, Any]], run: Path, tuned: Tuned) -> No
 
     groups = defaultdict(list)
     for name in order:
-        if name not in tuned.weights or tuned.weights[name].requires_grad:
-            groups[tuned.part_of(name).split()[0], saved[name].ndim > 1].append(name)
+        if name not in trainable.weights or trainable.weights[name].requires_grad:
+            groups[trainable.part_of(name).split()[0], saved[name].ndim > 1].append(name)
     names = [name for group in groups.values() for name in group]
 
     for part in parts:
@@ -152,8 +152,8 @@ def name_the_moments(parts: list[dict[str, Any]], run: Path, tuned: Tuned) -> No
         part["optimizer"] = {names[number]: own for number, own in part["optimizer"].items()}
 
         # They also counted a tower's weights that no loss depends on as trainable.
-        for name in part["weights"].keys() - tuned.weights.keys():
-            if tuned.part_of(name) == "vision":
+        for name in part["weights"].keys() - trainable.weights.keys():
+            if trainable.part_of(name) == "vision":
                 del part["weights"][name]
 
 

@@ -15,10 +15,10 @@ from vltune.errors import fail
 from vltune.files import atomic
 from vltune.model import devices, feature_cache, sharding
 from vltune.model.prompting import Prompter
-from vltune.model.tuning import Tuned
+from vltune.model.tuning import TrainableState
 from vltune.options import Options
 from vltune.progress import Bar
-from vltune.ranks import gather, rank, say, totals, world_size
+from vltune.ranks import all_gather_object, all_reduce_ints, print0, rank, world_size
 from vltune.run import checkpoints, forecast, runs, summary
 from vltune.run.runlog import RunLog
 from vltune.run.stopping import StopSignal
@@ -80,19 +80,19 @@ class Run:
     def open_cache(self, model: Any) -> None:
         """Tell the feature cache which images are read twice, and how much room the saves need."""
         self.model = self.script.joined(model, self.prompter)
-        self.tuned: Tuned = model.tuned
+        self.trainable: TrainableState = model.trainable
         rows = self.steps * rows_per_step(self.opts)
         if self.reads_images_twice:
             rows += len(self.data.train)
-        reserve = 2 * checkpoints.save_size(self.tuned, self.opts)
+        reserve = 2 * checkpoints.save_size(self.trainable, self.opts)
         self.prompter.cache.plan(self.data.train, self.data.val.samples, rows, reserve)
         model.open_cache(self.prompter)
 
     def start(self, optimizer: Any, scaler: Any) -> None:
         """Start at step 0, or with --resume where the last save left off."""
-        self.saver = checkpoints.Saver(self.prompter, self.tuned, optimizer, scaler)
+        self.saver = checkpoints.Saver(self.prompter, self.trainable, optimizer, scaler)
         self.step = self.saver.resume()
-        self.watch = Watch(self.tuned, self.data.train)
+        self.watch = UnusedParameterCheck(self.trainable, self.data.train)
         self.announce()
         self.fill_cache()
 
@@ -112,7 +112,7 @@ class Run:
         opts, train = self.opts, self.data.train
         rows = rows_per_step(opts)
         epochs = self.steps / math.ceil(len(train) / rows)
-        say(forecast.describe(opts, self.tuned, self.steps, rows, epochs))
+        print0(forecast.describe(opts, self.trainable, self.steps, rows, epochs))
 
         left = self.steps - self.step
         evaluations = 3 + (left // opts.eval_every if opts.eval_every else 0)
@@ -131,7 +131,9 @@ class Run:
         rows = rows_per_step(opts)
         stop = min(self.steps, self.step + 2 * math.ceil(len(train) / rows))
         order = loader.step_order(train, opts, rows, range(self.step, stop))
-        places = sorted({place for step in gather(list(order)) for own in step for place in own})
+        places = sorted(
+            {place for step in all_gather_object(list(order)) for own in step for place in own}
+        )
         samples = [*self.data.val.samples, *(train[place] for place in places)]
         by_media = {sample.media: sample for sample in samples if cache.wants(sample)}
         samples = list(by_media.values())[rank() :: world_size()]
@@ -150,7 +152,7 @@ class Run:
                     self.model.image_features(pictures)
                 bar.update(size)
         feature_cache.flush()
-        gather(None)  # each rank reads what the others have written
+        all_gather_object(None)  # each rank reads what the others have written
 
     def steps_left(
         self, prepare: Callable[..., Batch], evaluate: Evaluate
@@ -194,8 +196,8 @@ class Run:
         self.step += 1
         self.bad_steps = 0 if math.isfinite(means["loss"] + grad_norm) else self.bad_steps + 1
         if self.bad_steps:
-            say(f"step {self.step} skipped: its loss or gradient is not finite")
-        if totals(len(batch.rows)) == [0]:
+            print0(f"step {self.step} skipped: its loss or gradient is not finite")
+        if all_reduce_ints(len(batch.rows)) == [0]:
             means = dict.fromkeys(means)  # no rank had a usable row
 
         self.watch.note(batch, is_last=self.step == self.steps)
@@ -275,49 +277,55 @@ class Run:
     def finish(self) -> None:
         """Say what came of the run, unless its weights are of no use."""
         self.stop.release(self.step)
-        largest = [own.detach().abs().max() for own in self.tuned.weights.values() if own.numel()]
+        largest = [
+            own.detach().abs().max() for own in self.trainable.weights.values() if own.numel()
+        ]
         has_exploded = bool(largest) and not torch.stack(largest).max() < 1e6
         last_loss = self.log.history.get(self.step, {}).get("loss", 0)
-        if any(gather(has_exploded)) or not math.isfinite(last_loss):
+        if any(all_gather_object(has_exploded)) or not math.isfinite(last_loss):
             fail(f"training diverged, and the weights in {self.out} are of no use; lower --lr")
 
         self.log.bar.close()
         if self.out_of_patience():
-            say(f"stopped early: {self.opts.patience} evaluations in a row brought no gain")
-        say(f"trained for {self.step} steps; use the weights with --init {self.out}")
+            print0(f"stopped early: {self.opts.patience} evaluations in a row brought no gain")
+        print0(f"trained for {self.step} steps; use the weights with --init {self.out}")
         if rank() == 0 and not self.is_one_of_several:
             commands = summary.next_commands(self.opts, self.script.program(), self.verdict())
-            say("\nNext:\n  " + "\n  ".join(commands))
+            print0("\nNext:\n  " + "\n  ".join(commands))
 
     def verdict(self) -> Path:
         """Show the scores, and say what they mean. Returns the weights to go on with."""
         found = summary.read_summary(self.out) if self.log.history else None
         if not found:
-            say("Nothing was validated, so it is unknown whether this worked; see --val-fraction.")
+            print0(
+                "Nothing was validated, so it is unknown whether this worked; see --val-fraction."
+            )
             return self.out
         summary.show(found)
 
         costs, best, name = self.costs(), self.best_step(), self.opts.best
         if best == 0:
-            say(f"Nothing was gained: no step scored better on {name or 'validation'} than step 0.")
+            print0(
+                f"Nothing was gained: no step scored better on {name or 'validation'} than step 0."
+            )
         elif name and best is not None:
             score = f"{name} was {self.log.history[best][name]:.4f}"
-            say(f"the best {score}, at step {best}; use those with --init {self.out / 'best'}")
+            print0(f"the best {score}, at step {best}; use those with --init {self.out / 'best'}")
             return self.out / "best"
         elif best is not None and costs[best] < costs.get(self.step, math.inf):
-            say(f"Step {best} scored better than the last; --best keeps such weights.")
+            print0(f"Step {best} scored better than the last; --best keeps such weights.")
         return self.out
 
 
-class Watch:
+class UnusedParameterCheck:
     """Stops a run in which a weight is counted as trainable, and no loss depends on it."""
 
-    def __init__(self, tuned: Tuned, rows: Sequence[Sample]) -> None:
+    def __init__(self, trainable: TrainableState, rows: Sequence[Sample]) -> None:
         self.has_images = any(sample.media for sample in rows)
         self.steps = 0  # those in which every weight should have had a gradient
         self.hooks = {}
         self.reached: set[str] = set()
-        for name, weight in tuned.weights.items():
+        for name, weight in trainable.weights.items():
             if weight.requires_grad:
                 note = partial(lambda name, _weight: self.reached.add(name), name)
                 whole = getattr(weight, "whole", weight)
@@ -327,9 +335,9 @@ class Watch:
         if not self.hooks:
             return
         is_telling = any(row.pictures or not self.has_images for row in batch.rows)
-        shares = gather((self.reached, is_telling))
-        reached = set().union(*(names for names, _ in shares))
-        self.steps += bool(reached) and any(telling for _, telling in shares)
+        by_rank = all_gather_object((self.reached, is_telling))
+        reached = set().union(*(names for names, _ in by_rank))
+        self.steps += bool(reached) and any(telling for _, telling in by_rank)
 
         idle = sorted(self.hooks.keys() - reached)
         if idle and not (self.steps == JUDGED_AFTER or (is_last and self.steps)):
@@ -344,4 +352,4 @@ class Watch:
             fail(
                 f"{named}.\nFreeze them, or have the loss use them; a cached tower has no gradients"
             )
-        say(f"{named}. No row has an image")
+        print0(f"{named}. No row has an image")

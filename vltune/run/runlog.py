@@ -20,7 +20,7 @@ from vltune.errors import require
 from vltune.files import append_json, read_log, write_json
 from vltune.options import Options
 from vltune.progress import Bar
-from vltune.ranks import gather, rank, say, world_size
+from vltune.ranks import all_gather_object, print0, rank, world_size
 from vltune.run import runs
 from vltune.run.validation import Scored
 from vltune.scores import scoring
@@ -74,7 +74,7 @@ class RunLog(ExitStack):
         # What was logged after the checkpoint is dropped, as it will happen again.
         lines = read_log(self.out / "log.jsonl") if step and rank() == 0 else []
         lines = [line for line in lines if line["step"] <= (step if "lr" in line else step - 1)]
-        for line in gather([line for line in lines if "val_loss" in line])[0]:
+        for line in all_gather_object([line for line in lines if "val_loss" in line])[0]:
             metrics = {name[4:]: value for name, value in line.items() if name.startswith("val_")}
             self.history[line["step"]] = metrics
         if not (self.out / "log.jsonl").exists():
@@ -117,15 +117,15 @@ class RunLog(ExitStack):
 
     def add_up(self) -> None:
         """Add up all ranks' counts, list their bad rows, and stop if those are the majority."""
-        for counts, skipped in gather((self.fresh, self.fresh_skips)):
+        for counts, skipped in all_gather_object((self.fresh, self.fresh_skips)):
             self.totals.update(counts)
             self.skips.add(skipped)
         self.fresh, self.fresh_skips = Counter(), []
 
         bad = self.totals["bad"]
         seen = self.totals["rows"] + bad
-        if seen >= self.enough and bad > seen / 2:
-            self.skips.refuse(bad, seen, next(reversed(self.skips.all)))
+        if bad and seen >= self.enough:
+            self.skips.require_most(bad, seen, next(reversed(self.skips.all)))
 
     def step(self, step: int, **values: Any) -> None:
         """Note a finished step. Its `loss` is None if it had no usable row."""
@@ -151,7 +151,7 @@ class RunLog(ExitStack):
             self.bar.status += f", {self.speed:.1f} samples/s"
         self.bar.update()
         if step == self.steps:
-            say(str(self.bar))
+            print0(str(self.bar))
         if self.profiler:
             self.profiler.step()
 
@@ -169,10 +169,10 @@ class RunLog(ExitStack):
         self, evaluation: Evaluation, rows: Scored, step: int | None, folder: Path
     ) -> tuple[list[Result], dict[str, float]]:
         """Score all ranks' results, show them, and write them to a folder."""
-        shares = gather((evaluation.results, evaluation.skipped))
-        results = [result for share, _ in shares for result in share]
+        by_rank = all_gather_object((evaluation.results, evaluation.skipped))
+        results = [result for of_rank, _ in by_rank for result in of_rank]
         results.sort(key=lambda result: result.sample.index)
-        skipped = [skip for _, share in shares for skip in share]
+        skipped = [skip for _, of_rank in by_rank for skip in of_rank]
         self.skips.add(skipped, among=0 if results else len(skipped))
 
         metrics = scoring.summarise(results, self.opts) | evaluation.scores
@@ -196,11 +196,11 @@ class RunLog(ExitStack):
     ) -> None:
         when = "" if step is None else f" at step {step}"
         scores = ", ".join(f"{name} {value:.4f}" for name, value in metrics.items())
-        say(f"{len(lines)} rows evaluated{when}: {scores} ({rows.name})")
+        print0(f"{len(lines)} rows evaluated{when}: {scores} ({rows.name})")
         if not self.opts.max_new_tokens:
             return
         for line in lines[:: math.ceil(len(lines) / 3)]:
             prompt, prediction = line["prompt"][-80:], line["prediction"][:120]
-            say(f"  {prompt!r} -> {prediction!r}, reference {line['reference'][:120]!r}")
+            print0(f"  {prompt!r} -> {prediction!r}, reference {line['reference'][:120]!r}")
         if cut := sum(bool(line.get("truncated")) for line in lines):
-            say(f"  {cut} answers were cut short by --max-new-tokens {self.opts.max_new_tokens}")
+            print0(f"  {cut} answers were cut short by --max-new-tokens {self.opts.max_new_tokens}")

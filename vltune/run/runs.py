@@ -25,7 +25,7 @@ from vltune.files import (
     versions,
 )
 from vltune.options import Options, Tag, flag
-from vltune.ranks import rank, say
+from vltune.ranks import print0, rank
 from vltune.run import migrate
 
 PARTIAL = ".partial"  # an export on its way
@@ -89,7 +89,7 @@ def set_aside_scores(out: Path) -> None:
     aside.mkdir()
     for name in found:
         (out / name).replace(aside / name)
-    say(f"the scores that were in {out} are now in {aside}")
+    print0(f"the scores that were in {out} are now in {aside}")
 
 
 @contextmanager
@@ -219,7 +219,7 @@ def require_same_run(opts: Options, now: dict[str, Any]) -> None:
             cure = f"{migrate.READ_OTHERWISE}; --init {out} with a new --out takes its weights"
         fail(f"cannot resume {out}: {changes}.\n{cure}")
     if changes:
-        say(f"{out} has no checkpoint, so it starts afresh as another run: {changes}")
+        print0(f"{out} has no checkpoint, so it starts afresh as another run: {changes}")
 
 
 def begin(

@@ -5,7 +5,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from vltune.ranks import say, totals, world_size
+from vltune.ranks import all_reduce_ints, print0, world_size
 
 
 class StopSignal:
@@ -26,7 +26,7 @@ class StopSignal:
         self.number = number
 
     def requested(self) -> bool:
-        return totals(self.number) != [0]
+        return all_reduce_ints(self.number) != [0]
 
     @contextmanager
     def at_once(self, step: int) -> Iterator[None]:
@@ -51,5 +51,5 @@ class StopSignal:
 
     def leave(self, step: int, number: int) -> None:
         self.restore_handlers()
-        say(f"stopped and saved after step {step}; go on with --resume")
+        print0(f"stopped and saved after step {step}; go on with --resume")
         raise SystemExit(128 + number)

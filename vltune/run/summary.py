@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from vltune.files import read_log, read_optional
 from vltune.options import Options
-from vltune.ranks import say
+from vltune.ranks import print0
 from vltune.run import migrate
 
 CONTROL = "shuffled"  # the folder, inside a run's, of its last evaluation with the wrong images
@@ -54,14 +54,14 @@ def read_summary(run: Path) -> Summary | None:
 
 
 def show(found: Summary) -> None:
-    say(f"\nOn {found.rows}:")
+    print0(f"\nOn {found.rows}:")
     lines = [found.header, *found.table]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     for name, *cells in lines:
         padded = [cell.rjust(width + 3) for cell, width in zip(cells, widths[1:], strict=True)]
-        say(f"  {name.ljust(widths[0])}{''.join(padded)}")
+        print0(f"  {name.ljust(widths[0])}{''.join(padded)}")
     for note in found.notes:
-        say(note)
+        print0(note)
 
 
 def next_commands(opts: Options, program: str, weights_from: Path) -> list[str]:

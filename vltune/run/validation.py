@@ -13,10 +13,10 @@ from vltune.data.sources import Reader, Source, sources_in
 from vltune.data.splits import Identities
 from vltune.errors import fail
 from vltune.options import Options
-from vltune.ranks import say
+from vltune.ranks import print0
 from vltune.run import migrate, runs, weights
 
-USUAL_SHARE = 0.05  # of the images, held out unless the data has a validation split
+USUAL_FRACTION = 0.05  # of the images, held out unless the data has a validation split
 FEWEST_ROWS = 100  # smaller data trains whole
 MOST_ROWS = 1000  # of a validation set that nobody asked for
 USUAL_SPLITS = {
@@ -98,7 +98,7 @@ def hold_out(
     samples: list[Sample], known: Identities, trained_on: set[str], opts: Options, skips: Skips
 ) -> tuple[list[Sample], list[Sample]]:
     """Split by image, so that none is on both sides."""
-    fraction = opts.val_fraction or USUAL_SHARE
+    fraction = opts.val_fraction or USUAL_FRACTION
     if migrate.splits_by_name(opts.began_in_format):
         train, val, between = migrate.hold_out_by_name(samples, fraction, opts.seed)
     else:
@@ -108,13 +108,15 @@ def hold_out(
         train, val, between = splits.hold_out(samples, about, held)
 
     if opts.val_fraction is None and len(train) < 0.7 * len(samples):
-        say("there is no validation: holding any image out would cost too many of the rows")
+        print0("there is no validation: holding any image out would cost too many of the rows")
         return samples, []
     skips.add(between)
     if not train:
         cure = "lower it, or give --val-data"
         fail(f"--val-fraction {fraction} leaves no image to train on; {cure}")
-    say(f"--val-fraction {fraction} holds out {len(val)} rows, and leaves {len(train)} to train on")
+    print0(
+        f"--val-fraction {fraction} holds out {len(val)} rows, and leaves {len(train)} to train on"
+    )
     return train, val
 
 
@@ -172,7 +174,7 @@ def read_to_train(opts: Options, skips: Skips) -> Data:
     trained_on |= {known[path] for sample in train for path in sample.media}
     note_seen_images(val, known, trained_on)
     if val.notes:
-        say(f"{len(val.samples)} {val.name}. {' '.join(val.notes)}")
+        print0(f"{len(val.samples)} {val.name}. {' '.join(val.notes)}")
 
     control = val.shuffled(known, opts.seed, train)
     if all(a.media == b.media for a, b in zip(val.samples, control.samples, strict=True)):

@@ -11,9 +11,16 @@ from torch import Tensor
 
 from vltune.errors import fail
 from vltune.files import copy_file, read_optional, write_json
-from vltune.model.release import model_folder, read_tensors, require_match
+from vltune.model.pretrained import model_folder, read_tensors, require_match
 from vltune.model.tensor_files import write_tensors
-from vltune.model.tuning import PEFT_PREFIX, Learnt, Rename, Tuned, adapted_module, plain_name
+from vltune.model.tuning import (
+    PEFT_PREFIX,
+    InitState,
+    Rename,
+    TrainableState,
+    adapted_module,
+    plain_name,
+)
 from vltune.options import Options, Tag
 from vltune.ranks import rank
 from vltune.run import migrate
@@ -90,13 +97,13 @@ def adapter_config(
     return peft.LoraConfig(**settings | changes)
 
 
-def read_run(opts: Options, rename: Rename = str) -> Learnt:
+def load_init_state(opts: Options, rename: Rename = str) -> InitState:
     """What --init brings: a run, or a peft folder.
 
     `rename` gives the model's own name for a tensor that was saved under another.
     """
     if not opts.init:
-        return Learnt({}, None)
+        return InitState({}, None)
     folder = weights_folder(Path(opts.init))
     beside = folder.glob("non_lora_trainables.bin")  # where LLaVA's trainer keeps the rest
     stored = read_tensors(weights_file(Path(opts.init)), *beside)
@@ -116,7 +123,7 @@ def read_run(opts: Options, rename: Rename = str) -> Learnt:
     elif any(map(adapted_module, tensors)):
         cure = "give its whole folder"
         fail(f"{opts.init} has LoRA weights but no {PEFT_CONFIG} to scale them; {cure}")
-    return Learnt(tensors, adapter, opts.init, is_foreign=not listed)
+    return InitState(tensors, adapter, opts.init, is_foreign=not listed)
 
 
 def run_of(init: str | Path) -> Path | None:
@@ -150,7 +157,7 @@ def step_of(opts: Options) -> int | None:
 
 
 def whole(weight: Any) -> Tensor:
-    """A weight, gathered from all ranks if it is one's share."""
+    """A weight, gathered from all ranks if it is a local shard."""
     return weight.whole.detach().full_tensor() if hasattr(weight, "whole") else weight
 
 
@@ -185,11 +192,11 @@ def peft_settings(opts: Options, adapter: Any, names: dict[str, str]) -> dict[st
     return settings
 
 
-def write_weights(folder: Path, opts: Options, tuned: Tuned, step: int) -> None:
+def write_weights(folder: Path, opts: Options, trainable: TrainableState, step: int) -> None:
     """Write all that trained, in fp32: as a peft adapter if peft can load the whole of it."""
-    layout = {name: getattr(weight, "whole", weight) for name, weight in tuned.weights.items()}
-    theirs = peft_names(tuned.weights, tuned.peft_name) if tuned.adapter else None
-    names = {name: name for name in tuned.weights}  # from the stored name to ours
+    layout = {name: getattr(weight, "whole", weight) for name, weight in trainable.weights.items()}
+    theirs = peft_names(trainable.weights, trainable.peft_name) if trainable.adapter else None
+    names = {name: name for name in trainable.weights}  # from the stored name to ours
     if theirs:
         names = {PEFT_PREFIX + stock: ours for ours, stock in theirs.items()}
         names = {name.replace("_vector.weight", "_vector"): ours for name, ours in names.items()}
@@ -202,11 +209,11 @@ def write_weights(folder: Path, opts: Options, tuned: Tuned, step: int) -> None:
         write_json(folder / OPTIONS, recalled | {"family": opts.family})
         if renamed := {stock: ours for ours, stock in (theirs or {}).items() if stock != ours}:
             write_json(folder / OUR_NAMES, renamed)
-        if tuned.adapter:
-            write_json(folder / config, peft_settings(opts, tuned.adapter, theirs or names))
+        if trainable.adapter:
+            write_json(folder / config, peft_settings(opts, trainable.adapter, theirs or names))
 
     def fetch(name: str) -> Tensor:
-        return whole(tuned.weights[names[name]])
+        return whole(trainable.weights[names[name]])
 
     stored = {name: layout[ours] for name, ours in names.items()}
     write_tensors(folder / file, stored, fetch, step=str(step))

@@ -9,17 +9,17 @@ from typing import Any
 import numpy as np
 
 from vltune.data import coordinates
-from vltune.data.coordinates import Thing
+from vltune.data.coordinates import Detection
 from vltune.errors import require
 from vltune.scores import metrics
 
-NEAR = 0.05  # a point scores a half at this share of its image's diagonal from the right one
+NEAR = 0.05  # a point scores a half when it is off by this fraction of its image's diagonal
 
 
-def things_of(record: dict[str, Any], prefix: str = "") -> list[Thing]:
+def things_of(record: dict[str, Any], prefix: str = "") -> list[Detection]:
     """The boxes and points of a line's answer, or with the prefix `reference_` the right ones."""
     in_text = coordinates.things_in(record.get("reference" if prefix else "prediction") or "")
-    things: list[Thing] = []
+    things: list[Detection] = []
     for key, labels_key, size in (("boxes", "box_labels", 4), ("points", "point_labels", 2)):
         own = record.get(prefix + key) or []
         labels = record.get(prefix + labels_key)
@@ -27,7 +27,7 @@ def things_of(record: dict[str, Any], prefix: str = "") -> list[Thing]:
         if len(labels) != len(own):
             labels = [None] * len(own)
         plain = [label and " ".join(label.lower().split()) for label in labels]
-        things += map(Thing, plain, own)
+        things += map(Detection, plain, own)
     return things
 
 

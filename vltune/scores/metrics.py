@@ -87,7 +87,7 @@ def edit_distance(a: str, b: str) -> int:
 
 
 def anls(prediction: str, references: list[str]) -> float:
-    """One less the share of letters to edit, or 0 if that is more than half of them."""
+    """One less the fraction of letters to edit, or 0 if that is more than half of them."""
     answer = " ".join(prediction.lower().split())
     best = 0.0
     for reference in references:

@@ -18,10 +18,10 @@ from vltune.data import coordinates
 from vltune.data.samples import Sample, Skip
 from vltune.errors import fail, require
 from vltune.options import Options
-from vltune.ranks import say
+from vltune.ranks import print0
 from vltune.scores import detection, metrics
 from vltune.scores.metrics import UNSPACED
-from vltune.tree.answers import Reply
+from vltune.tree.answers import Completion
 
 Record = dict[str, Any]
 Metric = Callable[[str, list[str]], float]
@@ -51,7 +51,7 @@ def lower_is_better(name: str) -> bool:
 # ------------------------------------------------------------------------------------------ records
 
 
-def as_record(sample: Sample, reply: Reply) -> Record:
+def as_record(sample: Sample, reply: Completion) -> Record:
     """A line of predictions.jsonl. The sample is as the model has it, with its boxes filled in."""
     record: Record = {"images": sample.images}
     if sample.videos:
@@ -82,7 +82,7 @@ class Result(NamedTuple):
     sample: Sample
     loss: float  # summed over its supervised tokens
     tokens: int
-    prediction: Reply = Reply("")
+    prediction: Completion = Completion("")
 
     def as_record(self) -> Record:
         losses = {"loss": self.loss / self.tokens, "tokens": self.tokens}
@@ -291,7 +291,7 @@ def require_references(names: Sequence[str], records: Sequence[Record]) -> None:
         elif not any(map(references_of, records)):
             fail(f"the metric {name} needs answers to compare with, and no row has one")
         elif reason := why_always_zero(name, records):
-            say(f"warning: {name} will be 0 whatever the model says: {reason}")
+            print0(f"warning: {name} will be 0 whatever the model says: {reason}")
 
 
 def require_scorable(samples: Sequence[Sample], opts: Options) -> None:
@@ -305,7 +305,7 @@ def require_scorable(samples: Sequence[Sample], opts: Options) -> None:
         if opts.best or opts.patience:
             fail(f"--best and --patience need validation rows; {cure}")
         if opts.metrics or opts.val_rows:
-            say(f"warning: --metrics and --val-rows have no validation rows to act on; {cure}")
+            print0(f"warning: --metrics and --val-rows have no validation rows to act on; {cure}")
         return
 
     if "auc" in names and len(opts.labels) != 2:
@@ -315,7 +315,7 @@ def require_scorable(samples: Sequence[Sample], opts: Options) -> None:
         return
     if not opts.max_new_tokens:
         fail(f"the metric {of_text[0]} scores generated answers; raise --max-new-tokens above 0")
-    records = [as_record(sample, Reply("")) for sample in samples]
+    records = [as_record(sample, Completion("")) for sample in samples]
     if opts.best and (reason := why_always_zero(opts.best, records)):
         fail(f"--best {opts.best} would be 0 at every step: {reason}")
     require_references(of_text, records)

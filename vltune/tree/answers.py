@@ -9,13 +9,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from vltune.data.coordinates import Found
+from vltune.data.coordinates import Detections
 from vltune.data.samples import Sample
 from vltune.options import Options
 from vltune.transfers import upload
 
 
-class Answer(list[int]):
+class Generation(list[int]):
     """Generated ids, less the token that stopped them."""
 
     def __init__(self, sample: Sample, stops: Collection[int], limit: float, seed: int) -> None:
@@ -23,7 +23,7 @@ class Answer(list[int]):
         self.stops = stops
         self.limit = limit
         self.stop: int | None = None  # None if the limit cut it short
-        self.log_chances: list[float] = []  # of each token, and of the stop
+        self.logprobs: list[float] = []  # of each token, and of the stop
 
         # A row has random numbers of its own, so its answer does not depend on its neighbours.
         self.seed = f"{seed} {sample.index}"
@@ -32,7 +32,7 @@ class Answer(list[int]):
         """The random number that picks the next token."""
         return random.Random(f"{self.seed} {len(self)}").random()
 
-    def add(self, token: int, log_chance: float) -> bool:
+    def add(self, token: int, logprob: float) -> bool:
         """Returns whether the answer goes on."""
         if token in self.stops:
             self.stop = token
@@ -40,11 +40,11 @@ class Answer(list[int]):
             self.append(token)
         else:
             return False
-        self.log_chances.append(log_chance)
+        self.logprobs.append(logprob)
         return self.stop is None and len(self) < self.limit
 
 
-def pick_tokens(logits: Tensor, answers: Sequence[Answer], opts: Options) -> Tensor:
+def pick_tokens(logits: Tensor, answers: Sequence[Generation], opts: Options) -> Tensor:
     """The next token of each answer, from (answers, vocabulary) logits."""
     if opts.temperature < 1e-6:
         return logits.argmax(-1)
@@ -70,36 +70,36 @@ def pick_tokens(logits: Tensor, answers: Sequence[Answer], opts: Options) -> Ten
     return (places if tokens is None else tokens.gather(-1, places))[:, 0]
 
 
-def extend(answers: Sequence[Answer], logits: Tensor, tokens: Tensor) -> list[int]:
+def extend(answers: Sequence[Generation], logits: Tensor, tokens: Tensor) -> list[int]:
     """Add one token to each answer. Returns the places of those that go on."""
-    log_chances = -F.cross_entropy(logits.float(), tokens, reduction="none")
-    chosen = torch.stack([tokens.float(), log_chances], dim=1).tolist()  # the round's one wait
+    logprobs = -F.cross_entropy(logits.float(), tokens, reduction="none")
+    chosen = torch.stack([tokens.float(), logprobs], dim=1).tolist()  # the step's one wait
     going = []
-    for place, (answer, (token, log_chance)) in enumerate(zip(answers, chosen, strict=True)):
-        if answer.add(int(token), log_chance):
+    for place, (answer, (token, logprob)) in enumerate(zip(answers, chosen, strict=True)):
+        if answer.add(int(token), logprob):
             going.append(place)
     return going
 
 
-class Reply(str):
+class Completion(str):
     """An answer's text, with what else predictions.jsonl records about it."""
 
     ids: list[int]
     stop: int | None = None
     truncated = False
     confidence: float | None = None  # the model's probability of this very answer
-    probabilities: dict[str, float] | None = None  # with --labels, each one's share
+    probabilities: dict[str, float] | None = None  # with --labels, each one's part of their sum
     thinking = ""
-    found = Found()
+    found = Detections()
 
     @classmethod
-    def of(cls, text: str, answer: Answer, thought_tokens: int = 0) -> Self:
+    def of(cls, text: str, answer: Generation, thought_tokens: int = 0) -> Self:
         """The confidence is that of what follows the first `thought_tokens`."""
         reply = cls(text)
         reply.ids = list(answer)
         reply.stop = answer.stop
         reply.truncated = answer.stop is None
-        reply.confidence = math.exp(sum(answer.log_chances[thought_tokens:]))
+        reply.confidence = math.exp(sum(answer.logprobs[thought_tokens:]))
         return reply
 
     @property

@@ -28,23 +28,23 @@ def whole_mask(starts: Tensor, ends: Tensor) -> Tensor:
 # ------------------------------------------------------------------------------------ the plain way
 
 
-class Stretch(NamedTuple):
+class QueryChunk(NamedTuple):
     """Neighbouring tokens of a pack, which attend in one call."""
 
     keys: Tensor  # the places of all that any of them sees
     mask: Tensor  # (queries, keys)
 
 
-def stretches_of(starts: np.ndarray, ends: np.ndarray, size: int, device: str) -> list[Stretch]:
-    """A pack cut into even stretches of about `size` queries."""
-    stretches = []
+def query_chunks(starts: np.ndarray, ends: np.ndarray, size: int, device: str) -> list[QueryChunk]:
+    """A pack cut into even chunks of about `size` queries."""
+    chunks = []
     for queries in np.array_split(np.arange(len(ends)), max(1, round(len(ends) / size))):
         first, last = int(queries[0]), int(queries[-1])
         keys = np.flatnonzero((starts <= last) & (first < ends))
         places = torch.arange(first, last + 1, device=device)[:, None]
         mask = (upload(starts[keys], device) <= places) & (places < upload(ends[keys], device))
-        stretches.append(Stretch(upload(keys, device), mask))
-    return stretches
+        chunks.append(QueryChunk(upload(keys, device), mask))
+    return chunks
 
 
 def by_mask(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, **how: Any) -> Tensor:
@@ -61,10 +61,10 @@ def by_mask(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, **how: Any) ->
     return F.scaled_dot_product_attention(q, k, v, mask, **how)[0].transpose(0, 1)
 
 
-def by_stretches(q: Tensor, k: Tensor, v: Tensor, stretches: list[Stretch], **how: Any) -> Tensor:
-    parts = q.split([len(stretch.mask) for stretch in stretches])
+def chunked_sdpa(q: Tensor, k: Tensor, v: Tensor, chunks: list[QueryChunk], **how: Any) -> Tensor:
+    parts = q.split([len(chunk.mask) for chunk in chunks])
     outputs = []
-    for own, (keys, mask) in zip(parts, stretches, strict=True):
+    for own, (keys, mask) in zip(parts, chunks, strict=True):
         outputs.append(by_mask(own, k.index_select(0, keys), v.index_select(0, keys), mask, **how))
     return torch.cat(outputs)
 
@@ -73,10 +73,10 @@ def by_stretches(q: Tensor, k: Tensor, v: Tensor, stretches: list[Stretch], **ho
 # There torch's kernel multiplies at a third of the speed of plain products, or less.
 
 
-def for_products(stretch: Stretch) -> Stretch:
+def for_products(chunk: QueryChunk) -> QueryChunk:
     """With a mask to add. Its keys are padded, as oneDNN builds a kernel for each new shape."""
-    padding = 0, -len(stretch.keys) % 16
-    return Stretch(F.pad(stretch.keys, padding), torch.where(F.pad(stretch.mask, padding), 0, -inf))
+    padding = 0, -len(chunk.keys) % 16
+    return QueryChunk(F.pad(chunk.keys, padding), torch.where(F.pad(chunk.mask, padding), 0, -inf))
 
 
 class Products(torch.autograd.Function):
@@ -84,14 +84,14 @@ class Products(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, q: Tensor, k: Tensor, v: Tensor, stretches: list[Stretch], scale: float
+        ctx: Any, q: Tensor, k: Tensor, v: Tensor, chunks: list[QueryChunk], scale: float
     ) -> Tensor:
-        ctx.stretches, ctx.scale = stretches, scale
-        queries = q.float().split([len(stretch.mask) for stretch in stretches], dim=1)
+        ctx.chunks, ctx.scale = chunks, scale
+        queries = q.float().split([len(chunk.mask) for chunk in chunks], dim=1)
         scaled_keys = k.float() * scale
 
         outputs, all_weights = [], []
-        for own, (keys, mask) in zip(queries, stretches, strict=True):
+        for own, (keys, mask) in zip(queries, chunks, strict=True):
             scores = own.flatten(1, 2) @ scaled_keys.index_select(1, keys).mT
             scores.unflatten(1, own.shape[1:3]).add_(mask[:, None])
             weights = scores.softmax(-1).to(v.dtype)  # (key heads, queries x group, keys)
@@ -109,7 +109,7 @@ class Products(torch.autograd.Function):
 
         of_q, of_k, of_v = [], torch.zeros_like(k.float()), torch.zeros_like(v.float())
         for own, slope, weights, (keys, _) in zip(
-            queries, slopes, all_weights, ctx.stretches, strict=True
+            queries, slopes, all_weights, ctx.chunks, strict=True
         ):
             slope = slope.contiguous()
             of_weights = slope @ v.index_select(1, keys).mT
@@ -121,18 +121,18 @@ class Products(torch.autograd.Function):
 
 
 def by_products(
-    q: Tensor, k: Tensor, v: Tensor, stretches: list[Stretch], scale: float | None
+    q: Tensor, k: Tensor, v: Tensor, chunks: list[QueryChunk], scale: float | None
 ) -> Tensor:
     parts = q.unflatten(1, (k.shape[1], -1)), k, v
     heads_first = [part.transpose(0, 1).contiguous() for part in parts]
     with torch.autocast("cpu", enabled=False):
-        output = Products.apply(*heads_first, stretches, scale or q.shape[-1] ** -0.5)
+        output = Products.apply(*heads_first, chunks, scale or q.shape[-1] ** -0.5)
     return output.transpose(0, 1).reshape(q.shape)
 
 
 # ------------------------------------------------------------------------------------- the fast way
 
-flex = compiled_on_use(flex_attention, dynamic=True)
+compiled_flex = compiled_on_use(flex_attention, dynamic=True)
 
 
 def listed(blocks: Tensor) -> tuple[Tensor, Tensor]:
@@ -179,10 +179,12 @@ def small_tiles(head_bytes: int) -> Any:
     return forward | backward | {"fwd_num_stages": 2, "bwd_num_stages": 1}
 
 
-def by_blocks(
+def flex(
     q: Tensor, k: Tensor, v: Tensor, mask: BlockMask, scale: float | None, is_cramped: bool
 ) -> Tensor:
     tiles = small_tiles(q.shape[-1] * q.itemsize) if is_cramped else None
     q, k, v = (part.transpose(0, 1)[None] for part in (q, k, v))  # (1, heads, tokens, size)
-    output: Any = flex(q, k, v, block_mask=mask, scale=scale, enable_gqa=True, kernel_options=tiles)
+    output: Any = compiled_flex(
+        q, k, v, block_mask=mask, scale=scale, enable_gqa=True, kernel_options=tiles
+    )
     return output[0].transpose(0, 1)

@@ -1,6 +1,6 @@
 """The bookkeeping of generation: which rows are being answered, and when the next ones join.
 
-Each round adds a token to every row that has a slot in the cache. A row that ends leaves its slot
+Each step adds a token to every row that has a slot in the cache. A row that ends leaves its slot
 to the next that waits, so a long answer holds up no other.
 """
 
@@ -18,25 +18,25 @@ from vltune.errors import in_brief
 from vltune.options import Options
 from vltune.ranks import warn_once
 from vltune.transfers import upload
-from vltune.tree import agreement, answers, graphs, kv_cache
-from vltune.tree.answers import Answer
+from vltune.tree import answers, graphs, kv_cache, numerics
+from vltune.tree.answers import Generation
 from vltune.tree.attention import BLOCK
-from vltune.tree.graphs import Recorder
-from vltune.tree.kv_cache import Cache, Prompts, RecordedRound
+from vltune.tree.decoder_runner import DecoderRunner
+from vltune.tree.graphs import GraphPool
+from vltune.tree.kv_cache import CapturedStep, KVCache, Prefill
 from vltune.tree.packing import Pack
-from vltune.tree.passes import Passes
 
 MOST_SLOTS = 256  # beyond that, a token costs more in reading the cache than the weights
-SHARE_OF_MEMORY = 0.5  # of what a GPU has free
-PATIENCE = 400  # plain rounds, which by then have cost about as much as compiling does
+MEMORY_FRACTION = 0.5  # of what a GPU has free
+PATIENCE = 400  # plain steps, which by then have cost about as much as compiling does
 
 
 @dataclass
-class Tip:
-    """The growing end of a row."""
+class Request:
+    """A row that is being answered."""
 
     sample: Sample
-    answer: Answer
+    answer: Generation
     path: np.ndarray  # the places of its prompt in the cache
     pages: set[int]  # those that hold them
     position: np.ndarray  # (axes,), of the prompt's last token
@@ -49,19 +49,19 @@ def power_of_two(number: float) -> int:
     return 2 ** math.ceil(math.log2(max(number, 1)))
 
 
-class Tips:
+class Scheduler:
     """All rows of a stream of packs, from their prompts to their answers. `rows` is how many."""
 
     def __init__(
         self,
-        passes: Passes,
+        runner: DecoderRunner,
         packs: Iterable[Pack],
         rows: int,
         opts: Options,
         stops: Collection[int],
         longest: float = math.inf,
     ) -> None:
-        self.passes = passes
+        self.runner = runner
         self.packs = iter(packs)
         self.rows = rows
         self.opts = opts
@@ -70,48 +70,52 @@ class Tips:
         self.on_gpu = opts.device.startswith("cuda")
 
         self.next_pack: Pack | None = None
-        self.waiting: list[Tip] = []  # their prompts are read, and they have no slot yet
-        self.seated: list[Tip] = []
+        self.waiting: list[Request] = []  # their prompts are read, and they have no slot yet
+        self.running: list[Request] = []
         self.cache: Any = None
-        self.recorded: RecordedRound | None = None
+        self.captured: CapturedStep | None = None
         self.kind: object = None
-        self.hidden = torch.empty(0)  # (seated, width): what predicts each row's next token
+        self.hidden = torch.empty(0)  # (running, width): what predicts each row's next token
 
     @property
-    def answers(self) -> list[Answer]:
-        return [tip.answer for tip in self.seated]
+    def answers(self) -> list[Generation]:
+        return [request.answer for request in self.running]
 
     @property
     def ids(self) -> Tensor:
-        """(seated,): each row's last token."""
-        return upload([tip.answer[-1] for tip in self.seated], self.opts.device)
+        """(running,): each row's last token."""
+        return upload([request.answer[-1] for request in self.running], self.opts.device)
 
     @property
     def positions(self) -> Tensor:
-        """(seated, axes): that token's position."""
-        positions = [tip.position + tip.stride * len(tip.answer) for tip in self.seated]
+        """(running, axes): that token's position."""
+        positions = [
+            request.position + request.stride * len(request.answer) for request in self.running
+        ]
         return upload(np.stack(positions), self.opts.device)
 
     # ------------------------------------------------------------------------------------ rows come
 
     def unfinished(self) -> bool:
-        return bool(self.seated or self.waiting or self.peek())
+        return bool(self.running or self.waiting or self.peek())
 
     def peek(self) -> Pack | None:
         if self.next_pack is None:
             self.next_pack = next(self.packs, None)
         return self.next_pack
 
-    def arrivals(self) -> Iterator[tuple[Pack, Prompts]]:
-        """While there is room, the next pack and the tree to read it with. Each has to `join`."""
-        self.seat_the_waiting()
-        while not (self.seated and len(self.seated) == self.cache.slots) and (pack := self.peek()):
-            if self.seated and (pack.kind != self.kind or not self.has_room_for(pack)):
+    def prefills(self) -> Iterator[tuple[Pack, Prefill]]:
+        """While there is room, the next pack and the tree for it, then for `add_prefill`."""
+        self.admit_waiting()
+        while not (self.running and len(self.running) == self.cache.slots) and (
+            pack := self.peek()
+        ):
+            if self.running and (pack.kind != self.kind or not self.has_room_for(pack)):
                 return
             self.next_pack = None
-            yield pack.to(self.opts.device), Prompts(pack, self.opts)
+            yield pack.to(self.opts.device), Prefill(pack, self.opts)
 
-    def join(self, prompts: Prompts, hidden: Tensor) -> None:
+    def add_prefill(self, prompts: Prefill, hidden: Tensor) -> None:
         """Take in a pack's rows, given the decoder's output on it."""
         pack = prompts.pack
         if self.cache is None or pack.kind != self.kind:
@@ -123,51 +127,53 @@ class Tips:
         for sample, last in zip(pack.samples, pack.last, strict=True):
             path = pack.path(last)
             limit = min(self.opts.max_new_tokens, self.longest - len(path))
-            answer = Answer(sample, self.stops, limit, self.opts.seed)
+            answer = Generation(sample, self.stops, limit, self.opts.seed)
             pages = set(np.unique(places[path] // BLOCK).tolist())
             stride = positions[last] - positions[path[-2]]
-            self.waiting.append(Tip(sample, answer, places[path], pages, positions[last], stride))
+            self.waiting.append(
+                Request(sample, answer, places[path], pages, positions[last], stride)
+            )
         self.prompts = prompts
         self.prompt_hidden = hidden.index_select(0, prompts.last)
-        self.seat_the_waiting()
+        self.admit_waiting()
 
-    def seat_the_waiting(self) -> None:
-        count = min(len(self.waiting), self.cache.slots - len(self.seated)) if self.waiting else 0
+    def admit_waiting(self) -> None:
+        count = min(len(self.waiting), self.cache.slots - len(self.running)) if self.waiting else 0
         if not count:
             return
         first = len(self.prompt_hidden) - len(self.waiting)
         coming, self.waiting = self.waiting[:count], self.waiting[count:]
-        self.cache.seat(self.prompts, first, [tip.path for tip in coming])
+        self.cache.admit(self.prompts, first, [request.path for request in coming])
         hidden = self.prompt_hidden[first : first + count]
-        self.hidden = torch.cat([self.hidden, hidden]) if self.seated else hidden
-        self.seated += coming
+        self.hidden = torch.cat([self.hidden, hidden]) if self.running else hidden
+        self.running += coming
 
     # ----------------------------------------------------------------------------- the cache's size
 
-    def open_cache(self, prompts: Prompts) -> None:
+    def open_cache(self, prompts: Prefill) -> None:
         """Choose the number of slots, by the free memory and the first pack's rows."""
         opts, pack = self.opts, prompts.pack
-        self.cache = self.recorded = None
+        self.cache = self.captured = None
         self.kind = pack.kind
         self.most_pages = math.inf
         if not self.on_gpu:  # there, memory is taken only as answers grow
-            self.cache = Cache(prompts, max(1, min(self.rows, opts.eval_batch_size)), BLOCK)
+            self.cache = KVCache(prompts, max(1, min(self.rows, opts.eval_batch_size)), BLOCK)
             return
 
         unused = torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
         if unused > 1e9:
             torch.cuda.empty_cache()
-        budget = SHARE_OF_MEMORY * torch.cuda.mem_get_info()[0]
+        budget = MEMORY_FRACTION * torch.cuda.mem_get_info()[0]
         room = math.ceil(opts.max_new_tokens / BLOCK) * BLOCK
         token = max(1, prompts.token_bytes())
-        prompt = len(pack.ends) / len(pack.samples)  # a row's share of the tree
+        prompt = len(pack.ends) / len(pack.samples)  # a row's part of the tree
         slot = room * token + 2 * prompts.state_bytes()
 
         most = opts.eval_batch_size if "eval_batch_size" in opts.given else MOST_SLOTS
         slots = min(power_of_two(self.rows), most)
         while slots > 1 and slots * (slot + prompt * token) > budget:
             slots //= 2
-        self.cache = Cache(prompts, slots, room)
+        self.cache = KVCache(prompts, slots, room)
         self.most_pages = (budget - slots * slot) // (BLOCK * token)
         self.enlarge(min(slots, self.rows) * prompt / BLOCK)
 
@@ -176,11 +182,11 @@ class Tips:
         if self.on_gpu:
             pages = min(power_of_two(pages), self.most_pages)
         if pages > self.cache.pages:
-            self.recorded = None
+            self.captured = None
             self.cache.enlarge(math.ceil(pages), self.cache.room)
 
     def free_pages(self) -> list[int]:
-        taken = set().union(*(tip.pages for tip in self.seated))
+        taken = set().union(*(request.pages for request in self.running))
         return [page for page in range(self.cache.pages) if page not in taken]
 
     def has_room_for(self, pack: Pack) -> bool:
@@ -197,60 +203,62 @@ class Tips:
 
     # ------------------------------------------------------------------------------------ rows grow
 
-    def grow(self, logits: Tensor, tokens: Tensor) -> list[tuple[Sample, Answer]]:
-        """Take one token for each seated row. Returns the rows that end with it."""
+    def append_tokens(self, logits: Tensor, tokens: Tensor) -> list[tuple[Sample, Generation]]:
+        """Take one token for each running row. Returns the rows that end with it."""
         going = answers.extend(self.answers, logits, tokens)
-        if len(going) == len(self.seated):
+        if len(going) == len(self.running):
             return []
 
         # The last rows move into the gaps, so that the slots in use stay the first ones.
         stays = set(going)
         last_ones = [slot for slot in going if slot >= len(going)]
         order = [slot if slot in stays else last_ones.pop() for slot in range(len(going))]
-        ended = [tip for slot, tip in enumerate(self.seated) if slot not in stays]
-        self.seated = [self.seated[slot] for slot in order]
+        ended = [request for slot, request in enumerate(self.running) if slot not in stays]
+        self.running = [self.running[slot] for slot in order]
         self.cache.keep(order)
-        return [(tip.sample, tip.answer) for tip in ended]
+        return [(request.sample, request.answer) for request in ended]
 
-    def advance(self, *inputs: Tensor) -> None:
+    def decode_step(self, *inputs: Tensor) -> None:
         """Run the decoder on each row's last token. `inputs` are as for a pack, with one a row."""
         cache = self.cache
-        cache.begin_round([len(tip.answer) - 1 for tip in self.seated])
-        cache.tips = self.seated
+        cache.begin_step([len(request.answer) - 1 for request in self.running])
+        cache.requests = self.running
         if cache.longest > cache.room:
-            self.recorded = None
+            self.captured = None
             cache.enlarge(cache.pages, 2 * cache.room)
 
-        if self.recorded is None and self.wants_a_graph():
-            self.record(inputs)
-        if self.recorded:
-            self.hidden = self.recorded(*inputs)
+        if self.captured is None and self.wants_a_graph():
+            self.capture(inputs)
+        if self.captured:
+            self.hidden = self.captured(*inputs)
         else:
-            self.hidden = self.passes.decoder(cache, *inputs)
-            self.passes.plain_rounds += 1
+            self.hidden = self.runner.decoder(cache, *inputs)
+            self.runner.eager_steps += 1
 
     def wants_a_graph(self) -> bool:
-        passes, opts = self.passes, self.opts
-        is_possible = Recorder.works_on(opts.device) and not (opts.shard or passes.hindrance)
-        if not is_possible or passes.replays_agree is False:
+        runner, opts = self.runner, self.opts
+        is_possible = GraphPool.works_on(opts.device) and not (
+            opts.shard or runner.why_not_compiled
+        )
+        if not is_possible or runner.replays_agree is False:
             return False
-        return bool(opts.compile) or (passes.plain_rounds > PATIENCE and graphs.is_default(opts))
+        return bool(opts.compile) or (runner.eager_steps > PATIENCE and graphs.is_default(opts))
 
-    def record(self, inputs: Sequence[Tensor]) -> None:
-        """Record a round for this cache, and keep it if it gives the plain round's result."""
-        passes, cache, opts = self.passes, self.cache, self.opts
+    def capture(self, inputs: Sequence[Tensor]) -> None:
+        """Capture a step for this cache, and keep it if it gives the plain step's result."""
+        runner, cache, opts = self.runner, self.cache, self.opts
         x, *others = inputs
         try:
-            recorded = RecordedRound(passes.decoder, cache, inputs)
+            captured = CapturedStep(runner.decoder, cache, inputs)
             with kv_cache.unchanged_states(cache):
-                if_nudged = passes.decoder(cache, agreement.nudged(x, opts), *others)
+                if_perturbed = runner.decoder(cache, numerics.perturbed(x, opts), *others)
             with kv_cache.unchanged_states(cache):
-                wanted = passes.decoder(cache, *inputs)
+                wanted = runner.decoder(cache, *inputs)
             with kv_cache.unchanged_states(cache):
-                agreement.require_close("outputs", recorded(*inputs), wanted, opts, if_nudged)
+                numerics.require_close("outputs", captured(*inputs), wanted, opts, if_perturbed)
         except Exception as error:  # the compiler and the card have errors of many kinds
-            passes.replays_agree = False
+            runner.replays_agree = False
             warn_once(f"generation takes the plain path, as its graph failed ({in_brief(error)})")
             return
-        passes.replays_agree = True
-        self.recorded = recorded
+        runner.replays_agree = True
+        self.captured = captured

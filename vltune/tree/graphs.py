@@ -65,8 +65,8 @@ def compiled_on_use(function: Callable[..., Any], **how: Any) -> Callable[..., A
     return call
 
 
-class Recorder:
-    """Records graphs that share one pool of memory, of which only one is in use at a time."""
+class GraphPool:
+    """Captures graphs that share one pool of memory, of which only one is in use at a time."""
 
     def __init__(self, device: str, purpose: str) -> None:
         gc.collect()  # an earlier model's graphs have to go before these come to share their stream
@@ -88,9 +88,9 @@ class Recorder:
         finally:
             torch.cuda.current_stream().wait_stream(stream)
 
-    def rehearse(self, run: Callable[[], object]) -> None:
+    def warm_up(self, run: Callable[[], object]) -> None:
         """Compile, and then raise if the code waits for the device, which no graph can do."""
-        with self.aside("rehearsing"), warnings.catch_warnings(action="ignore"):
+        with self.aside("warm-up"), warnings.catch_warnings(action="ignore"):
             run()
             before = torch.cuda.get_sync_debug_mode()
             torch.cuda.set_sync_debug_mode("error")
@@ -100,8 +100,8 @@ class Recorder:
                 torch.cuda.set_sync_debug_mode(before)
         torch.cuda.empty_cache()  # the pool cannot use what these runs have freed
 
-    def record(self, run: Callable[[], object]) -> Callable[[], None]:
-        """A function that does on the device what `run` would. Recording computes nothing."""
+    def capture(self, run: Callable[[], object]) -> Callable[[], None]:
+        """A function that does on the device what `run` would. Capturing computes nothing."""
         graph = torch.cuda.CUDAGraph()
 
         # The loader's thread and the feature cache's go on calling CUDA meanwhile.
@@ -116,7 +116,7 @@ class Recorder:
 
 @cache
 def side_stream(device: str, _purpose: str) -> Any:
-    """Only another stream than the usual one can be recorded, and each purpose needs its own.
+    """Only another stream than the usual one can be captured, and each purpose needs its own.
 
     A graph that is destroyed frees cuBLAS's workspace for its stream, though other graphs of that
     stream still point to it (pytorch#193402).
@@ -124,7 +124,7 @@ def side_stream(device: str, _purpose: str) -> Any:
     return torch.cuda.Stream(device)
 
 
-class Recording:
+class CapturedPass:
     """A function's forward and backward passes at one shape. The second adds to each `.grad`."""
 
     def __init__(
@@ -150,17 +150,17 @@ class Recording:
                 buffer.data.copy_(leaf.grad)
         del self.leaves, self.result
 
-    def record(self, recorder: Recorder, inputs: Sequence[Tensor], rehearse: bool) -> None:
-        def rehearsal() -> None:
+    def capture(self, pool: GraphPool, inputs: Sequence[Tensor], warm_up: bool) -> None:
+        def warm_up_run() -> None:
             self.fill(inputs)
             self.run_forward()
             self.output.zero_()  # so that it adds nothing to the gradients
             self.run_backward()
 
-        if rehearse:
-            recorder.rehearse(rehearsal)
-        self.forward = recorder.record(self.run_forward)
-        self.backward = recorder.record(self.run_backward)
+        if warm_up:
+            pool.warm_up(warm_up_run)
+        self.forward = pool.capture(self.run_forward)
+        self.backward = pool.capture(self.run_backward)
 
     def fill(self, inputs: Sequence[Tensor]) -> None:
         for buffer, part in zip(self.inputs, inputs, strict=True):
@@ -168,23 +168,23 @@ class Recording:
 
 
 class Replay(torch.autograd.Function):
-    """A recording as one step of autograd, so that a loop still calls `loss.backward()`."""
+    """A capture as one step of autograd, so that a loop still calls `loss.backward()`."""
 
     @staticmethod
-    def forward(ctx: Any, recording: Recording, *inputs: Tensor) -> Tensor:
-        ctx.recording = recording
-        recording.is_busy = weakref.ref(ctx)
-        recording.fill(inputs)
-        recording.forward()
-        return recording.output.clone()
+    def forward(ctx: Any, captured: CapturedPass, *inputs: Tensor) -> Tensor:
+        ctx.captured = captured
+        captured.is_busy = weakref.ref(ctx)
+        captured.fill(inputs)
+        captured.forward()
+        return captured.output.clone()
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        recording = ctx.recording
-        if recording.is_busy() is not ctx:
-            raise RuntimeError("a recorded pass has only one backward pass; give --no-compile")
-        recording.is_busy = lambda: None
-        recording.output.copy_(gradients[0])
-        recording.backward()
-        found = [part.detach().clone() if part.requires_grad else None for part in recording.inputs]
+        captured = ctx.captured
+        if captured.is_busy() is not ctx:
+            raise RuntimeError("a captured pass has only one backward pass; give --no-compile")
+        captured.is_busy = lambda: None
+        captured.output.copy_(gradients[0])
+        captured.backward()
+        found = [part.detach().clone() if part.requires_grad else None for part in captured.inputs]
         return None, *found

@@ -21,13 +21,13 @@ from vltune.options import Options
 from vltune.transfers import upload
 from vltune.tree import attention, graphs, recurrence
 from vltune.tree.attention import BLOCK
-from vltune.tree.graphs import Recorder
+from vltune.tree.graphs import GraphPool
 from vltune.tree.packing import Pack
-from vltune.tree.recurrence import Route
-from vltune.tree.trees import Plain, Tree
+from vltune.tree.recurrence import ChunkPlan
+from vltune.tree.trees import EagerTree, Tree
 
 
-class Prompts(Plain):
+class Prefill(EagerTree):
     """A pack of prompts in its one pass, which leaves behind what their answers need."""
 
     def __init__(self, pack: Pack, opts: Options) -> None:
@@ -37,8 +37,8 @@ class Prompts(Plain):
         self.states: dict[object, Tensor] = {}  # of recurrent layers: (rows, ...)
 
     @cached_property
-    def route(self) -> Route:  # type: ignore[override]
-        return self.on_device(recurrence.route_of(self.pack.ends, self.pack.last.tolist()))
+    def plan(self) -> ChunkPlan:  # type: ignore[override]
+        return self.on_device(recurrence.chunk_plan(self.pack.ends, self.pack.last.tolist()))
 
     def attend(self, layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, *more: Any) -> Tensor:  # type: ignore[override]
         self.kept[layer] = [k.to(v.dtype), v]
@@ -46,13 +46,13 @@ class Prompts(Plain):
 
     def recent(self, layer: nn.Module, x: Tensor, count: int) -> Sequence[Tensor]:
         found = super().recent(layer, x, count)
-        at_the_tips = [part.index_select(0, self.last) for part in found]
-        self.states[layer, "recent"] = torch.stack(at_the_tips, dim=1)
+        at_row_ends = [part.index_select(0, self.last) for part in found]
+        self.states[layer, "recent"] = torch.stack(at_row_ends, dim=1)
         return found
 
     def delta_rule(self, layer: nn.Module, *inputs: Any) -> Tensor:
-        output, states = recurrence.in_chunks(*inputs, self.route)  # type: ignore[call-arg]
-        chunks = self.route.order.index_select(0, self.last) // recurrence.CHUNK
+        output, states = recurrence.in_chunks(*inputs, self.plan)  # type: ignore[call-arg]
+        chunks = self.plan.order.index_select(0, self.last) // recurrence.CHUNK
         self.states[layer, "state"] = states.index_select(0, 1 + chunks)
         return output
 
@@ -63,10 +63,10 @@ class Prompts(Plain):
         return sum(state[0].nbytes for state in self.states.values())
 
 
-class Cache(Tree):
-    """The tree of one round, in which the rows of the first slots each get one more token."""
+class KVCache(Tree):
+    """The tree of one step, in which the rows of the first slots each get one more token."""
 
-    def __init__(self, like: Prompts, slots: int, room: int) -> None:
+    def __init__(self, like: Prefill, slots: int, room: int) -> None:
         self.slots = slots
         self.room = room  # tokens in each answer's stretch
         self.pages = 0
@@ -86,7 +86,7 @@ class Cache(Tree):
         self.longest = 0
         self.paths: list[np.ndarray] = []  # for each row, the places of its prompt
         self.gathering: tuple[Tensor, Tensor] | None = None
-        self.tips: list[Any] = []  # for a model whose rows run alone
+        self.requests: list[Any] = []  # for a model whose rows run alone
 
     def enlarge(self, pages: int, room: int) -> None:
         growth = [(self.prompts, (pages - self.pages) * BLOCK), (self.answers, room - self.room)]
@@ -95,7 +95,7 @@ class Cache(Tree):
                 parts[:] = [F.pad(part, (0, 0, 0, more)) for part in parts]
         self.pages, self.room = pages, room
 
-    def store(self, prompts: Prompts, places: np.ndarray) -> None:
+    def store(self, prompts: Prefill, places: np.ndarray) -> None:
         """Put a pack's keys and values at these places."""
         index = upload(places, self.device)
         for layer, parts in prompts.kept.items():
@@ -104,7 +104,7 @@ class Cache(Tree):
         self.notes |= prompts.notes
         prompts.kept.clear()
 
-    def seat(self, prompts: Prompts, first: int, paths: list[np.ndarray]) -> None:
+    def admit(self, prompts: Prefill, first: int, paths: list[np.ndarray]) -> None:
         """Give the next free slots to a pack's rows, from its `first` on."""
         slots = slice(len(self.paths), len(self.paths) + len(paths))
         for key, states in prompts.states.items():
@@ -123,7 +123,7 @@ class Cache(Tree):
         self.paths = [self.paths[slot] for slot in slots]
         self.gathering = None
 
-    def begin_round(self, lengths: list[int]) -> None:
+    def begin_step(self, lengths: list[int]) -> None:
         """`lengths` are the tokens of each row's answer that the cache holds so far."""
         self.lengths.copy_(upload(lengths + [0] * (self.slots - len(lengths)), self.device))
         self.longest = max(lengths) + 1
@@ -177,18 +177,18 @@ class Cache(Tree):
 
 
 def attend_in_two(q: Tensor, parts: list[tuple[Any, ...]], scale: float | None) -> Tensor:
-    """Attention over several sets of (k, v, mask), each weighed by its share of the softmax."""
+    """Attention over several sets of (k, v, mask), each weighed by its part of the softmax."""
     outputs, log_sums = [], []
     for k, v, mask in parts:
         how: Any = {"scale": scale, "enable_gqa": True, "return_aux": AuxRequest(lse=True)}
         output, extra = flex_attention(q, k, v, block_mask=mask, **how)
         outputs.append(output)
         log_sums.append(extra.lse)
-    shares = torch.stack(log_sums).softmax(0)[..., None]
-    return (shares * torch.stack(outputs)).sum(0).to(q.dtype)
+    weighting = torch.stack(log_sums).softmax(0)[..., None]
+    return (weighting * torch.stack(outputs)).sum(0).to(q.dtype)
 
 
-class FixedCache(Tree):
+class StaticKVCache(Tree):
     """The same buffers for compiled layers in a CUDA graph. All slots compute, in use or not.
 
     Looking up a layer's buffers is kept from the compiler, or it would compile each layer anew.
@@ -197,7 +197,7 @@ class FixedCache(Tree):
     # With fixed shapes, flex attention takes its kernel for decoding.
     in_two = staticmethod(graphs.compiled_on_use(attend_in_two, dynamic=False))
 
-    def __init__(self, cache: Cache) -> None:
+    def __init__(self, cache: KVCache) -> None:
         self.cache = cache
         self.notes = {}
         self.sees = cache.lengths.new_zeros(cache.slots, cache.pages * BLOCK, dtype=torch.bool)
@@ -210,7 +210,7 @@ class FixedCache(Tree):
                 self.paths[slot] = path
 
     def list_blocks(self) -> None:
-        """The first thing in each round: which blocks of the two buffers each slot reads."""
+        """The first thing in each step: which blocks of the two buffers each slot reads."""
         sees, lengths = self.sees, self.cache.lengths
         pages = sees.unflatten(1, (-1, BLOCK)).any(2)
         written = torch.arange(0, self.cache.room, BLOCK, device=sees.device) <= lengths[:, None]
@@ -242,38 +242,38 @@ class FixedCache(Tree):
         return self.cache.delta_rule(layer, *inputs)
 
     def call(self, layer: nn.Module, *inputs: Any, **how: Any) -> Tensor:
-        return compiled_round(layer, *inputs, **how, tree=self)
+        return compiled_step(layer, *inputs, **how, tree=self)
 
 
-def call_for_a_round(layer: nn.Module, *inputs: Any, **how: Any) -> Tensor:
+def call_for_a_step(layer: nn.Module, *inputs: Any, **how: Any) -> Tensor:
     return layer(*inputs, **how)
 
 
 # The compiler remembers by function where it had to break off, and training must not break off.
-compiled_round = graphs.compiled_on_use(call_for_a_round, dynamic=True)
+compiled_step = graphs.compiled_on_use(call_for_a_step, dynamic=True)
 
 
-class RecordedRound:
-    """A round of the decoder as one CUDA graph. It is of no use once the cache is enlarged."""
+class CapturedStep:
+    """A step of the decoder as one CUDA graph. It is of no use once the cache is enlarged."""
 
     def __init__(
-        self, decoder: Callable[..., Tensor], cache: Cache, inputs: Sequence[Tensor]
+        self, decoder: Callable[..., Tensor], cache: KVCache, inputs: Sequence[Tensor]
     ) -> None:
-        self.tree = tree = FixedCache(cache)
+        self.tree = tree = StaticKVCache(cache)
         self.inputs = buffers = [part.new_zeros(cache.slots, *part.shape[1:]) for part in inputs]
         self.outputs: list[Tensor] = []
         outputs = self.outputs
 
-        def one_round() -> None:
+        def one_step() -> None:
             tree.list_blocks()
             outputs[:] = [decoder(tree, *buffers)]
 
-        recorder = Recorder(str(cache.device), "generation")
+        pool = GraphPool(str(cache.device), "generation")
         self.fill(inputs)
         with graphs.compiling():
             with unchanged_states(cache):
-                recorder.rehearse(one_round)
-            self.replay = recorder.record(one_round)
+                pool.warm_up(one_step)
+            self.replay = pool.capture(one_step)
 
     def fill(self, inputs: Sequence[Tensor]) -> None:
         self.tree.follow_the_rows()
@@ -287,8 +287,8 @@ class RecordedRound:
 
 
 @contextmanager
-def unchanged_states(cache: Cache) -> Iterator[None]:
-    """A round may be repeated: it writes the same keys again. But a recurrent state moves on."""
+def unchanged_states(cache: KVCache) -> Iterator[None]:
+    """A step may be repeated: it writes the same keys again. But a recurrent state moves on."""
     before = {key: state.clone() for key, state in cache.states.items()}
     try:
         yield

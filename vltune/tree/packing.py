@@ -50,7 +50,7 @@ class Row:
     prompt_length: int = 0  # the tokens before the last answer
     kind: object = None  # it is packed only with rows of the same kind
     opening: list[int] = field(default_factory=list)  # ends the prompt only when generating
-    two_way: int = 0  # so many tokens at its start all see each other
+    prefix_lm_length: int = 0  # so many tokens at its start all see each other
     least_shared: int = 0  # a shorter stretch of common text is not worth a branch
 
     def add(self, ids: list[int], supervised: bool = False) -> None:
@@ -98,7 +98,7 @@ class Pack(NamedTuple):
 
     ids: Tensor  # (tokens,); -1 - k stands for the k-th of the pictures' feature vectors
     positions: Tensor  # (axes, tokens), as each row would have had them alone
-    sources: Tensor  # (supervised,): the tokens that predict ...
+    logit_positions: Tensor  # (supervised,): the tokens that predict ...
     targets: Tensor  # (supervised,): ... these ids, row after row
     counts: list[int]  # supervised tokens in each row
     pictures: list[Picture]
@@ -154,14 +154,16 @@ def shared_length(rows: Sequence[Row], tokens: list[list[int]], a: int, b: int) 
         if ours < 0:
             after_image = length
 
-    if length < max(rows[a].two_way, rows[b].two_way):  # its tokens depend on what comes after
+    if length < max(
+        rows[a].prefix_lm_length, rows[b].prefix_lm_length
+    ):  # its tokens depend on what comes after
         return 0
     if length - after_image < rows[b].least_shared:
         return after_image
     return length
 
 
-def merge_rows(rows: Sequence[Row], share: bool = True) -> Pack:
+def merge_rows(rows: Sequence[Row], share_prefix: bool = True) -> Pack:
     """Lay rows out as one tree, depth first, so that a common start is computed once.
 
     rows  A B C      path  0 1 2      pack       A B C D E
@@ -181,7 +183,7 @@ def merge_rows(rows: Sequence[Row], share: bool = True) -> Pack:
     for r in sorted(range(len(rows)), key=lambda r: tokens[r]):
         length = len(tokens[r])
         shared = 0
-        if share and previous is not None:
+        if share_prefix and previous is not None:
             shared = shared_length(rows, tokens, previous, r)
 
         # Keep the shared part of the path, and append the rest of the row to the pack.
@@ -195,22 +197,22 @@ def merge_rows(rows: Sequence[Row], share: bool = True) -> Pack:
 
         # The new tokens descend from everything on the path, which is now seen up to here.
         ends[path] = len(ids)
-        starts[path[: rows[r].two_way]] = path[0]
+        starts[path[: rows[r].prefix_lm_length]] = path[0]
         paths[r] = path
         previous = r
 
     # Each supervised token is predicted by the one before it in its own row.
-    sources, targets = [], []
+    logit_positions, targets = [], []
     for r, row in enumerate(rows):
         labels = np.array(row.labels[1:], dtype=np.int64)
         supervised = labels != IGNORE
-        sources.append(paths[r][:-1][supervised])
+        logit_positions.append(paths[r][:-1][supervised])
         targets.append(labels[supervised])
 
     return Pack(
         ids=torch.tensor(ids),
         positions=torch.tensor(np.concatenate(positions, axis=1)),
-        sources=torch.tensor(np.concatenate(sources)),
+        logit_positions=torch.tensor(np.concatenate(logit_positions)),
         targets=torch.tensor(np.concatenate(targets)),
         counts=[len(own) for own in targets],
         pictures=pictures,
@@ -248,9 +250,9 @@ def room_wanted(rows: Sequence[Row], added: list[int]) -> list[int]:
 
 
 def pack_rows(
-    rows: Sequence[Row], opts: Options, max_rows: int, stretch: int = 1, together: int = 1
+    rows: Sequence[Row], opts: Options, max_rows: int, factor: int = 1, together: int = 1
 ) -> list[Pack]:
-    """Fill packs with consecutive rows, up to `stretch` times the budget. A longer row runs alone.
+    """Fill packs with consecutive rows, up to `factor` times the budget. A longer row runs alone.
 
     Each `together` rows stay in one pack, as the halves of a preference pair must.
     """
@@ -262,7 +264,7 @@ def pack_rows(
             added[i] -= shared_length(rows, tokens, i - 1, i)
         wanted = room_wanted(rows, added)
 
-    budget = stretch * token_budget(rows, opts)
+    budget = factor * token_budget(rows, opts)
     groups: list[list[Row]] = []
     size = 0
     for i in range(0, len(rows), together):
@@ -277,7 +279,7 @@ def pack_rows(
 
 
 class Batch(NamedTuple):
-    """One rank's share of a step, or of an evaluation."""
+    """One rank's part of a step, or of an evaluation."""
 
     packs: list[Any]
     prompts: list[Any]  # to answer; not in training

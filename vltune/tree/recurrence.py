@@ -24,7 +24,7 @@ from torch.utils.checkpoint import checkpoint
 CHUNK = 64
 
 
-class Route(NamedTuple):
+class ChunkPlan(NamedTuple):
     """The way through a pack. The place just after its last token stands for padding."""
 
     previous: Tensor  # (tokens + 1,): the token before each one in its own row
@@ -33,14 +33,16 @@ class Route(NamedTuple):
     order: Tensor  # (tokens,): where each token stands among the chunks' places
 
 
-def route_of(ends: np.ndarray, tips: Sequence[int] = (), length: int = 0, grain: int = 1) -> Route:
-    """The route, on the host. Generation goes on from the `tips`, so chunks end there too.
+def chunk_plan(
+    ends: np.ndarray, row_ends: Sequence[int] = (), length: int = 0, grain: int = 1
+) -> ChunkPlan:
+    """The plan, on the host. Generation goes on from the `row_ends`, so chunks end there too.
 
     For fixed shapes, the tokens are padded to a `length` and the chunks to a multiple of `grain`.
     """
     padding = max(length, len(ends))
     branches = np.flatnonzero(np.diff(ends, prepend=-1, append=-1))
-    cuts = np.union1d(branches, np.array(tips, dtype=np.int64) + 1)
+    cuts = np.union1d(branches, np.array(row_ends, dtype=np.int64) + 1)
 
     previous = np.full(padding + 1, padding)
     order = np.zeros(padding, dtype=np.int64)
@@ -60,7 +62,7 @@ def route_of(ends: np.ndarray, tips: Sequence[int] = (), length: int = 0, grain:
 
     spare = (0, -len(chunks) % grain)
     places = np.pad(chunks, (spare, (0, 0)), constant_values=padding)
-    return Route._make(map(torch.tensor, (previous, places, np.pad(parents, spare), order)))
+    return ChunkPlan._make(map(torch.tensor, (previous, places, np.pad(parents, spare), order)))
 
 
 def padded(x: Tensor) -> Tensor:
@@ -68,14 +70,14 @@ def padded(x: Tensor) -> Tensor:
     return F.pad(x, (0, 0) * (x.ndim - 1) + (0, 1))
 
 
-def recent(x: Tensor, count: int, route: Route) -> list[Tensor]:
+def recent(x: Tensor, count: int, plan: ChunkPlan) -> list[Tensor]:
     """`count` tensors like x: for each token, what came before it in its row, and last itself."""
     source = padded(x)
-    places = route.previous[:-1]
+    places = plan.previous[:-1]
     found = [x]
     while len(found) < count:
         found.insert(0, source.index_select(0, places))
-        places = route.previous.index_select(0, places)
+        places = plan.previous.index_select(0, places)
     return found
 
 
@@ -119,71 +121,71 @@ carry_back.register_fake(lambda _keep, gradients, _parents: gradients.new_empty(
 carry.register_autograd(carry_gradients, setup_context=save_for_backward)
 
 # ----------------------------------------------------------------------------------------- the rule
-# A head's state is a matrix from keys to values. Each token fades it, moves what it gives for the
+# A head's state is a matrix from keys to values. Each token decays it, moves what it gives for the
 # token's key towards the token's value, and reads it with its query. q, k and v are (tokens, heads,
-# size), and `log_fade` and `strength` are (tokens, heads). The state has the type of `log_fade`.
+# size), and `log_decay` and `beta` are (tokens, heads). The state has the type of `log_decay`.
 
 
 def one_token(
-    q: Tensor, k: Tensor, v: Tensor, log_fade: Tensor, strength: Tensor, state: Tensor
+    q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor, state: Tensor
 ) -> Tensor:
     """The rule as it is defined, for one token of each row. It changes `state` in place."""
     q, k, values = (x.to(state.dtype)[:, :, None] for x in (q, k, v))  # (rows, heads, 1, size)
     with torch.autocast(state.device.type, enabled=False):
-        state *= log_fade.exp()[..., None, None]
-        correction = strength[..., None, None] * (values - k @ state)
+        state *= log_decay.exp()[..., None, None]
+        correction = beta[..., None, None] * (values - k @ state)
         state.addcmul_(k.mT, correction)
         return (q @ state)[:, :, 0].to(v.dtype)
 
 
 def in_chunks(
-    q: Tensor, k: Tensor, v: Tensor, log_fade: Tensor, strength: Tensor, route: Route
+    q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor, plan: ChunkPlan
 ) -> tuple[Tensor, Tensor]:
     """The same for a whole tree. Returns the outputs, and the states of `carry`."""
     output_type = v.dtype
 
     def chunked(x: Tensor) -> Tensor:
         """(chunks, heads, CHUNK, size). Padding is all zeros, which leave a state as it is."""
-        x = padded(x).index_select(0, route.places.flatten()).to(log_fade.dtype)
+        x = padded(x).index_select(0, plan.places.flatten()).to(log_decay.dtype)
         return x.unflatten(0, (-1, CHUNK)).transpose(1, 2)
 
     with torch.autocast(q.device.type, enabled=False):
         q, k, v = chunked(q), chunked(k), chunked(v)
-        strength = chunked(strength[..., None])
+        beta = chunked(beta[..., None])
 
-        # How much has faded since the chunk began, and between any two of its tokens.
-        log_faded = chunked(log_fade[..., None]).cumsum(2)
-        faded = log_faded.exp()
+        # How much has decayed since the chunk began, and between any two of its tokens.
+        log_decayed = chunked(log_decay[..., None]).cumsum(2)
+        decayed = log_decayed.exp()
         identity = torch.eye(CHUNK, dtype=q.dtype, device=q.device)
         is_later = torch.ones_like(identity, dtype=torch.bool).triu(1)
-        between = (log_faded - log_faded.mT).masked_fill(is_later, -math.inf).exp()
+        between = (log_decayed - log_decayed.mT).masked_fill(is_later, -math.inf).exp()
 
         # A token's correction depends on those before it, which makes a triangular system.
         # Its solution is `written - erased @ state`, for the state that the chunk starts from.
-        overlap = ((strength * k) @ k.mT * between).tril(-1)
+        overlap = ((beta * k) @ k.mT * between).tril(-1)
         inverse = torch.linalg.solve_triangular(
             overlap, identity.expand_as(overlap), upper=False, unitriangular=True
         )
-        written = inverse @ (strength * v)
-        erased = inverse @ (strength * faded * k)
+        written = inverse @ (beta * v)
+        erased = inverse @ (beta * decayed * k)
 
         # What each chunk does to a state, and from that the state which each starts from.
-        late_keys = (k * (log_faded[:, :, -1:] - log_faded).exp()).mT
+        late_keys = (k * (log_decayed[:, :, -1:] - log_decayed).exp()).mT
         unchanged = torch.eye(k.shape[-1], dtype=q.dtype, device=q.device)
-        keep = faded[:, :, -1:] * unchanged - late_keys @ erased
-        states = carry(keep, late_keys @ written, route.parents)
-        state = states.index_select(0, route.parents)
+        keep = decayed[:, :, -1:] * unchanged - late_keys @ erased
+        states = carry(keep, late_keys @ written, plan.parents)
+        state = states.index_select(0, plan.parents)
 
         corrections = written - erased @ state
-        outputs = (faded * q) @ state + (q @ k.mT * between) @ corrections
+        outputs = (decayed * q) @ state + (q @ k.mT * between) @ corrections
     outputs = outputs.to(output_type).transpose(1, 2).flatten(0, 1)
-    return outputs.index_select(0, route.order), states
+    return outputs.index_select(0, plan.order), states
 
 
-def delta_rule(*inputs: Tensor, route: Route) -> Tensor:
+def delta_rule(*inputs: Tensor, plan: ChunkPlan) -> Tensor:
     """The outputs of `in_chunks`. What that keeps for a backward pass is too large to hold."""
 
     def outputs(*inputs: Any) -> Tensor:
         return in_chunks(*inputs)[0]
 
-    return checkpoint(outputs, *inputs, route, use_reentrant=False, preserve_rng_state=False)
+    return checkpoint(outputs, *inputs, plan, use_reentrant=False, preserve_rng_state=False)

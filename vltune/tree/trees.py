@@ -18,15 +18,18 @@ from vltune.options import Options
 from vltune.transfers import upload
 from vltune.tree import attention, graphs, recurrence
 from vltune.tree.packing import Pack
-from vltune.tree.recurrence import Route
+from vltune.tree.recurrence import ChunkPlan
 
-STRETCH = {"cpu": 128, "other": 1024}  # queries in a call of plain attention. A GPU wants few calls
+QUERY_CHUNK = {
+    "cpu": 128,
+    "other": 1024,
+}  # queries in a call of plain attention. A GPU wants few calls
 
 
 class Tree:
-    """The recurrent calls follow a `route`. Each kind of tree has its own way to attend."""
+    """The recurrent calls follow a `plan`. Each kind of tree has its own way to attend."""
 
-    route: Any
+    plan: Any
     notes: dict[nn.Module, Any]  # what a layer leaves for itself, from a prompt to its answer
     checkpointing = False
     draws_at_random = True  # as dropout does. A recomputation then has to draw the same
@@ -39,11 +42,11 @@ class Tree:
 
     def recent(self, layer: nn.Module, x: Tensor, count: int) -> Sequence[Tensor]:
         """For a causal convolution: x at each token's last `count` places, the earliest first."""
-        return recurrence.recent(x, count, self.route)
+        return recurrence.recent(x, count, self.plan)
 
     def delta_rule(self, layer: nn.Module, *inputs: Tensor) -> Tensor:
-        """From q, k, v, the log of the fade, and the strength, to (tokens, heads, size)."""
-        return recurrence.delta_rule(*inputs, route=self.route)
+        """From q, k, v, the log of the decay, and beta, to (tokens, heads, size)."""
+        return recurrence.delta_rule(*inputs, plan=self.plan)
 
     def call(self, layer: nn.Module, *inputs: Any, **how: Any) -> Tensor:
         return layer(*inputs, **how, tree=self)
@@ -57,7 +60,7 @@ class Tree:
         return checkpoint(call, *inputs, use_reentrant=False, preserve_rng_state=same_draws)
 
 
-class Plain(Tree):
+class EagerTree(Tree):
     """A pack as it is, on any device."""
 
     def __init__(self, pack: Pack, opts: Options) -> None:
@@ -66,21 +69,21 @@ class Plain(Tree):
         self.checkpointing = opts.checkpoints(len(pack.ends))
         self.notes = {}
 
-        size = STRETCH.get(opts.device, STRETCH["other"])
+        size = QUERY_CHUNK.get(opts.device, QUERY_CHUNK["other"])
         if opts.attention == "dense":
             size = len(pack.ends)
-        self.stretches = attention.stretches_of(pack.starts, pack.ends, size, opts.device)
+        self.chunks = attention.query_chunks(pack.starts, pack.ends, size, opts.device)
 
     @cached_property
-    def route(self) -> Route:  # type: ignore[override]
-        return self.on_device(recurrence.route_of(self.pack.ends))
+    def plan(self) -> ChunkPlan:  # type: ignore[override]
+        return self.on_device(recurrence.chunk_plan(self.pack.ends))
 
     @cached_property
-    def for_products(self) -> list[attention.Stretch]:
-        return [attention.for_products(stretch) for stretch in self.stretches]
+    def for_products(self) -> list[attention.QueryChunk]:
+        return [attention.for_products(chunk) for chunk in self.chunks]
 
-    def on_device(self, route: Route) -> Route:
-        return Route._make(upload(part, self.device) for part in route)
+    def on_device(self, plan: ChunkPlan) -> ChunkPlan:
+        return ChunkPlan._make(upload(part, self.device) for part in plan)
 
     def mask(self) -> Tensor:
         """(tokens, tokens): whether token i sees token j."""
@@ -99,11 +102,9 @@ class Plain(Tree):
         q, k = q.to(v.dtype), k.to(v.dtype)  # under autocast, rotating them may have made them fp32
         if kernels.is_cpu_bf16(v) and not dropout:
             return attention.by_products(q, k, v, self.for_products, scale)
-        attend = partial(
-            attention.by_stretches, stretches=self.stretches, scale=scale, dropout_p=dropout
-        )
+        attend = partial(attention.chunked_sdpa, chunks=self.chunks, scale=scale, dropout_p=dropout)
 
-        # Each stretch copies its keys and its mask. A GPU has no room to keep the copies.
+        # Each chunk copies its keys and its mask. A GPU has no room to keep the copies.
         if torch.is_grad_enabled() and q.device.type != "cpu":
             return checkpoint(attend, q, k, v, use_reentrant=False, preserve_rng_state=dropout > 0)
         return attend(q, k, v)
@@ -117,12 +118,12 @@ def call_layer(layer: nn.Module, *inputs: Any, **how: Any) -> Tensor:
 compiled_layer = graphs.compiled_on_use(call_layer, dynamic=True)
 
 
-class Fixed(Tree):
+class StaticTree(Tree):
     """A padded pack for compiled layers. It holds only tensors, whose shapes follow its length."""
 
     def __init__(self, layout: Sequence[Tensor], opts: Options, draws_at_random: bool) -> None:
-        starts, ends, *route = layout
-        self.route = Route._make(route) if route else None
+        starts, ends, *plan = layout
+        self.plan = ChunkPlan._make(plan) if plan else None
         self.checkpointing = opts.grad_checkpointing
         self.draws_at_random = draws_at_random
         self.is_cramped = attention.has_little_shared_memory(ends.device)
@@ -140,7 +141,7 @@ class Fixed(Tree):
         q, k = q.to(v.dtype), k.to(v.dtype)
         if isinstance(self.mask, Tensor):
             return attention.by_mask(q, k, v, self.mask, scale=scale)
-        return attention.by_blocks(q, k, v, self.mask, scale, self.is_cramped)
+        return attention.flex(q, k, v, self.mask, scale, self.is_cramped)
 
     def call(self, layer: nn.Module, *inputs: Any, **how: Any) -> Tensor:
         return compiled_layer(layer, *inputs, **how, tree=self)

@@ -15,12 +15,12 @@ from vltune.errors import in_brief
 from vltune.options import Options
 from vltune.ranks import warn_once
 from vltune.transfers import upload
-from vltune.tree import agreement, graphs
+from vltune.tree import graphs, numerics
 
 SMALL = 256  # windows up to this many patches are cheaper to pad than to run apart
 
 
-class Windows:
+class VarlenAttention:
     """The patches of some images, laid end to end. Each attends within a window of `lengths`."""
 
     def __init__(self, lengths: list[int], opts: Options) -> None:
@@ -48,7 +48,7 @@ class Windows:
             with graphs.compiling():
                 output = compiled_block(block, *inputs, self.flash)
             if block not in checked:
-                agreement.require_close("outputs", output, block(*inputs, self), opts)
+                numerics.require_close("outputs", output, block(*inputs, self), opts)
         except Exception as error:  # the compiler and the card have errors of many kinds
             warn_once(f"the tower takes the plain path, as the fast one failed ({in_brief(error)})")
             failed.add(type(block))

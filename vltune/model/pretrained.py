@@ -4,17 +4,17 @@ import re
 import zipfile
 from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-import huggingface_hub
 import safetensors.torch
 import torch
 import transformers
 from torch import Tensor, nn
 from torch.utils.weak import WeakTensorKeyDictionary
 
+from vltune.downloads import snapshot
 from vltune.errors import fail
 from vltune.files import read_mapping, read_optional
 from vltune.model import quantizing
@@ -40,42 +40,13 @@ stored_at = WeakTensorKeyDictionary()  # the file and the name of each tensor th
 # -------------------------------------------------------------------------------------------- files
 
 
-class LateBar(huggingface_hub.utils.tqdm):
-    """The hub's bar, which shows only if there is something to wait for."""
-
-    def __init__(self, *args: Any, **how: Any) -> None:
-        super().__init__(*args, **how | {"delay": 2})
-
-
-@cache
-def snapshot(name: str, revision: str | None, patterns: tuple[str, ...]) -> Path:
-    """The folder of a hub model's files that match the patterns. The hub is asked once."""
-    try:
-        folder = huggingface_hub.snapshot_download(
-            name,
-            revision=revision,
-            allow_patterns=list(patterns),
-            ignore_patterns="*/*",  # such as onnx/, with the same weights several times over
-            tqdm_class=LateBar,
-        )
-    except Exception as error:  # the hub's client has many
-        # Offline, a cache that lacks a README is called incomplete. What we need is checked later.
-        folder = getattr(error, "snapshot_path", "")
-        if not folder:
-            fail(
-                f"{name} is no folder, and could not be downloaded ({type(error).__name__}); "
-                "check the name and the network, or download it elsewhere and give its folder"
-            )
-    return Path(folder)
-
-
 def model_folder(name: str, revision: str | None = None, weights: bool = False) -> Path:
     """A local folder as it is, or a hub model's files: the small ones, or the weights too."""
     folder = Path(name)
     if not folder.is_dir():
-        folder = snapshot(name, revision, SMALL_FILES)
+        folder = snapshot(name, revision, SMALL_FILES, "model")
         for pattern in ("*.safetensors", "pytorch_model*.bin") if weights else ():
-            if any(snapshot(name, revision, (pattern,)).glob(pattern)):
+            if any(snapshot(name, revision, (pattern,), "model").glob(pattern)):
                 break
 
     config = read_optional(folder / "config.json")
@@ -234,7 +205,7 @@ def load_strictly(module: nn.Module, tensors: dict[str, Tensor], source: object)
     module.load_state_dict(tensors)
 
 
-def fill(model: nn.Module, stored: dict[str, Tensor], opts: Options, spare: str) -> None:
+def load_weights(model: nn.Module, stored: dict[str, Tensor], opts: Options, spare: str) -> None:
     """Fill a model on the meta device, strictly. `spare` matches tensors that may go unused."""
     places = defaultdict(list)  # a tied weight has several
     for name, weight in model.named_parameters(remove_duplicate=False):

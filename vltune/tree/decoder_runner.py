@@ -1,7 +1,7 @@
 """How a decoder runs on a pack: plainly, or on the fast path once that has proved itself.
 
 On the fast path a pack is padded to one of a few lengths, and its layers are compiled. On a GPU the
-forward and the backward pass at each length are then recorded as CUDA graphs.
+forward and the backward pass at each length are then captured as CUDA graphs.
 """
 
 import math
@@ -19,13 +19,13 @@ from torch import Tensor, nn
 
 from vltune.errors import in_brief
 from vltune.options import Options
-from vltune.ranks import gather, say
+from vltune.ranks import all_gather_object, print0
 from vltune.transfers import upload
-from vltune.tree import agreement, graphs, recurrence
+from vltune.tree import graphs, numerics, recurrence
 from vltune.tree.attention import BLOCK
-from vltune.tree.graphs import Recorder, Recording
+from vltune.tree.graphs import CapturedPass, GraphPool
 from vltune.tree.packing import Pack
-from vltune.tree.trees import Fixed, Plain, Tree
+from vltune.tree.trees import EagerTree, StaticTree, Tree
 
 Decoder = Callable[..., Tensor]  # from a tree and tensors of (tokens, ...) to (tokens, width)
 COMPARED = 4096  # so many numbers of each weight's gradient
@@ -52,7 +52,7 @@ def layout_of(pack: Pack, length: int, is_recurrent: bool) -> list[Tensor]:
     ends = torch.tensor(np.append(pack.ends, padding + 1), dtype=torch.int32)
     if not is_recurrent:
         return [starts, ends]
-    return [starts, ends, *recurrence.route_of(pack.ends, length=length, grain=8)]
+    return [starts, ends, *recurrence.chunk_plan(pack.ends, length=length, grain=8)]
 
 
 def local(tensor: Any) -> Tensor:
@@ -66,8 +66,8 @@ def cleared_up(error: Exception) -> str:
     return in_brief(error)
 
 
-class Passes:
-    """Runs a script's `decoder`. `hindrance` says why, if its layers cannot be compiled."""
+class DecoderRunner:
+    """Runs a script's `decoder`. `why_not_compiled` says why, if its layers cannot be compiled."""
 
     def __init__(
         self,
@@ -75,60 +75,60 @@ class Passes:
         decoder: Decoder,
         opts: Options,
         is_recurrent: bool = False,
-        hindrance: str = "",
+        why_not_compiled: str = "",
     ) -> None:
         self.model = model
         self.decoder = decoder
         self.opts = opts
         self.is_recurrent = is_recurrent
-        self.hindrance = hindrance
+        self.why_not_compiled = why_not_compiled
         if opts.quantize == "8bit":
-            self.hindrance = "8-bit layers wait for the device in every product"
+            self.why_not_compiled = "8-bit layers wait for the device in every product"
         self.dropouts = [own for own in model.modules() if isinstance(own, nn.Dropout) and own.p]
 
-        self.way = ""  # "plain", "compiled" or "recorded", from the first pass that trains
-        self.recordings: dict[object, Recording] = {}
+        self.backend = ""  # "plain", "compiled" or "captured", from the first pass that trains
+        self.captured_passes: dict[object, CapturedPass] = {}
         self.buffers: dict[object, Tensor] = {}  # as long as the longest, and shared by all
         self.longest = 0
         self.output_like = torch.empty(0)
-        self.has_rehearsed = False
+        self.has_warmed_up = False
 
         # Generation's own record, which outlasts one call.
-        self.plain_rounds = 0
+        self.eager_steps = 0
         self.replays_agree: bool | None = None
 
     def run(self, pack: Pack, x: Tensor, *inputs: Tensor, tree: Tree | None = None) -> Tensor:
         """The decoder's output at each token of a pack."""
         if tree or not torch.is_grad_enabled():
-            return self.decoder(tree or Plain(pack, self.opts), x, *inputs)
+            return self.decoder(tree or EagerTree(pack, self.opts), x, *inputs)
 
         # With a gradient on x, the first layer compiles as the others do, and a pack that uses no
         # trained weight still has a backward pass.
         inputs = (x if x.requires_grad else x.detach().requires_grad_(), *inputs)
-        if not self.way:
+        if not self.backend:
             self.choose(pack, inputs)
 
         # A pack that is longer than was planned fits only with checkpointing, on the plain path.
-        if self.way != "plain" and len(pack.ends) <= self.opts.planned_tokens:
+        if self.backend != "plain" and len(pack.ends) <= self.opts.planned_tokens:
             try:
                 return self.fast(pack, *inputs)
             except Exception as error:  # the compiler and the card have errors of many kinds
                 if self.opts.shard:  # the other ranks are in the middle of this pass
                     raise
                 self.take("plain", f"as the fast path failed ({cleared_up(error)})")
-        return self.decoder(Plain(pack, self.opts), *inputs)
+        return self.decoder(EagerTree(pack, self.opts), *inputs)
 
-    def take(self, way: str, reason: str) -> None:
-        self.way = way
-        if way != "recorded":
+    def take(self, backend: str, reason: str) -> None:
+        self.backend = backend
+        if backend != "captured":
             self.forget()
         if reason:
-            names = {"compiled": "with compiled layers", "recorded": "as CUDA graphs"}
-            say(f"the decoder runs {names.get(way, 'on the plain path')}, {reason}")
+            names = {"compiled": "with compiled layers", "captured": "as CUDA graphs"}
+            print0(f"the decoder runs {names.get(backend, 'on the plain path')}, {reason}")
 
     def forget(self) -> None:
         """Let go of the graphs, and so of their pool."""
-        self.recordings.clear()
+        self.captured_passes.clear()
         self.buffers.clear()
         self.longest = 0
 
@@ -144,18 +144,18 @@ class Passes:
         inputs = [part.contiguous() for part in inputs]
 
         def on_a_fixed_tree(*tensors: Tensor) -> Tensor:
-            tree = Fixed(tensors[:layout_size], self.opts, draws_at_random=bool(self.dropouts))
+            tree = StaticTree(tensors[:layout_size], self.opts, draws_at_random=bool(self.dropouts))
             return self.decoder(tree, *tensors[layout_size:])
 
         # An edited loss may start a second pass before the first has had its backward pass.
         layout_size = len(layout)
-        is_busy = any(own.is_busy() for own in self.recordings.values())
+        is_busy = any(own.is_busy() for own in self.captured_passes.values())
         with graphs.compiling():
-            if self.way == "compiled" or is_busy:
+            if self.backend == "compiled" or is_busy:
                 return on_a_fixed_tree(*layout, *inputs)[:tokens]
             with self.on_tensor_cores():
-                recording = self.recording(on_a_fixed_tree, layout, inputs)
-        return graphs.Replay.apply(recording, *layout, *inputs)[:tokens]
+                captured = self.captured(on_a_fixed_tree, layout, inputs)
+        return graphs.Replay.apply(captured, *layout, *inputs)[:tokens]
 
     @contextmanager
     def on_tensor_cores(self) -> Iterator[None]:
@@ -168,36 +168,38 @@ class Passes:
         finally:
             torch.set_float32_matmul_precision(before)
 
-    def recording(self, function: Decoder, layout: list[Tensor], inputs: list[Tensor]) -> Recording:
-        """The graphs for tensors like these, which are recorded when first needed."""
+    def captured(
+        self, function: Decoder, layout: list[Tensor], inputs: list[Tensor]
+    ) -> CapturedPass:
+        """The graphs for tensors like these, which are captured when first needed."""
         if self.witness.grad is not self.witnessed:
             raise RuntimeError("the gradients have moved; keep them with set_to_none=False")
         tensors = [*layout, *inputs]
         key = (*((part.shape, part.requires_grad) for part in tensors), *self.dropouts_in_force())
-        if key in self.recordings:
-            return self.recordings[key]
+        if key in self.captured_passes:
+            return self.captured_passes[key]
 
         # Shorter passes fit into the pool of a longer one. The other way round, it would grow.
         length = len(inputs[0])
         if length > self.longest:
             self.forget()
-            self.recorder = Recorder(self.opts.device, "training")
+            self.pool = GraphPool(self.opts.device, "training")
             self.longest = length
-        torch.cuda.empty_cache()  # while recording, the allocator can free nothing for the pool
+        torch.cuda.empty_cache()  # while capturing, the allocator can free nothing for the pool
 
         buffers = [part.clone() for part in layout]
         for number, part in enumerate(inputs):
             buffers.append(self.buffer(number, part, length).requires_grad_(part.requires_grad))
-        recording = Recording(function, buffers, self.buffer("output", self.output_like, length))
+        captured = CapturedPass(function, buffers, self.buffer("output", self.output_like, length))
         try:
-            recording.record(self.recorder, tensors, rehearse=not self.has_rehearsed)
+            captured.capture(self.pool, tensors, warm_up=not self.has_warmed_up)
         except RuntimeError as error:
             if "recompile" not in str(error):
                 raise
-            recording.record(self.recorder, tensors, rehearse=True)  # it is a new kind of pass
-        self.has_rehearsed = True
-        self.recordings[key] = recording
-        return recording
+            captured.capture(self.pool, tensors, warm_up=True)  # it is a new kind of pass
+        self.has_warmed_up = True
+        self.captured_passes[key] = captured
+        return captured
 
     def dropouts_in_force(self) -> list[bool]:
         return [dropout.training for dropout in self.dropouts[:1]]
@@ -211,11 +213,11 @@ class Passes:
     # ------------------------------------------------------------------------------- the first pass
 
     def choose(self, pack: Pack, inputs: Sequence[Tensor]) -> None:
-        """Take the fastest way that gives the plain path's results, on this device and model."""
+        """Take the fastest backend that gives the plain path's results, on this device."""
         opts = self.opts
-        if not opts.fast or self.hindrance:
+        if not opts.fast or self.why_not_compiled:
             is_worth_saying = opts.fast or opts.device.startswith("cuda")
-            reason = self.hindrance or graphs.why_not(opts)
+            reason = self.why_not_compiled or graphs.why_not(opts)
             self.take("plain", f"as {reason}" if is_worth_saying else "")
             return
 
@@ -223,14 +225,14 @@ class Passes:
         self.witness = weights[0] if weights else nn.Parameter()
         self.witnessed = self.witness.grad
 
-        # What cannot be recorded can still be compiled.
-        unrecordable = ""
-        if not Recorder.works_on(opts.device):
-            unrecordable = "only CUDA has graphs"
+        # What cannot be captured can still be compiled.
+        why_not_captured = ""
+        if not GraphPool.works_on(opts.device):
+            why_not_captured = "only CUDA has graphs"
         elif opts.shard:
-            unrecordable = "--shard cannot be recorded"
+            why_not_captured = "--shard cannot be captured"
         elif opts.grad_checkpointing and self.dropouts:
-            unrecordable = "dropout under checkpointing cannot be recorded"
+            why_not_captured = "dropout under checkpointing cannot be captured"
 
         # Of an overlong pack only the start is tried, which is a tree too.
         length = int(min(len(pack.ends), opts.planned_tokens))
@@ -239,25 +241,27 @@ class Passes:
 
         began = time.monotonic()
         with self.on_trial(weights):
-            tree = Plain(pack, opts.but(grad_checkpointing=True))
+            tree = EagerTree(pack, opts.but(grad_checkpointing=True))
             plain = partial(self.decoder, tree)
             wanted = self.results(plain, inputs, weights)
-            nudged = self.results(plain, [agreement.nudged(inputs[0], opts), *inputs[1:]], weights)
+            perturbed = self.results(
+                plain, [numerics.perturbed(inputs[0], opts), *inputs[1:]], weights
+            )
             self.output_like = wanted.outputs[:0].clone()
-            for way in ["compiled"] if unrecordable else ["recorded", "compiled"]:
-                self.take(way, "")
-                failure = self.failure(pack, inputs, weights, wanted, nudged)
+            for backend in ["compiled"] if why_not_captured else ["captured", "compiled"]:
+                self.take(backend, "")
+                failure = self.failure(pack, inputs, weights, wanted, perturbed)
                 if not failure:
                     break
-                unrecordable = unrecordable or f"recording failed ({failure})"
+                why_not_captured = why_not_captured or f"capture failed ({failure})"
 
         if opts.shard:
-            failure = max(gather(failure))
+            failure = max(all_gather_object(failure))
         checked = f"checked against the plain path in {time.monotonic() - began:.0f} s"
         if failure:
             self.take("plain", f"as the fast path failed its check ({failure})")
         else:
-            self.take(way, f"{checked}; {unrecordable}" if unrecordable else checked)
+            self.take(backend, f"{checked}; {why_not_captured}" if why_not_captured else checked)
 
     def failure(
         self,
@@ -265,11 +269,11 @@ class Passes:
         inputs: Sequence[Tensor],
         weights: list[Any],
         wanted: Results,
-        nudged: Results,
+        perturbed: Results,
     ) -> str:
-        """What is wrong with the present way, or nothing.
+        """What is wrong with the present backend, or nothing.
 
-        A graph is recorded on other inputs, and replayed twice. So it shows if it keeps a stale
+        A graph is captured on other inputs, and replayed twice. So it shows if it keeps a stale
         input, or overwrites the gradients that it should add to.
         """
         try:
@@ -277,18 +281,22 @@ class Passes:
             self.results(partial(self.fast, self.decoy_of(pack)), decoys, weights)
             found = self.results(partial(self.fast, pack), inputs, weights, times=2)
 
-            agreement.require_close(
-                "outputs", found.outputs, wanted.outputs, self.opts, nudged.outputs
+            numerics.require_close(
+                "outputs", found.outputs, wanted.outputs, self.opts, perturbed.outputs
             )
-            agreement.require_close(
-                "inputs' gradients", found.of_inputs, wanted.of_inputs, self.opts, nudged.of_inputs
+            numerics.require_close(
+                "inputs' gradients",
+                found.of_inputs,
+                wanted.of_inputs,
+                self.opts,
+                perturbed.of_inputs,
             )
-            agreement.require_each_close(
+            numerics.require_each_close(
                 "weights' gradients",
                 found.of_weights,
                 wanted.of_weights,
                 self.opts,
-                nudged.of_weights,
+                perturbed.of_weights,
             )
         except Exception as error:  # the compiler and the card have errors of many kinds
             return cleared_up(error)

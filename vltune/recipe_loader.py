@@ -15,7 +15,7 @@ from torch import nn
 from vltune import api, options
 from vltune.errors import fail
 from vltune.options import Options
-from vltune.run import recalling
+from vltune.run import config_merge
 
 FAMILIES = ("smolvlm", "qwen2vl", "qwen3vl", "internvl", "visualglm", "xcomposer")
 
@@ -94,7 +94,7 @@ def read_command(
         fail("the recipes have only the cosine schedule; leave out --schedule")
     if given.get("lora_dropout"):
         fail("the recipes train without dropout; leave out --lora-dropout")
-    return script_named(name).SCRIPT, recalling.resolve(cls, given | {"lora_dropout": 0.0})
+    return script_named(name).SCRIPT, config_merge.resolve(cls, given | {"lora_dropout": 0.0})
 
 
 def run_with(script: Any, opts: Options, train: Any, row: Any) -> Path:

@@ -7,7 +7,7 @@ from typing import Any
 
 from vltune.errors import fail
 from vltune.files import read_mapping, read_optional
-from vltune.model import release
+from vltune.model import pretrained
 from vltune.options import Options, OptionsT, Tag, convert_options, flag
 from vltune.run import migrate, runs, weights
 from vltune.run.runs import Holds
@@ -25,7 +25,7 @@ def from_export(opts: Options) -> dict[str, Any]:
     """What --model brings, if it is an export."""
     if not opts.release:
         return {}
-    config = read_mapping(release.model_folder(opts.release, opts.revision) / "config.json")
+    config = read_mapping(pretrained.model_folder(opts.release, opts.revision) / "config.json")
     return passed_on(migrate.upgrade_export(config, opts.family), opts.tagged(Tag.SAVED))
 
 
