@@ -160,7 +160,7 @@ class Options(api.Options):
 
     def settle_on(self, rows: Sequence[Sample]) -> None:
         if self.stage == 1 and rows:  # it only writes captions, whatever its rows ask
-            self.labels, self.prompt_needed = [], False
+            self.classes, self.prompt_needed = (), False
             self.prompt = self.prompt if "prompt" in self.given else []
 
     def __post_init__(self) -> None:

@@ -905,7 +905,7 @@ def probe_too(model: Model, run: api.Run, samples: list[Sample]) -> api.Evaluati
     """A run's usual evaluation, after the probes."""
     if run.opts.image and ranks.rank() == 0 and samples is run.data.val.samples:
         probe(model.eval(), run)
-    return model.evaluate(run.prompter, samples)
+    return run.evaluate(model, samples)
 
 
 def probe(model: Model, run: api.Run) -> None:

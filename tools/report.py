@@ -4,9 +4,10 @@ python tools/report.py runs/qwen2vl runs/another --out report.html
 """
 
 import argparse
+import json
 import math
 import sys
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from html import escape
 from pathlib import Path
@@ -21,10 +22,14 @@ from vltune.errors import BadRow, fail
 from vltune.modes import pages
 from vltune.options import flag
 from vltune.run import summary
-from vltune.scores import scoring
+from vltune.scores import metrics, scoring
 
 Lines = list[dict[str, Any]]
 COLOURS = ("#2563eb", "#d9480f", "#2b8a3e", "#9c36b5", "#0b7285", "#a61e4d")
+NO_DIFFERENCE = {  # to what a run learns
+    *("out", "config", "resume", "given", "versions", "format_version", "began_in_format"),
+    *("cache_dir", "cache_gb", "workers", "log_every", "save_every", "report_to", "profile"),
+}
 MOST_LABELS = 30  # more distinct answers than this are text, not classes
 THRESHOLDS = (0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95, 0.99)
 STYLE = """
@@ -121,7 +126,7 @@ def scores(run: Path, log: Lines) -> str:
 
     columns = {}
     if evaluations and evaluations[0]["step"] == 0 and "not recorded" not in latest["on"]:
-        columns["before"] = evaluations[0]
+        columns["before"] = evaluations[0] | files.read_optional(run / "before/metrics.json")
     if best := files.read_optional(run / "best/metrics.json"):
         columns[f"best, step {best['step']}"] = best
 
@@ -137,7 +142,8 @@ def scores(run: Path, log: Lines) -> str:
     if control and control["step"] == step:
         columns["with shuffled images"] = control
 
-    rows = [[name, *(own.get(name) for own in columns.values())] for name in score_names(latest)]
+    names = score_names(latest)
+    rows = [[name, *(summary.cell(own, name) for own in columns.values())] for name in names]
     about = [f"On {latest.get('rows', '')} {latest['on']}.", *latest.get("notes", [])]
     return table("Scores", ["", *columns], rows, " ".join(about))
 
@@ -157,7 +163,7 @@ def comparison(runs: Sequence[Path]) -> str:
     known = [config for config in configs if config]
     rows = []
     for name in dict.fromkeys(name for config in known for name in config):
-        is_an_option = name not in ("out", "versions", "given") and not name.endswith("_digest")
+        is_an_option = name not in NO_DIFFERENCE and not name.endswith("_digest")
         if is_an_option and any(config.get(name) != known[0].get(name) for config in known):
             rows.append([flag(name), *(str(config.get(name, "")) for config in configs)])
 
@@ -180,6 +186,26 @@ def forgetting(run: Path) -> str:
     return html
 
 
+def fields_of(predictions: Lines) -> dict[str, list[float]]:
+    """If most references are JSON objects: each field's F1 in each row that should have it."""
+    pairs = [
+        [metrics.parsed(row[key]) for key in ("prediction", "reference")] for row in predictions
+    ]
+    pairs = [pair for pair in pairs if isinstance(pair[1], dict)]
+    found = defaultdict(list)
+    for ours, theirs in pairs if 2 * len(pairs) > len(predictions) else ():
+        for key, value in theirs.items():
+            is_there = isinstance(ours, dict) and key in ours
+            score = metrics.json_f1(json.dumps(ours[key]), [json.dumps(value)]) if is_there else 0
+            found[key].append(score)
+    return found
+
+
+def fields(predictions: Lines) -> str:
+    rows = [(key, len(own), sum(own) / len(own)) for key, own in fields_of(predictions).items()]
+    return table("Fields", ["", "rows", "F1"], rows) if rows else ""
+
+
 def f1_scores(predictions: Lines) -> dict[str, float]:
     """F1 for each label, if the references are a small set of short ones that repeat."""
     true, said, right = Counter[str](), Counter[str](), Counter[str]()
@@ -191,7 +217,7 @@ def f1_scores(predictions: Lines) -> dict[str, float]:
             right[truth] += 1
 
     are_labels = 1 < len(true) <= min(MOST_LABELS, true.total() - 1) and max(map(len, true)) <= 60
-    if not are_labels or not any(said):
+    if not are_labels or not any(said) or fields_of(predictions):
         return {}
     return {label: 2 * right[label] / (true[label] + said[label]) for label in sorted(true)}
 
@@ -282,7 +308,10 @@ def card(row: dict[str, Any], metrics: Sequence[str]) -> str:
     for number, path in enumerate(row["images"]):
         html += thumbnail(path, row if number == boxes_are_on else {})
 
+    where = f"{Path(row['file']).name}, row {row['row']}" if "row" in row else ""
     texts = {
+        "from": where,
+        "id": str(row.get("input", {}).get("id", "")),
         "video": ", ".join(Path(path).name for path in row.get("videos", [])),
         "prompt": row["prompt"].replace("<image>", "").replace("<video>", "").strip(),
         "reference": " | ".join(dict.fromkeys(scoring.references_of(row))),
@@ -345,7 +374,7 @@ def page(runs: Sequence[Path], most: int) -> str:
         predictions = files.read_log(run / "predictions.jsonl")
         judged = [row for row in predictions if row["reference"]]
         tables = scores(run, log) + forgetting(run)
-        tables += classes(judged) + confusion(judged) + thresholds(judged)
+        tables += fields(judged) + classes(judged) + confusion(judged) + thresholds(judged)
         body += f'<h2>{name}</h2><div class="row">{tables}</div>'
         body += gallery(predictions, most, metrics_of(run))
     return pages.document("vltune report", STYLE, body)

@@ -42,7 +42,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     )
     parser.add_argument("path", type=Path, help="a predictions.jsonl, or its folder")
     parser.add_argument(
-        "--metrics", nargs="+", default=[], help="cider bleu4 vqa anls relaxed json iou map"
+        "--metrics", nargs="+", default=[], help="cider bleu4 cer vqa anls relaxed json iou map"
     )
     parser.add_argument("--out", type=Path, help="write the scores to this JSON file too")
     args = parser.parse_args(argv)

@@ -631,7 +631,7 @@ class VLM(nn.Module):
     ) -> Evaluation:
         """Each row's loss and answer, and `.scores` to add to. A recipe has its own two ways."""
         self.eval()
-        batches = prompter.eval_batches(samples, prepare)
+        batches = prompter.eval_batches(list(map(prompter.to_score, samples)), prepare)
         return evaluating.evaluate(
             batches, len(samples), prompter, self, losses or self.token_losses
         )

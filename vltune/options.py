@@ -48,6 +48,7 @@ class Tag(enum.Enum):
 
     SAVED = "with the weights, so that it is the default of --init and of an export"
     FROM_INIT = "it comes with --init, but not with an export"
+    RECIPE = "it comes with --init, if that run trains on in the same way"
     FREE = "it may change on --resume. Any other option is fixed"
     DECODING = "the same, unless generated answers are the result, as in predict and GRPO"
     LOCAL = "it is of the machine or the place, so --resume does not recall it"
@@ -60,6 +61,7 @@ class Modes(str):
 T = TypeVar("T")
 Saved = Annotated[T, Tag.SAVED]
 FromInit = Annotated[T, Tag.FROM_INIT]
+Recipe = Annotated[T, Tag.RECIPE]
 Free = Annotated[T, Tag.FREE]
 Decoding = Annotated[T, Tag.DECODING, Modes("train eval predict ask")]
 Local = Annotated[T, Tag.LOCAL, Tag.FREE]
@@ -127,9 +129,9 @@ class Options:
     # multiplies the rows in a step; its packs are what accumulates
     grad_accum: Free[ForTraining[Count]] = 1
     group_size: ForTraining[Count] = 8  # rows of one image that stay together in the shuffle
-    lr: ForTraining[Amount | None] = None  # peak rate
-    vision_lr: ForTraining[Amount | None] = None  # by default --lr
-    projector_lr: ForTraining[Amount | None] = None  # by default --lr
+    lr: Recipe[ForTraining[Amount | None]] = None  # peak rate
+    vision_lr: Recipe[ForTraining[Amount | None]] = None  # by default --lr
+    projector_lr: Recipe[ForTraining[Amount | None]] = None  # by default --lr
     warmup: ForTraining[Fraction] = 0.03  # fraction of the steps
     weight_decay: ForTraining[Amount] = 0.0  # on matrices only
     grad_clip: ForTraining[Amount] = 1.0  # largest gradient norm; 0 for no limit
@@ -146,12 +148,13 @@ class Options:
     eval_batch_size: Free[ForRunning[Count]] = 32
     # the control: evaluate each row with another row's images
     shuffle_images: Free[Annotated[bool, Modes("eval")]] = False
-    metrics: Free[ForRows[list[str]]] = listed()  # cider bleu4 vqa anls relaxed json iou map
+    # cider bleu4 cer vqa anls relaxed json iou map, or `none` for none of those of --init
+    metrics: Recipe[Free[ForRows[list[str]]]] = listed()
     # keep the weights that score best on this metric in OUT/best
     best: ForTraining[str | None] = None
     patience: Free[ForTraining[Count | None]] = None  # stop after so many evaluations without gain
 
-    # answer with the likeliest of these; in validation by default the data's classes, or `none`
+    # answer with the likeliest of these; `none` also keeps validation from ranking the classes
     labels: Decoding[list[str]] = listed()
     # longest generated answer; by default room for the data's longest; 0 evaluates the loss alone
     max_new_tokens: Saved[Annotated[Whole, Tag.DECODING]] = 128
@@ -193,6 +196,7 @@ class Options:
     given = frozenset[str]()  # the options that the user set, now or when the run began
     typed = frozenset[str]()  # those that are new flags of this command
     inherited = frozenset[str]()  # those that came with --init or an export
+    classes = tuple[str, ...]()  # of the data, which validation ranks besides generating
     fast = False  # whether --compile, or its default, comes to the fast path
     planned_tokens = math.inf  # in the longest pack that is known to fit without checkpointing
     planned_patches = math.inf  # the same for a tower that trains

@@ -22,7 +22,7 @@ from PIL import Image
 
 from vltune.model import pretrained
 from vltune.modes import exporting
-from vltune.run import defaults
+from vltune.run import defaults, summary
 
 CPU = ("--device", "cpu")
 ASKED = "What colour is it?"
@@ -60,16 +60,12 @@ def test_the_default_run_validates_and_ends_with_a_table_and_commands(tmp_path, 
     config, said = read_json(run / "config.json"), capsys.readouterr().out
     assert (config["lr"], config["lora_rank"], config["lora_dropout"]) == (1e-4, 16, 0)
     assert len(config["lora_targets"]) == 7 and config["epochs"] > 1
-    assert config["labels"] == ["blue", "red"] and config["prompt"] == ASKED
+    assert config["labels"] == [] and config["prompt"] == ASKED
 
-    log = lines(run / "log.jsonl")
-    scores = [
-        log[0]["val_loss"],
-        log[-1]["val_loss"],
-        read_json(run / "shuffled/metrics.json")["loss"],
-    ]
-    assert scores[1] < scores[0]
-    assert ["loss", *(f"{score:.4f}" for score in scores)] in map(str.split, said.splitlines())
+    scores = [read_json(run / own / "metrics.json") for own in ("before", "", "shuffled")]
+    assert scores[1]["loss"] < scores[0]["loss"] and "label_accuracy" in scores[1]
+    cells = " ".join(summary.cell(own, "loss") for own in scores)
+    assert ["loss", *cells.split()] in map(str.split, said.splitlines())
     assert "held-out rows of rows.jsonl" in said and f"--mode export --init {run}" in said
 
 

@@ -4,6 +4,7 @@ import json
 import random
 import sys
 
+import numpy as np
 import pytest
 from harness import refusal, write_lines
 
@@ -219,12 +220,11 @@ def test_iou_minds_labels_and_images_with_nothing_in_them():
 
 
 def test_map_is_cocos():
-    pytest.importorskip("pycocotools")
     box, shifted = [0, 0, 100, 100], [0, 0, 100, 77]  # which overlap at six thresholds of ten
     records = [located([box], [box], ["cat"], ["cat"]), located([shifted], [box], ["dog"], ["dog"])]
-    assert detection.mean_average_precision(records) == pytest.approx((1 + 0.6) / 2)
-    assert detection.mean_average_precision([located([box], [box], ["dog"], ["cat"])]) == 0
-    assert detection.mean_average_precision([located([], [box])]) == 0
+    assert scoring.score_all(records, ["map"])["map"] == pytest.approx((1 + 0.6) / 2)
+    assert scoring.score_all([located([box], [box], ["dog"], ["cat"])], ["map"])["map"] == 0
+    assert scoring.score_all([located([], [box])], ["map"])["map"] == 0
 
 
 def test_json_pairs_the_items_of_a_list_before_it_compares_their_fields():
@@ -247,4 +247,5 @@ def test_the_edit_distance_is_that_of_the_usual_table():
 
 
 def test_the_area_under_the_curve_counts_a_tie_as_half():
-    assert metrics.area_under_curve([0.9, 0.5, 0.5, 0.1], [True, True, False, False]) == 3.5 / 4
+    scorer = metrics.area_under_curve([0.9, 0.5, 0.5, 0.1], [True, True, False, False])
+    assert scorer(np.ones(4)) == 3.5 / 4

@@ -144,6 +144,16 @@ def read_objects(value: Any, sample: Sample, box_format: str | None = None) -> O
     return Objects(names, kept, images, sizes, len(boxes) - before_last_answer)
 
 
+def read_crowds(value: dict[str, Any], sample: Sample) -> tuple[tuple[str, Box], ...]:
+    """The `crowds` of a row's `objects`, each a label and a box on its last image."""
+    size = upright_size(sample.images[-1])
+    crowds = []
+    for label, box in value["crowds"]:
+        corners = as_corners([float(number) for number in box], value.get("format"))
+        crowds.append((str(label), tuple(in_pixels(corners, value.get("size"), size))))
+    return tuple(crowds)
+
+
 # ------------------------------------------------------------------------------------- writing them
 
 

@@ -6,12 +6,13 @@ import math
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any, NamedTuple, NoReturn
 
 from vltune.data import boxes
 from vltune.data.boxes import Scale
 from vltune.data.images import upright_size
-from vltune.data.samples import Sample
+from vltune.data.samples import Objects, Sample
 from vltune.errors import BadRow, fail
 from vltune.ranks import warn_once
 
@@ -96,7 +97,9 @@ def find(text: str, sample: Sample, scale: Scale, is_expected: bool) -> Detectio
     on_images = [len(sample.images) - 1]
     if objects and objects.images:
         on_images = list(objects.images[-max(1, objects.in_last_answer) :])
-    sizes = [upright_size(path) for path in sample.images]
+
+    # With shuffled images, these are still the sizes that the right boxes count in.
+    sizes = objects.sizes if objects else [upright_size(path) for path in sample.images]
 
     things = []
     for place, (label, box) in enumerate(things_in(text)):
@@ -134,6 +137,19 @@ def typed_in(samples: Iterable[Sample]) -> Iterator[tuple[Sample, list[float], t
             with suppress(BadRow):
                 size = upright_size(sample.images[0])
                 yield from ((sample, own.box, size) for text in texts for own in things_in(text))
+
+
+def with_typed_boxes(sample: Sample, scale: Scale) -> Sample:
+    """With the boxes that are typed into its last answer as `objects`, so that they are scored."""
+    if sample.objects:
+        return sample
+    with suppress(BadRow):  # its row will be skipped
+        if typed := find(sample.turns[-1].content, sample, scale, is_expected=False).things:
+            found = tuple(tuple(thing.box) for thing in typed)
+            on_images = (len(sample.images) - 1,) * len(found)
+            sizes = tuple(map(upright_size, sample.images))
+            return replace(sample, objects=Objects((), found, on_images, sizes, len(found)))
+    return sample
 
 
 def require_scale(samples: Iterable[Sample], scale: Scale) -> None:

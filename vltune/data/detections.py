@@ -51,4 +51,5 @@ def as_answer(objects: dict[str, Any], box_format: str | None, file: str) -> tup
                 "(corners), xywh (a corner and a size, as COCO) or cxcywh (a centre and a size)"
             )
     answer = ("<ref-object><bbox>" if labels else "<bbox>") * len(found) or NOTHING
-    return answer, {"ref": labels, "bbox": found, "format": stated, "size": objects.get("size")}
+    kept = {key: objects.get(key) for key in ("size", "crowds")}
+    return answer, {"ref": labels, "bbox": found, "format": stated, **kept}

@@ -1,37 +1,68 @@
-"""Keeping validation apart from training. An image is its bytes, whatever its name or shard."""
+"""Keeping validation apart from training. An image is its pixels, whatever its name or format."""
 
 import hashlib
 import os
 import random
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
 from vltune import files
-from vltune.data.images import open_header
+from vltune.data.images import VIDEO_TYPES, open_header, open_image
 from vltune.data.samples import Sample, Skip
 from vltune.errors import BadRow
 
-LARGE = 2**24  # a larger file, as a rule a video, is known by its size and its two ends
+LARGE = 2**24  # a larger video is known by its size and its two ends
+DECODED_FILES, DECODED_BYTES = 5000, 2**28  # a set of no more is decoded whole, in seconds
 Identities = dict[str, str]  # from a file's path to a short digest of its contents
 
 
-def identity(path: str) -> str:
+def identity(path: str, reads_large_images: bool = True) -> str:
+    """Of a file's bytes."""
     try:
-        if os.path.getsize(path) < LARGE:
+        is_read = reads_large_images and not path.lower().endswith(VIDEO_TYPES)
+        if is_read or os.path.getsize(path) < LARGE:
             return files.content_digest(path)[:16]
     except (OSError, BadRow):
         return digest_of(path)  # its row will be skipped
     return digest_of((os.path.getsize(path), files.fingerprint(path)))
 
 
+def pixel_digest(path: str) -> str:
+    with suppress(BadRow):
+        image = open_image(path)
+        return digest_of((image.size, hashlib.sha1(image.tobytes()).digest()))
+    return path
+
+
+def possible_twins(paths: Collection[str]) -> list[str]:
+    """The images to decode: all of a small set, and else those with one name in several formats."""
+    if len(paths) <= DECODED_FILES:
+        size = sum(os.path.getsize(path) for path in paths if os.path.exists(path))
+        if size <= DECODED_BYTES:
+            return list(paths)
+
+    names = {path: os.path.splitext(os.path.basename(path)) for path in paths}
+    formats = Counter(stem for stem, _ in set(names.values()))
+    return [path for path, (stem, _) in names.items() if formats[stem] > 1]
+
+
 def digest_of(value: object) -> str:
     return hashlib.sha1(repr(value).encode()).hexdigest()[:16]
 
 
-def identities(samples: Iterable[Sample]) -> Identities:
-    return files.of_each_file(identity, (path for sample in samples for path in sample.media))
+def identities(samples: Sequence[Sample]) -> Identities:
+    """Files with the same pixels all get the least of their bytes' digests."""
+    known = files.of_each_file(identity, (path for sample in samples for path in sample.media))
+    images = dict.fromkeys(path for sample in samples for path in sample.images)
+    pixels = files.of_each_file(pixel_digest, possible_twins(images))
+
+    least: dict[str, str] = {}
+    for path in sorted(pixels, key=known.__getitem__):
+        least.setdefault(pixels[path], known[path])
+    twins = {known[path]: least[digest] for path, digest in pixels.items()}
+    return {path: twins.get(name, name) for path, name in known.items()}
 
 
 def subjects(sample: Sample, known: Identities) -> list[str]:
@@ -39,13 +70,34 @@ def subjects(sample: Sample, known: Identities) -> list[str]:
     return [known[path] for path in sample.media] or [digest_of(sample.turns[:-1])]
 
 
-def held_subjects(everything: set[str], fraction: float, trained_on: Collection[str]) -> set[str]:
-    """A digest is a random number that stays with its image, and so its side does too."""
-    candidates = sorted(everything.difference(trained_on) or everything)
-    held = [subject for subject in candidates if int(subject, 16) < fraction * 16**16]
-    if len(held) == len(everything):
-        held.pop()
-    return set(held or candidates[:1])
+def held_subjects(
+    candidates: list[str],
+    rows: Counter[str],
+    classes: Iterable[set[str]],
+    fraction: float,
+    fewest: int,
+    most_rows: float,
+) -> set[str]:
+    """Which images to hold out, given the `rows` about each, and those of each class.
+
+    A digest is a random number that stays with its image. So the least are taken, and an image
+    tends to keep its side in a later run on a part of the data.
+    """
+    candidates = sorted(candidates)
+    may_go = set(candidates)
+    held = {min(own & may_go) for own in classes if len(own) > 1 and own & may_go}
+    count = sum(rows[subject] for subject in held)
+
+    for subject in candidates:
+        if subject in held:
+            continue
+        is_wanted = int(subject, 16) < fraction * 16**16 and count + rows[subject] <= most_rows
+        is_enough = len(held) >= fewest and not is_wanted
+        if held and (is_enough or len(held) == len(rows) - 1):
+            break
+        held.add(subject)
+        count += rows[subject]
+    return held
 
 
 def hold_out(
@@ -71,7 +123,8 @@ def unseen_rows(val: list[Sample], train: list[Sample], known: Identities) -> li
 
     def essence(sample: Sample) -> object:
         said = [" ".join(turn.content.split()) for turn in sample.turns if turn.role != "system"]
-        return *(known[path] for path in sample.media), *said, sample.objects
+        more = sample.objects, sample.spans, sample.calls
+        return *(known[path] for path in sample.media), *said, *more
 
     doubles = set(map(essence, val)).intersection(map(essence, train))
     return [sample for sample in val if essence(sample) not in doubles]

@@ -43,6 +43,8 @@ stored_at = WeakTensorKeyDictionary()  # the file and the name of each tensor th
 def model_folder(name: str, revision: str | None = None, weights: bool = False) -> Path:
     """A local folder as it is, or a hub model's files: the small ones, or the weights too."""
     folder = Path(name)
+    if folder.is_absolute() and not folder.exists():
+        fail(f"the model {name} does not exist; if it has moved, give its new folder")
     if not folder.is_dir():
         folder = snapshot(name, revision, SMALL_FILES, "model")
         for pattern in ("*.safetensors", "pytorch_model*.bin") if weights else ():

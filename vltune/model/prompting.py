@@ -2,13 +2,15 @@
 
 import math
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from vltune.data import loader
+from vltune.data import coordinates, loader
 from vltune.data.boxes import Scale
 from vltune.data.samples import Sample
+from vltune.errors import BadRow
 from vltune.model.feature_cache import FeatureCache
 from vltune.options import Options
 from vltune.tree import packing
@@ -38,6 +40,18 @@ class Prompter:
     def as_written(self, sample: Sample) -> Sample:
         """A sample with its boxes in the model's words, and its thoughts apart from its answers."""
         return sample
+
+    def to_score(self, sample: Sample) -> Sample:
+        """A sample whose typed boxes count as its right ones."""
+        return coordinates.with_typed_boxes(sample, self.box_scale) if self.box_scale else sample
+
+    def as_scored(self, samples: list[Sample]) -> list[Sample]:
+        """With their references as an evaluation will have them. A bad one is left out."""
+        written = []
+        for sample in samples:
+            with suppress(BadRow):
+                written.append(self.as_written(self.to_score(sample)))
+        return written
 
     def training_rows(self, samples: list[Sample]) -> list[Sample]:
         """What the samples of --data train as."""

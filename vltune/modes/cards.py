@@ -1,5 +1,6 @@
 """An export's README.md: what it is, how to prompt and serve it, and what it scored."""
 
+import html
 import json
 import os
 import shlex
@@ -109,7 +110,7 @@ def describe_scores(init: str | None) -> str:
     found = summary.read_summary(run) if run else None
     if not found or found.step != weights.trained_step(init):
         return "These weights were not evaluated in their run."
-    lines = [f"On {found.rows}:\n", "| " + " | ".join(found.header) + " |"]
+    lines = [f"On {html.escape(found.rows)}:\n", "| " + " | ".join(found.header) + " |"]
     lines.append("|---" * len(found.header) + "|")
     lines += ["| " + " | ".join(cells) + " |" for cells in found.table]
     return "\n".join([*lines, *(f"\n{note}" for note in found.notes)])

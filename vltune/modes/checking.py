@@ -137,6 +137,8 @@ def plan_defaults(opts: Options) -> Iterator[str]:
     yield f"question: {asked}; answers get up to {opts.max_new_tokens} new tokens"
     if opts.labels:
         yield f"labels, which validation chooses among: {', '.join(opts.labels)}"
+    if opts.classes:
+        yield f"classes, which validation also ranks: {', '.join(opts.classes)}"
 
 
 def plan_images(opts: Options, tried: Sequence[Tried], sizes: memory.Sizes) -> Iterator[str]:

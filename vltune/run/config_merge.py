@@ -29,17 +29,38 @@ def from_export(opts: Options) -> dict[str, Any]:
     return passed_on(migrate.upgrade_export(config, opts.family), opts.tagged(Tag.SAVED))
 
 
-def from_init(init: Path, cls: type[Options], given: dict[str, Any]) -> dict[str, Any]:
-    """What --init brings with it: its model, the options that shaped it, and LoRA's sizes."""
-    folder = weights.weights_folder(init)
-    saved = read_optional(folder / weights.OPTIONS)  # which a copy of weights/ alone has too
+def saved_with(init: Path, cls: type[Options]) -> dict[str, Any]:
+    """The options of the run that some weights are from, as far as they are known."""
+    weights.weights_file(init)  # for what it refuses
     if run := weights.run_of(init):
-        saved = runs.read_config(run, cls)
-    elif saved.get("family", cls.family) != cls.family:
+        return runs.read_config(run, cls)
+    saved = read_optional(weights.weights_folder(init) / weights.OPTIONS)  # of a copied weights/
+    if saved.get("family", cls.family) != cls.family:
         fail(f"{init} is not a run of this script; use train_{saved['family']}.py")
-    recalled = passed_on(saved, cls.tagged(Tag.SAVED, Tag.FROM_INIT))
+    return saved
 
-    if adapter := weights.adapter_settings(folder):
+
+def recipe_of(saved: dict[str, Any], cls: type[Options], given: dict[str, Any]) -> dict[str, Any]:
+    """The rates and metrics of an earlier run. They suit only its objective and what it tuned."""
+    ways = [name for name in cls.tagged(Tag.FROM_INIT) if name != "model"]
+    is_other = any(given[name] != saved.get(name) for name in ways if name in given)
+    if is_other or saved.get("objective") != cls.objective:
+        return {}
+    recipe = passed_on(saved, cls.tagged(Tag.RECIPE))
+    if given.get("max_new_tokens") == 0 or "auc" in recipe.get("metrics", ()):
+        recipe.pop("metrics", None)  # there are no answers, or not its --labels
+    return recipe
+
+
+def from_init(
+    init: Path, saved: dict[str, Any], cls: type[Options], given: dict[str, Any]
+) -> dict[str, Any]:
+    """What --init brings with it: its model, the options that shaped it, and LoRA's sizes."""
+    recalled = passed_on(saved, cls.tagged(Tag.SAVED, Tag.FROM_INIT))
+    if given.get("mode", "train") in ("train", "check"):
+        recalled |= recipe_of(saved, cls, given)
+
+    if adapter := weights.adapter_settings(weights.weights_folder(init)):
         recalled |= {name: value for name, value in saved.items() if name.startswith("lora_")}
         recalled |= {"lora_rank": adapter["r"], "lora_alpha": adapter["lora_alpha"]}
         for name in recalled.keys() & given.keys() - {"lora_dropout"}:
@@ -107,16 +128,22 @@ def resolve(cls: type[OptionsT], given: dict[str, Any]) -> OptionsT:
         runs.require_empty(out)
     if "prompt" in given:
         given.setdefault("prompt_needed", False)
-    if given.get("labels") == ["none"]:
-        given["labels"] = []
+    given |= {name: [] for name in ("labels", "metrics") if given.get(name) == ["none"]}
 
     # Each layer wins over those before it, and names where to find them.
     record = record_to_resume(out, cls, given) if given.get("resume") else {}
     own = from_record(record, cls) | given
     if mode in ("train", "eval", "predict", "check") and not own.get("data"):
         fail("give the annotations as --data FILE_OR_FOLDER; see --help")
-    inherited = from_init(Path(own["init"]), cls, own) if own.get("init") else {}
+    saved = saved_with(Path(own["init"]), cls) if own.get("init") else {}
+    inherited = from_init(Path(own["init"]), saved, cls, own) if own.get("init") else {}
     inherited = from_export(cls(**inherited | own)) | inherited
+
+    # The question that earlier rows asked is not that of new captions.
+    learns_answers = mode in ("train", "check") and cls.objective == "supervised"
+    is_older = migrate.is_before_format_4(record.get("began_in_format", 0))
+    if learns_answers and not (is_older or migrate.had_own_prompt(saved)):
+        inherited.pop("prompt", None)
     opts = cls(**inherited | own)
 
     given_before = set(record.get("given", ())).difference(cls.tagged(Tag.LOCAL))

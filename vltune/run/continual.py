@@ -100,7 +100,7 @@ def continual_scores(rows: list[list[dict[str, float]]]) -> dict[str, Any]:
         scores["final_average"][name] = table[-1, : len(after) or None].mean()
 
         # For each earlier task: the change since it was learnt, and the fall from its best.
-        gains = -after if name == "loss" else after
+        gains = -after if scoring.lower_is_better(name) else after
         earlier = range(len(after) - 1)
         changes = [after[-1, j] - after[j, j] for j in earlier]
         falls = [gains[j:-1, j].max() - gains[-1, j] for j in earlier]

@@ -2,20 +2,19 @@
 
 import heapq
 import math
-from collections import Counter, defaultdict
+import string
 from collections.abc import Sequence
 from typing import Any
 
 from vltune.data.samples import Sample, shared_question, shared_system
 from vltune.model.prompting import Prompter
 from vltune.options import Options
-from vltune.run.validation import Data
-from vltune.scores import scoring
+from vltune.run.validation import Data, classes_of
 from vltune.tree import graphs
 
 ENOUGH_ROWS = 10_000  # for a single epoch
 MOST_EPOCHS = 5
-MOST_LABELS = 20
+LETTERS = string.ascii_letters.encode()
 LONG_ENOUGH = {"train": 150, "predict": 4000}  # steps or rows that repay the fast path's start
 
 
@@ -30,30 +29,21 @@ def room_for_answers(samples: Sequence[Sample], prompter: Prompter) -> int:
     def text_of(sample: Sample) -> str:
         return sample.turns[-1].content + "".join(sample.thoughts[-1:] + sample.calls[-1:])
 
-    def rough_size(sample: Sample) -> int:
-        return len(text_of(sample).encode()) + 60 * len(
-            sample.objects.boxes if sample.objects else ()
-        )
+    def in_bytes(sample: Sample) -> int:
+        boxes = sample.objects.boxes if sample.objects else ()
+        return len(text_of(sample).encode()) + 60 * len(boxes)
 
-    longest = heapq.nlargest(200, samples, key=rough_size)
+    def in_other_signs(sample: Sample) -> int:
+        """Digits, spaces and other scripts take far more tokens for their bytes than words do."""
+        return len(text_of(sample).encode().translate(None, LETTERS))
+
+    # To tokenise every answer of a large set would take a minute.
+    longest = [
+        *heapq.nlargest(200, samples, in_bytes),
+        *heapq.nlargest(200, samples, in_other_signs),
+    ]
     counts = [len(prompter.encode(text_of(prompter.as_written(sample)))) for sample in longest]
     return math.ceil(1.25 * max(counts, default=0)) + 8
-
-
-def classes_of(train: Sequence[Sample], val: Sequence[Sample]) -> list[str]:
-    """If the answers are a few short classes that recur, each in its commonest spelling."""
-    spellings: dict[str, Counter[str]] = defaultdict(Counter)
-    for sample in train:
-        answer = sample.turns[-1].content
-        spellings[scoring.plain(answer)][answer] += 1
-        is_more = sample.objects or sample.thoughts or sample.calls or sample.answers
-        if len(spellings) > MOST_LABELS or len(answer) > 60 or "</think>" in answer or is_more:
-            return []
-
-    covers_val = all(scoring.plain(sample.turns[-1].content) in spellings for sample in val)
-    if not (covers_val and 2 <= len(spellings) <= len(train) / 4):
-        return []
-    return sorted(own.most_common(1)[0][0] for own in spellings.values())
 
 
 def settle_prompts(opts: Options, train: Sequence[Sample]) -> None:
@@ -62,6 +52,8 @@ def settle_prompts(opts: Options, train: Sequence[Sample]) -> None:
     if "prompt" in opts.given:
         return
     question = shared_question(train)
+    if "prompt" in opts.inherited and question == opts.question:
+        opts.given |= {"prompt"}  # so that the next run takes it over too
     if "prompt_needed" not in opts.given:
         opts.prompt_needed = question is None
     if question is not None:
@@ -86,7 +78,7 @@ def settle_training(opts: Options, data: Data, prompter: Prompter) -> None:
     if opts.epochs is None:
         opts.epochs = epochs_for(len(data.train))
     if "labels" not in opts.given and opts.objective == "supervised" and opts.max_new_tokens:
-        opts.labels = classes_of(data.train, data.val.samples) if data.val.samples else []
+        opts.classes = tuple(classes_of(data.train, data.val.samples) if data.val.samples else ())
     opts.settle_on(data.train)
     settle_length(opts, rows, prompter)
 

@@ -3,21 +3,21 @@
 1   vltune 0.1
 2   vltune 0.2: runs record their objective and a digest of their images
 3   the optimiser's state is stored by name, and validation is split by an image's bytes
-4   vltune 0.4: a run records which options the user gave
+4   vltune 0.4: a run records which options the user gave, and validation is split by pixels
 """
 
 import os
 import random
 from collections import defaultdict
-from collections.abc import Iterable
-from functools import cache
+from collections.abc import Collection, Iterable
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 from vltune.data import splits
 from vltune.data.samples import Objects, Sample, Skip
 from vltune.errors import fail
-from vltune.files import read_mapping
+from vltune.files import of_each_file, read_mapping
 from vltune.model import vocabulary
 from vltune.model.tuning import TrainableState
 
@@ -72,6 +72,11 @@ def upgrade_export(config: dict[str, Any], family: str) -> dict[str, Any]:
     return options
 
 
+def had_own_prompt(saved: dict[str, Any]) -> bool:
+    """Whether a run's prompt is known to be the user's. Before format 4 it may be its rows'."""
+    return saved.get("format_version", 0) >= 4 and "prompt" in saved["given"]
+
+
 def earlier_ways(options: dict[str, Any]) -> dict[str, Any]:
     """How such a model's rows were written, where that is now an option with another default."""
     if options.get("family") == "qwen2vl":
@@ -97,6 +102,25 @@ def had_sentence_pieces(folder: Path, template: str) -> bool:
 
 def splits_by_name(began_in_format: int) -> bool:
     return began_in_format in (1, 2)
+
+
+def is_before_format_4(began_in_format: int) -> bool:
+    """Such a run keeps to its end the ways in which it read and split its rows."""
+    return began_in_format in (1, 2, 3)
+
+
+def identities_by_bytes(samples: list[Sample]) -> splits.Identities:
+    paths = (path for sample in samples for path in sample.media)
+    return of_each_file(partial(splits.identity, reads_large_images=False), paths)
+
+
+def held_by_bytes(everything: set[str], fraction: float, trained_on: Collection[str]) -> set[str]:
+    """The split of format 3, which a run keeps to its end."""
+    candidates = sorted(everything.difference(trained_on) or everything)
+    held = [subject for subject in candidates if int(subject, 16) < fraction * 16**16]
+    if len(held) == len(everything):
+        held.pop()
+    return set(held or candidates[:1])
 
 
 def hold_out_by_name(

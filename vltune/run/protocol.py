@@ -1,5 +1,6 @@
 """The order of resuming, saving, evaluating and stopping. A loop asks a Run, which runs no step."""
 
+import copy
 import math
 import signal
 from collections.abc import Callable, Iterator, Sequence
@@ -19,7 +20,7 @@ from vltune.model.tuning import TrainableState
 from vltune.options import Options
 from vltune.progress import Bar
 from vltune.ranks import all_gather_object, all_reduce_ints, print0, rank, world_size
-from vltune.run import checkpoints, forecast, runs, summary
+from vltune.run import checkpoints, conclusion, forecast, runs, summary
 from vltune.run.runlog import RunLog
 from vltune.run.stopping import StopSignal
 from vltune.run.validation import Data
@@ -75,7 +76,16 @@ class Run:
         return self.steps_left(self.prompter.batch, evaluate or partial(self.evaluate, model))
 
     def evaluate(self, model: Any, samples: list[Sample]) -> Evaluation:
-        return model.evaluate(self.prompter, samples)
+        """Each row's loss and answer, and on classes how likely each one is."""
+        evaluation = model.evaluate(self.prompter, samples)
+        if self.opts.classes:
+            ranking = copy.copy(self.prompter)
+            ranking.opts = self.opts.but(labels=list(self.opts.classes))
+            ranked = {own.sample.index: own for own in model.evaluate(ranking, samples).results}
+            for result in evaluation.results:
+                if own := ranked.get(result.sample.index):
+                    result.prediction.probabilities = own.prediction.probabilities
+        return evaluation
 
     def open_cache(self, model: Any) -> None:
         """Tell the feature cache which images are read twice, and how much room the saves need."""
@@ -290,31 +300,29 @@ class Run:
             print0(f"stopped early: {self.opts.patience} evaluations in a row brought no gain")
         print0(f"trained for {self.step} steps; use the weights with --init {self.out}")
         if rank() == 0 and not self.is_one_of_several:
-            commands = summary.next_commands(self.opts, self.script.program(), self.verdict())
+            commands = summary.next_commands(self.opts, self.script.program(), *self.verdict())
             print0("\nNext:\n  " + "\n  ".join(commands))
 
-    def verdict(self) -> Path:
-        """Show the scores, and say what they mean. Returns the weights to go on with."""
+    def verdict(self) -> tuple[Path, bool]:
+        """Show the scores, and say what they mean. Returns the weights, and if they are of use."""
         found = summary.read_summary(self.out) if self.log.history else None
         if not found:
-            print0(
-                "Nothing was validated, so it is unknown whether this worked; see --val-fraction."
-            )
-            return self.out
+            print0("Nothing was validated, so it is unknown if this worked; see --val-fraction.")
+            return self.out, True
         summary.show(found)
 
-        costs, best, name = self.costs(), self.best_step(), self.opts.best
-        if best == 0:
-            print0(
-                f"Nothing was gained: no step scored better on {name or 'validation'} than step 0."
-            )
-        elif name and best is not None:
-            score = f"{name} was {self.log.history[best][name]:.4f}"
-            print0(f"the best {score}, at step {best}; use those with --init {self.out / 'best'}")
-            return self.out / "best"
-        elif best is not None and costs[best] < costs.get(self.step, math.inf):
-            print0(f"Step {best} scored better than the last; --best keeps such weights.")
-        return self.out
+        costs, best = self.costs(), self.best_step()
+        weights, step = self.out, self.step
+        if self.opts.best and best and best != step:
+            weights, step = self.out / "best", best
+            print0(f"Step {best} had the best {self.opts.best}. This is about it, in {weights}:")
+
+        has_gained = conclusion.is_gain("loss", costs.get(step, math.inf), costs.get(0, 1e9))
+        sentences, is_of_use = conclusion.conclude(self.opts, weights, self.data.train, has_gained)
+        if best and conclusion.is_gain("loss", costs[best], costs.get(step, 1e9)):
+            sentences.append(f"Step {best} scored better than the last; --best keeps such weights.")
+        print0("\n" + " ".join(sentences))
+        return weights, is_of_use
 
 
 class UnusedParameterCheck:

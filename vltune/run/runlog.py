@@ -17,13 +17,13 @@ import torch
 from vltune.data.samples import Skip
 from vltune.data.skips import Skips
 from vltune.errors import require
-from vltune.files import append_json, read_log, write_json
+from vltune.files import append_json, copy_file, read_log, write_json
 from vltune.options import Options
 from vltune.progress import Bar
 from vltune.ranks import all_gather_object, print0, rank, world_size
-from vltune.run import runs
+from vltune.run import runs, summary
 from vltune.run.validation import Scored
-from vltune.scores import scoring
+from vltune.scores import doubt, scoring
 from vltune.scores.scoring import Evaluation, Result
 from vltune.tree.packing import Batch
 
@@ -175,31 +175,34 @@ class RunLog(ExitStack):
         skipped = [skip for _, of_rank in by_rank for skip in of_rank]
         self.skips.add(skipped, among=0 if results else len(skipped))
 
-        metrics = scoring.summarise(results, self.opts) | evaluation.scores
         lines = [result.as_record() for result in results]
-        self.show(step, rows, metrics, lines)
+        scorers = scoring.of_an_evaluation(lines, self.opts)
+        metrics = scoring.values_of(scorers, len(lines)) | evaluation.scores
         if rank() == 0:
+            of_rows = {name: own for name, own in scorers.items() if name not in evaluation.scores}
+            doubts = doubt.intervals(of_rows, lines)
+            self.show(step, rows, doubt.in_a_line(metrics, doubts), lines)
             origin = {"step": step, "rows": len(results), "on": rows.name, "notes": rows.notes}
             write_json(folder / "predictions.jsonl", *lines)
-            write_json(folder / "metrics.json", metrics | origin)
+            write_json(folder / "metrics.json", metrics | origin | doubts)
         return results, metrics
 
     def validation(self, evaluation: Evaluation, rows: Scored, step: int) -> None:
         """The same for a run's own validation, which also goes into the log."""
         _, self.history[step] = self.scores(evaluation, rows, step, self.out)
+        for name in ("predictions.jsonl", "metrics.json") if step == rank() == 0 else ():
+            copy_file(self.out / name, self.out / summary.BEFORE / name)
         self.write(step, **{f"val_{name}": value for name, value in self.history[step].items()})
         self.mark = time.perf_counter(), self.totals.copy()  # speeds are of training alone
         self.bar.resume()
 
-    def show(
-        self, step: int | None, rows: Scored, metrics: dict[str, float], lines: list[Any]
-    ) -> None:
+    def show(self, step: int | None, rows: Scored, scores: str, lines: list[Any]) -> None:
         when = "" if step is None else f" at step {step}"
-        scores = ", ".join(f"{name} {value:.4f}" for name, value in metrics.items())
         print0(f"{len(lines)} rows evaluated{when}: {scores} ({rows.name})")
         if not self.opts.max_new_tokens:
             return
-        for line in lines[:: math.ceil(len(lines) / 3)]:
+        distinct = list({scoring.subject_of(line): line for line in lines}.values())
+        for line in distinct[:: math.ceil(len(distinct) / 3)]:
             prompt, prediction = line["prompt"][-80:], line["prediction"][:120]
             print0(f"  {prompt!r} -> {prediction!r}, reference {line['reference'][:120]!r}")
         if cut := sum(bool(line.get("truncated")) for line in lines):

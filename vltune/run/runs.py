@@ -126,6 +126,7 @@ LABELS = {
     "data_digest": "the digest of the --data rows",
     "media_digest": "the digest of the images and other contents of the --data rows",
     "val_digest": "the digest of the --val-data rows",
+    "val_media_digest": "the digest of the images and other contents of the --val-data rows",
     "model_digest": "the digest of the --model weights",
     "objective": "the objective",
 }
@@ -185,8 +186,9 @@ def describe(
         media_digest=media_digest(samples),
         model_digest=model_digest(opts),
     )
-    if opts.best or opts.patience or getattr(opts, "continual", False):  # they compare its scores
+    if val:  # or "before" and "after" could be of other rows
         config["val_digest"] = text_digest(val)
+        config["val_media_digest"] = media_digest(val)
     return config
 
 

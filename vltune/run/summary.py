@@ -5,12 +5,14 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from vltune.files import read_log, read_optional
-from vltune.options import Options
+from vltune.options import Options, flag
 from vltune.ranks import print0
 from vltune.run import migrate
+from vltune.scores import doubt, scoring
 
-CONTROL = "shuffled"  # the folder, inside a run's, of its last evaluation with the wrong images
-ABOUT = ("step", "rows", "on", "notes")  # the keys of metrics.json that are no scores
+BEFORE = "before"  # the folder, inside a run's, of its evaluation at step 0
+CONTROL = "shuffled"  # and that of its last one, with the wrong images
+ABOUT = ("step", "rows", "on", "notes", "images", "intervals")  # no scores, in metrics.json
 
 
 class Summary(NamedTuple):
@@ -27,6 +29,12 @@ def read_metrics(folder: Path) -> dict[str, Any]:
     )
 
 
+def cell(scores: dict[str, Any], name: str) -> str:
+    if scores.get(name) is None:
+        return ""
+    return doubt.in_digits(scores[name], scores.get("intervals", {}).get(name))
+
+
 def read_summary(run: Path) -> Summary | None:
     """Of a run's folder, or of its best/."""
     after = read_metrics(run)
@@ -35,21 +43,21 @@ def read_summary(run: Path) -> Summary | None:
     step = after["step"]
     columns = {"after" if step is None else f"after step {step}": after}
 
-    log = read_log((run.parent if run.name == "best" else run) / "log.jsonl")
-    first = next((line for line in log if "val_loss" in line), {})
+    whole = run.parent if run.name == "best" else run
+    first = next((line for line in read_log(whole / "log.jsonl") if "val_loss" in line), {})
     if step and first.get("step") == 0 and "not recorded" not in after["on"]:
-        columns = {
-            "before": {key.removeprefix("val_"): own for key, own in first.items()}
-        } | columns
+        logged = {key.removeprefix("val_"): own for key, own in first.items()}
+        columns = {"before": logged | read_optional(whole / BEFORE / "metrics.json")} | columns
     control = read_optional(run / CONTROL / "metrics.json")
     if control and control["step"] == step:
         columns["with shuffled images"] = control
 
     table = []
     for name in [name for name in after if name not in (*ABOUT, "rouge1", "rouge2")]:
-        values = [scores.get(name) for scores in columns.values()]
-        table.append([name, *("" if value is None else f"{value:.4f}" for value in values)])
+        table.append([name, *(cell(scores, name) for scores in columns.values())])
     rows = f"{after.get('rows', '')} {after['on']}".strip()
+    if "images" in after:
+        rows += f", about {after['images']} images, with 95% intervals"
     return Summary(step, rows, ["", *columns], table, after.get("notes", []))
 
 
@@ -64,14 +72,34 @@ def show(found: Summary) -> None:
         print0(note)
 
 
-def next_commands(opts: Options, program: str, weights_from: Path) -> list[str]:
-    def command(mode: str, rest: str) -> str:
-        return f"{program} --mode {mode} --init {shlex.quote(str(weights_from))} {rest}"
+def typed(name: str, *values: object) -> str:
+    """A flag as it has to be typed. A value that starts with a dash would be taken for another."""
+    words = list(map(str, values))
+    if any(word.startswith("-") for word in words):
+        return shlex.join(f"{flag(name)}={word}" for word in words)
+    return shlex.join([flag(name), *words])
 
-    predict = command("predict", "--data photos/ --out answers")
+
+def next_commands(opts: Options, program: str, weights: Path, is_of_use: bool) -> list[str]:
+    """The first scores other rows just as the table scored its own."""
+    decoding = [typed("labels", *opts.labels)] if opts.labels else []
+    if opts.temperature and not opts.trains_on_its_answers:
+        names = ("temperature", "top_k", "top_p", "seed")
+        decoding += [typed(name, getattr(opts, name)) for name in names]
+
+    def command(mode: str, *rest: str) -> str:
+        return " ".join([program, "--mode", mode, typed("init", weights), *rest])
+
+    of_ranks = () if opts.labels else scoring.OF_LABELS
+    others = ("loss", *opts.own_scores, *of_ranks)
+    metrics = [name for name in scoring.chosen(opts) if name not in others]
+    score = command("eval", "--data test.jsonl", *decoding)
+    if metrics:
+        score += f" {typed('metrics', *metrics)}"
+    if not is_of_use:
+        return [score]
+
+    predict = command("predict", "--data photos/ --out answers", *decoding)
     if opts.prompt_needed:
         predict += ' --prompt "YOUR QUESTION"'
-    if opts.labels:
-        predict += f" --labels {shlex.join(opts.labels)}"
-    score = command("eval", f"--data test.jsonl --out {shlex.quote(str(Path(opts.out, 'eval')))}")
     return [score, predict, command("export", "--out merged")]

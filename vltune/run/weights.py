@@ -29,6 +29,11 @@ PEFT_CONFIG = "adapter_config.json"
 OWN_CONFIG = "lora.json"  # the same under a name that peft does not look for
 OPTIONS = "options.json"  # those that go wherever the weights go
 OUR_NAMES = "names.json"  # for the tensors that peft knows by other names
+ABOUT = """These are the weights that a vltune run trained, without the model that they belong to.
+options.json names that as `model`. If it has moved, add --model to this:
+
+    python train_{family}.py --mode ask --init THIS_FOLDER --image photo.jpg
+"""
 FILES = ("adapter_model.safetensors", "adapter_model.bin", "trained.safetensors")
 
 # Settings of peft's LoRA that change more than a layer's output, so that no merge here equals them.
@@ -205,8 +210,13 @@ def write_weights(folder: Path, opts: Options, trainable: TrainableState, step: 
     if rank() == 0:
         shapes = {name: list(tensor.shape) for name, tensor in layout.items()}
         write_json(folder / "tensors.json", shapes)
-        recalled = {name: getattr(opts, name) for name in opts.tagged(Tag.SAVED, Tag.FROM_INIT)}
-        write_json(folder / OPTIONS, recalled | {"family": opts.family})
+        recalled = {
+            name: getattr(opts, name) for name in opts.tagged(Tag.SAVED, Tag.FROM_INIT, Tag.RECIPE)
+        }
+        write_json(
+            folder / OPTIONS, recalled | {"family": opts.family, "objective": opts.objective}
+        )
+        (folder / "README.md").write_text(ABOUT.format(family=opts.family))
         if renamed := {stock: ours for ours, stock in (theirs or {}).items() if stock != ours}:
             write_json(folder / OUR_NAMES, renamed)
         if trainable.adapter:

@@ -1,19 +1,22 @@
 """Scores of boxes and points, from lines of predictions.jsonl."""
 
-import io
 import math
 from collections.abc import Sequence
-from contextlib import redirect_stdout
 from typing import Any
 
 import numpy as np
 
 from vltune.data import coordinates
 from vltune.data.coordinates import Detection
-from vltune.errors import require
 from vltune.scores import metrics
 
 NEAR = 0.05  # a point scores a half when it is off by this fraction of its image's diagonal
+THRESHOLDS = np.linspace(0.5, 0.95, 10)  # of the overlap, in mAP
+RECALLS = np.linspace(0, 1, 101)
+
+
+def plain_label(label: str | None) -> str | None:
+    return label and " ".join(label.lower().split())
 
 
 def things_of(record: dict[str, Any], prefix: str = "") -> list[Detection]:
@@ -26,8 +29,7 @@ def things_of(record: dict[str, Any], prefix: str = "") -> list[Detection]:
         labels = labels or [thing.label for thing in in_text if len(thing.box) == size]
         if len(labels) != len(own):
             labels = [None] * len(own)
-        plain = [label and " ".join(label.lower().split()) for label in labels]
-        things += map(Detection, plain, own)
+        things += map(Detection, map(plain_label, labels), own)
     return things
 
 
@@ -37,13 +39,23 @@ def is_about_locating(record: dict[str, Any]) -> bool:
     return "reference_boxes" in record or "reference_points" in record or is_empty_list
 
 
-def overlaps(ours: np.ndarray, theirs: np.ndarray) -> np.ndarray:
-    """(ours, theirs): the intersection of each two boxes over their union."""
-    a, b = ours[:, None], theirs[None]
+def overlaps(ours: np.ndarray, theirs: np.ndarray, are_crowds: bool = False) -> np.ndarray:
+    """(ours, theirs): the intersection of two boxes over their union, or in a crowd over ours."""
+    a, b = ours.reshape(-1, 1, 4), theirs.reshape(1, -1, 4)
     sides = np.minimum(a[..., 2:], b[..., 2:]) - np.maximum(a[..., :2], b[..., :2])
     both = sides.clip(0).prod(-1)
-    either = (a[..., 2:] - a[..., :2]).prod(-1) + (b[..., 2:] - b[..., :2]).prod(-1) - both
-    return both / either.clip(1e-9)
+    whole = (a[..., 2:] - a[..., :2]).prod(-1)
+    if not are_crowds:
+        whole = whole + (b[..., 2:] - b[..., :2]).prod(-1) - both
+    return both / whole.clip(1e-9)
+
+
+def in_a_crowd(thing: Detection, record: dict[str, Any]) -> float:
+    """How much of a box lies in one crowd of its label. There it is neither right nor wrong."""
+    crowds = [box for label, box in record.get("crowds", ()) if plain_label(label) == thing.label]
+    if len(thing.box) != 4 or not crowds:
+        return 0.0
+    return overlaps(np.array(thing.box), np.array(crowds), are_crowds=True).max()
 
 
 def iou(record: dict[str, Any]) -> float:
@@ -53,6 +65,7 @@ def iou(record: dict[str, Any]) -> float:
     """
     found, wanted = things_of(record), things_of(record, "reference_")
     total = 0.0
+    partnered = set()
     for size in (4, 2):
         ours = [thing for thing in found if len(thing.box) == size]
         theirs = [thing for thing in wanted if len(thing.box) == size]
@@ -68,47 +81,59 @@ def iou(record: dict[str, Any]) -> float:
         names = np.array([thing.label or "" for thing in ours])
         right_names = np.array([thing.label or "" for thing in theirs])
         scores = scores * ((names[:, None] == right_names) | (right_names == ""))
-        total += sum(scores[pair] for pair in metrics.paired(scores))
+        for pair in metrics.paired(scores):
+            total += scores[pair]
+            if scores[pair] > 0:
+                partnered.add(id(ours[pair[0]]))
+
+    found = [own for own in found if id(own) in partnered or in_a_crowd(own, record) < 0.5]
     return float(total / max(len(found), len(wanted))) if found or wanted else 1.0
 
 
-def mean_average_precision(records: Sequence[dict[str, Any]]) -> float:
-    """COCO's mAP, by pycocotools. Each line is an image, and all boxes have one score."""
-    coco = require("pycocotools", "pycocotools.coco")
-    evaluation = require("pycocotools", "pycocotools.cocoeval")
-    categories: dict[object, int] = {}
+def matches(ours: list[Detection], theirs: list[Detection], record: dict[str, Any]) -> np.ndarray:
+    """(3, thresholds), for one label on one image: the right, the wrong and the wanted boxes.
 
-    def as_coco(prefix: str) -> Any:
-        annotations: list[dict[str, Any]] = []
-        for image, record in enumerate(records):
-            has_labels = any(thing.label for thing in things_of(record, "reference_"))
-            for label, box in things_of(record, prefix):
-                if len(box) == 4:
-                    left, top, width, height = box[0], box[1], box[2] - box[0], box[3] - box[1]
-                    name = label if has_labels or not record.get("reference_boxes") else None
-                    annotations.append(
-                        {
-                            "id": len(annotations) + 1,
-                            "image_id": image,
-                            "category_id": categories.setdefault(name, len(categories)),
-                            "bbox": [left, top, width, height],
-                            "area": width * height,
-                            "iscrowd": 0,
-                            "score": 1.0,
-                        }
-                    )
-        made = coco.COCO()
-        made.dataset = {
-            "images": [{"id": image} for image in range(len(records))],
-            "categories": [{"id": number} for number in categories.values()],
-            "annotations": annotations,
-        }
-        made.createIndex()
-        return made
+    As in COCO, each box in turn takes the free one that it overlaps most.
+    """
+    counts = np.zeros((3, len(THRESHOLDS)))
+    counts[2] = len(theirs)
+    a, b = (np.array([own.box for own in some], dtype=float) for some in (ours, theirs))
+    table = overlaps(a, b)
+    is_free = np.ones((len(THRESHOLDS), len(theirs)), dtype=bool)
+    for thing, row in zip(ours, table, strict=True):
+        offers = row * is_free  # (thresholds, theirs)
+        is_right = offers.max(1, initial=0) >= THRESHOLDS
+        if is_right.any():
+            is_free[is_right, offers.argmax(1)[is_right]] = False
+        counts[0] += is_right
+        counts[1] += ~is_right & (in_a_crowd(thing, record) < THRESHOLDS)
+    return counts
 
-    with redirect_stdout(io.StringIO()):  # it reports every step
-        judge = evaluation.COCOeval(as_coco("reference_"), as_coco(""), "bbox")
-        judge.evaluate()
-        judge.accumulate()
-        judge.summarize()
-    return max(0.0, float(judge.stats[0]))
+
+def mean_average_precision(records: Sequence[dict[str, Any]]) -> metrics.Scorer:
+    """COCO's mAP for boxes that all have one confidence, so that no order ranks them.
+
+    The curve of a label is then one step: its precision, up to its recall.
+    """
+    numbers: dict[str | None, int] = {}  # of the labels
+    places, labels, found = [], [], []
+    for place, record in enumerate(records):
+        ours = [thing for thing in things_of(record) if len(thing.box) == 4]
+        theirs = [thing for thing in things_of(record, "reference_") if len(thing.box) == 4]
+        if theirs and not any(thing.label for thing in theirs):
+            ours = [thing._replace(label=None) for thing in ours]
+        for label in {thing.label for thing in ours + theirs}:
+            own = [[thing for thing in some if thing.label == label] for some in (ours, theirs)]
+            places.append(place)
+            labels.append(numbers.setdefault(label, len(numbers)))
+            found.append(matches(own[0], own[1], record))
+    counts = np.array(found).reshape(-1, 3 * len(THRESHOLDS))
+    of_label = np.arange(len(numbers))[:, None] == np.array(labels)  # (labels, len(counts))
+
+    def score(times: np.ndarray) -> float:
+        sums = ((of_label * times[places]) @ counts).reshape(-1, 3, len(THRESHOLDS))
+        right, wrong, wanted = sums[sums[:, 2, 0] > 0].transpose(1, 0, 2)
+        reached = RECALLS.searchsorted(right / wanted, "right") / len(RECALLS)
+        return float((reached * right / (right + wrong).clip(1)).mean()) if len(right) else 0.0
+
+    return score

@@ -1,16 +1,28 @@
 """The benchmarks' own definitions of a good answer. docs/evaluation.md has worked cases."""
 
 import json
+import math
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
 from vltune.errors import require
+
+# A score of a whole set, from how often each of its rows counts. All ones give the score itself,
+# and rows that are drawn again at random show how far it could be off.
+Scorer = Callable[[np.ndarray], float]
+
+
+def ratio(amounts: Sequence[float], sizes: Sequence[float]) -> Scorer:
+    """The sum of some amounts over that of their sizes. With sizes of 1, that is their mean."""
+    above, below = np.array(amounts, dtype=float), np.array(sizes, dtype=float)
+    return lambda times: float(times @ above / (times @ below)) if times @ below else math.nan
+
 
 # Thai, Lao, Burmese, Khmer, Japanese and Chinese, which are written without spaces.
 UNSPACED = re.compile(
@@ -98,6 +110,12 @@ def anls(prediction: str, references: list[str]) -> float:
     return best
 
 
+def character_edits(prediction: str, references: list[str]) -> tuple[int, int]:
+    """For the error rate: the edits to the nearest reference, and its length."""
+    truths = [reference.strip() for reference in references]
+    return min((edit_distance(prediction.strip(), truth), len(truth)) for truth in truths)
+
+
 def as_number(text: str) -> float | None:
     try:
         return float(text.rstrip("%")) / 100 if text.endswith("%") else float(text)
@@ -113,19 +131,21 @@ def is_close(answer: str, truth: str) -> bool:
 
 
 def relaxed(prediction: str, references: list[str]) -> float:
-    """A number may be 5% off. Any other answer has to match, up to case."""
-    return float(any(is_close(prediction.strip(), truth.strip()) for truth in references))
+    """A number may be 5% off. Any other answer has to match, up to case and a last full stop."""
+    answer, *truths = (text.strip().rstrip(".。 ") for text in (prediction, *references))
+    return float(any(is_close(answer, truth) for truth in truths))
 
 
 # --------------------------------------------------------------------------------------------- JSON
 
-FENCE = re.compile(r"```[a-zA-Z]*\s*(.*?)\s*```", re.DOTALL)
+WRAPPERS = (("```", "```"), ("<tool_call>", "</tool_call>"))
 INVALID = object()
 
 
 def parsed(text: str) -> Any:
-    """The JSON that a text is, or that it has in a Markdown fence."""
-    for candidate in (text, *FENCE.findall(text)[:1]):
+    """The JSON that a text is, or that it has in a Markdown fence or as a tool call."""
+    inside = [text.partition(start)[2].partition(end)[0] for start, end in WRAPPERS]
+    for candidate in (text, *(re.sub(r"^(?i:json\w*|[a-z]+\n)", "", own) for own in inside)):
         with suppress(ValueError, RecursionError):
             return json.loads(candidate)
     return INVALID
@@ -200,26 +220,48 @@ def caption_words(text: str) -> str:
     return " ".join(UNSPACED.sub(r" \1 ", kept).split())
 
 
-def caption_score(name: str, predictions: list[str], references: list[list[str]]) -> float:
-    """CIDEr-D or BLEU-4 of a whole set, with one prediction and several captions for each image."""
-    ours = {i: [caption_words(text)] for i, text in enumerate(predictions)}
-    theirs = {i: list(map(caption_words, texts)) for i, texts in enumerate(references)}
-    if not any(map(any, theirs.values())):
-        return 0.0  # no caption has a word
-    if name == "cider":
-        scorer = require("pycocoevalcap", "pycocoevalcap.cider.cider").Cider()
-        return float(scorer.compute_score(theirs, ours)[0])
-    scorer = require("pycocoevalcap", "pycocoevalcap.bleu.bleu").Bleu(4)
-    return float(scorer.compute_score(theirs, ours, verbose=0)[0][3])
+def cider(predictions: list[str], references: list[list[str]]) -> Scorer:
+    """CIDEr-D, with one prediction and several captions for each image, as `caption_words`."""
+    scorer = require("pycocoevalcap", "pycocoevalcap.cider.cider").Cider()
+    ours = {number: [text] for number, text in enumerate(predictions)}
+    _, of_each = scorer.compute_score(dict(enumerate(references)), ours)
+    return ratio(of_each, [1] * len(of_each))
+
+
+def bleu4(predictions: list[str], references: list[list[str]]) -> Scorer:
+    """BLEU-4 of the same. The library counts each image's matches, and they are summed here."""
+    scorer = require("pycocoevalcap", "pycocoevalcap.bleu.bleu_scorer").BleuScorer(n=4)
+    for pair in zip(predictions, references, strict=True):
+        scorer += pair
+    rows = []
+    for own in scorer.ctest:
+        _, nearest = min((abs(length - own["testlen"]), length) for length in own["reflen"])
+        rows.append([*own["correct"], *own["guess"], own["testlen"], nearest])
+    counts = np.array(rows)
+
+    def score(times: np.ndarray) -> float:
+        sums = times @ counts
+        precisions = (sums[:4] + 1e-15) / (sums[4:8] + 1e-9)
+        brevity = min(1, math.exp(1 - sums[9] / max(sums[8], 1e-9)))
+        return float(precisions.prod() ** 0.25 * brevity)
+
+    return score
 
 
 # ------------------------------------------------------------------------------------------- labels
 
 
-def area_under_curve(chances: Sequence[float], is_positive: Sequence[bool]) -> float:
+def area_under_curve(chances: Sequence[float], is_positive: Sequence[bool]) -> Scorer:
     """How often a positive row is given more than a negative one. A tie counts half."""
-    scores, positive = np.array(chances), np.array(is_positive)
-    negatives = np.sort(scores[~positive])
-    below = negatives.searchsorted(scores[positive], "left")
-    up_to = negatives.searchsorted(scores[positive], "right")
-    return float((below + up_to).mean() / 2 / len(negatives))
+    _, ranks = np.unique(chances, return_inverse=True)
+    positive = np.array(is_positive)
+
+    def score(times: np.ndarray) -> float:
+        positives = np.bincount(ranks, times * positive)
+        negatives = np.bincount(ranks, times * ~positive)
+        pairs = positives.sum() * negatives.sum()
+        return (
+            float(positives @ (negatives.cumsum() - negatives / 2) / pairs) if pairs else math.nan
+        )
+
+    return score

@@ -2,16 +2,18 @@
 
 A script adds a metric of its own like this, and `--metrics` and `--best` then take its name:
 
-    @scoring.metric
+    @api.metric
     def same_length(prediction: str, references: list[str]) -> float:
         return float(len(prediction) == len(references[0]))
 """
 
+import math
 import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 from torch import Tensor
 
 from vltune.data import coordinates
@@ -20,14 +22,15 @@ from vltune.errors import fail, require
 from vltune.options import Options
 from vltune.ranks import print0
 from vltune.scores import detection, metrics
-from vltune.scores.metrics import UNSPACED
+from vltune.scores.metrics import UNSPACED, Scorer, ratio
 from vltune.tree.answers import Completion
 
 Record = dict[str, Any]
 Metric = Callable[[str, list[str]], float]
 
 ALWAYS = ("rouge1", "rouge2", "rougeL", "exact_match")
-OF_A_WHOLE_SET = ("cider", "bleu4", "map")
+OF_A_WHOLE_SET = ("cider", "bleu4", "cer", "map")
+OF_LABELS = ("label_accuracy", "auc")
 OF_ONE_ANSWER: dict[str, Metric] = {
     "vqa": metrics.vqa,
     "anls": metrics.anls,
@@ -38,14 +41,14 @@ OF_ONE_ANSWER: dict[str, Metric] = {
 
 def metric(function: Metric) -> Metric:
     """Make a function a metric, under its own name. Higher is better."""
-    if function.__name__ in ("loss", "iou", "auc", *ALWAYS, *OF_A_WHOLE_SET):
+    if function.__name__ in ("loss", "iou", *OF_LABELS, *ALWAYS, *OF_A_WHOLE_SET):
         fail(f"{function.__name__} is a metric already; give yours another name")
     OF_ONE_ANSWER[function.__name__] = function
     return function
 
 
 def lower_is_better(name: str) -> bool:
-    return name == "loss" or name.endswith("_loss")
+    return name in ("loss", "cer") or name.endswith("_loss")
 
 
 # ------------------------------------------------------------------------------------------ records
@@ -56,6 +59,8 @@ def as_record(sample: Sample, reply: Completion) -> Record:
     record: Record = {"images": sample.images}
     if sample.videos:
         record["videos"] = sample.videos
+    if sample.spans:
+        record["start"], record["end"] = zip(*sample.spans, strict=True)
     record["prompt"] = sample.turns[-2].content
     record["reference"] = sample.turns[-1].content
     record["prediction"] = str(reply)
@@ -75,6 +80,8 @@ def as_record(sample: Sample, reply: Completion) -> Record:
             record["image_size"] = sample.objects.sizes[image]
         if len(sample.images) > 1 and image >= 0:
             record["box_image"] = image
+        if sample.crowds:
+            record["crowds"] = sample.crowds
     return record
 
 
@@ -188,55 +195,114 @@ def verdict(record: Record, names: Sequence[str]) -> tuple[str, float, bool] | N
     return None
 
 
-def score_captions(name: str, records: Sequence[Record]) -> float:
-    """Each image counts once, against all its captions, however many rows they are in."""
-    predictions: dict[object, str] = {}
-    captions: dict[object, list[str]] = defaultdict(list)
-    for record in records:
-        question = (*record.get("images", ()), *record.get("videos", ()), record.get("prompt"))
-        if references := references_of(record):
-            predictions.setdefault(question, record["prediction"])
-            captions[question] += references
-    return metrics.caption_score(name, list(predictions.values()), list(captions.values()))
+def subject_of(record: Record) -> str:
+    """What a row is about: its images, or else itself."""
+    media = [*record.get("images", ()), *record.get("videos", ())]
+    return repr(media or [record.get("file"), record.get("row", id(record))])
 
 
-def one_for_each_row(records: Sequence[Record]) -> list[Record]:
+def on_rows(places: Sequence[int], scorer: Scorer) -> Scorer:
+    """A scorer of some rows, as one of all."""
+    index = np.array(places, dtype=int)
+    return lambda times: scorer(times[index])
+
+
+def mean_of(values: dict[int, float]) -> Scorer:
+    return on_rows(list(values), ratio(list(values.values()), [1] * len(values)))
+
+
+def one_for_each_row(records: Sequence[Record]) -> dict[int, Record]:
     """An evaluation has a line for each caption in a row's list, and each holds all of them."""
-    distinct: dict[object, Record] = {}
+    first: dict[object, int] = {}
     for place, record in enumerate(records):
         key: object = place
         if "row" in record and len(references_of(record)) > 1:
             key = record.get("file"), record["row"], record.get("prompt")
-        distinct.setdefault(key, record)
-    return list(distinct.values())
+        first.setdefault(key, place)
+    return {place: records[place] for place in first.values()}
 
 
-def score_two_labels(records: Sequence[Record]) -> dict[str, float]:
-    """The area under the ROC curve, if the answers were chosen from two labels and both occur."""
-    labels = list(records[0].get("probabilities", ())) if records else []
-    known = [own for own in records if plain(own.get("reference") or "") in map(plain, labels)]
-    is_first = [plain(record["reference"]) == plain(labels[0]) for record in known]
-    if len(labels) != 2 or len(set(is_first)) < 2:
+def of_captions(name: str, rows: dict[int, Record]) -> Scorer:
+    """Each image or span counts once, against all its captions, however many rows they are in."""
+    first: dict[str, int] = {}
+    captions: dict[int, list[str]] = defaultdict(list)
+    for place, record in rows.items():
+        question = repr([record.get(key) for key in ("images", "videos", "start", "end", "prompt")])
+        if references := references_of(record):
+            captions[first.setdefault(question, place)] += map(metrics.caption_words, references)
+    if not any(map(any, captions.values())):
+        return lambda _times: 0.0  # no caption has a word
+
+    predictions = [metrics.caption_words(rows[place]["prediction"]) for place in captions]
+    measure = metrics.cider if name == "cider" else metrics.bleu4
+    return on_rows(list(captions), measure(predictions, list(captions.values())))
+
+
+def of_a_whole_set(name: str, rows: dict[int, Record]) -> Scorer:
+    if name == "map":
+        rows = {place: own for place, own in rows.items() if detection.is_about_locating(own)}
+        return on_rows(list(rows), detection.mean_average_precision(list(rows.values())))
+    if name == "cer":
+        rows = {place: own for place, own in rows.items() if references_of(own)}
+        edits = [
+            metrics.character_edits(own["prediction"], references_of(own)) for own in rows.values()
+        ]
+        return on_rows(
+            list(rows), ratio([count for count, _ in edits], [size for _, size in edits])
+        )
+    return of_captions(name, rows)
+
+
+def of_labels(rows: dict[int, Record]) -> dict[str, Scorer]:
+    """If labels were ranked: how often the likeliest is right, and for two the area under ROC."""
+    rows = {
+        place: own for place, own in rows.items() if "probabilities" in own and references_of(own)
+    }
+    if not rows:
         return {}
-    chances = [record["probabilities"][labels[0]] for record in known]
-    return {"auc": metrics.area_under_curve(chances, is_first)}
+    is_right = {}
+    for place, record in rows.items():
+        likeliest = max(record["probabilities"], key=record["probabilities"].get)
+        is_right[place] = float(plain(likeliest) in map(plain, references_of(record)))
+    found = {"label_accuracy": mean_of(is_right)}
+
+    labels = list(next(iter(rows.values()))["probabilities"])
+    truths = {place: plain(references_of(own)[0]) for place, own in rows.items()}
+    truths = {place: truth for place, truth in truths.items() if truth in map(plain, labels)}
+    if len(labels) == len(set(truths.values())) == 2:
+        chances = [rows[place]["probabilities"][labels[0]] for place in truths]
+        is_first = [truth == plain(labels[0]) for truth in truths.values()]
+        found["auc"] = on_rows(list(truths), metrics.area_under_curve(chances, is_first))
+    return found
+
+
+def of_answers(records: Sequence[Record], names: Sequence[str]) -> dict[str, Scorer]:
+    """ROUGE, exact match and the named metrics."""
+    rows = one_for_each_row(records)
+    values: dict[str, dict[int, float]] = defaultdict(dict)
+    for place, record in rows.items():
+        for name, value in score_one(record, names).items():
+            values[name][place] = value
+
+    found = {name: mean_of(own) for name, own in values.items()}
+    found |= {name: of_a_whole_set(name, rows) for name in names if name in OF_A_WHOLE_SET}
+    return found | of_labels(rows)
+
+
+def of_an_evaluation(records: Sequence[Record], opts: Options) -> dict[str, Scorer]:
+    """The loss over all tokens, and the scores if answers were generated."""
+    tokens = [record["tokens"] for record in records]
+    means = [math.nan if record["loss"] is None else record["loss"] for record in records]
+    found = {"loss": ratio(np.multiply(means, tokens).tolist(), tokens)}
+    return found | (of_answers(records, chosen(opts)) if opts.max_new_tokens else {})
+
+
+def values_of(scorers: dict[str, Scorer], rows: int) -> dict[str, float]:
+    return {name: scorer(np.ones(rows)) for name, scorer in scorers.items()}
 
 
 def score_all(records: Sequence[Record], names: Sequence[str]) -> dict[str, float]:
-    """ROUGE, exact match and the named metrics of a set of answers."""
-    records = one_for_each_row(records)
-    values = defaultdict(list)
-    for record in records:
-        for name, value in score_one(record, names).items():
-            values[name].append(value)
-    scores = {name: sum(own) / len(own) for name, own in values.items()}
-    for name in names:
-        if name == "map":
-            located = list(filter(detection.is_about_locating, records))
-            scores[name] = detection.mean_average_precision(located)
-        elif name in OF_A_WHOLE_SET:
-            scores[name] = score_captions(name, records)
-    return scores | score_two_labels(records)
+    return values_of(of_answers(records, names), len(records))
 
 
 def chosen(opts: Options) -> list[str]:
@@ -246,24 +312,20 @@ def chosen(opts: Options) -> list[str]:
 
 
 def summarise(results: Sequence[Result], opts: Options) -> dict[str, float]:
-    """The loss over all tokens, and the scores if answers were generated."""
-    tokens = sum(result.tokens for result in results)
-    scores = {"loss": sum(result.loss for result in results) / tokens}
-    if opts.max_new_tokens:
-        scores |= score_all([result.as_record() for result in results], chosen(opts))
-    return scores
+    records = [result.as_record() for result in results]
+    return values_of(of_an_evaluation(records, opts), len(records))
 
 
 # -------------------------------------------------------------------------- before any weights load
 
 
 def require_known(names: Sequence[str], others: Sequence[str] = ()) -> None:
-    known = [*OF_A_WHOLE_SET, *OF_ONE_ANSWER, "iou", "auc", *ALWAYS, *others]
+    known = [*OF_A_WHOLE_SET, *OF_ONE_ANSWER, "iou", *OF_LABELS, *ALWAYS, *others]
     for name in names:
         if name not in known:
             fail(f"there is no metric {name!r} for --metrics or --best; take {', '.join(known)}")
-        if name in OF_A_WHOLE_SET:
-            require("pycocotools" if name == "map" else "pycocoevalcap")
+        if name in ("cider", "bleu4"):
+            require("pycocoevalcap")
 
 
 def why_always_zero(name: str, records: Sequence[Record]) -> str | None:
@@ -285,9 +347,7 @@ def require_references(names: Sequence[str], records: Sequence[Record]) -> None:
     for name in names:
         if name in ("iou", "map"):
             if not any(map(detection.is_about_locating, records)):
-                fail(
-                    f"the metric {name} needs answers with <bbox>, and their boxes under `objects`"
-                )
+                fail(f"the metric {name} needs answers with boxes: typed, or under `objects`")
         elif not any(map(references_of, records)):
             fail(f"the metric {name} needs answers to compare with, and no row has one")
         elif reason := why_always_zero(name, records):
@@ -308,7 +368,10 @@ def require_scorable(samples: Sequence[Sample], opts: Options) -> None:
             print0(f"warning: --metrics and --val-rows have no validation rows to act on; {cure}")
         return
 
-    if "auc" in names and len(opts.labels) != 2:
+    labels = opts.labels or opts.classes
+    if "label_accuracy" in names and not labels:
+        fail("the metric label_accuracy is for a choice among answers; give them as --labels")
+    if "auc" in names and len(labels) != 2:
         fail("the metric auc is for a choice between two answers; give them as --labels A B")
     of_text = [name for name in names if name not in from_the_script]
     if not of_text:
