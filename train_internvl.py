@@ -708,6 +708,7 @@ def token_losses(model: Model, pack: Pack, temperature: float = 1.0) -> Tensor:
     """The loss of each supervised token. No other position gets logits.
 
     The labels are shifted already: `pack.logit_positions[i]` predicts `pack.targets[i]`.
+    Evaluation calls this too, so test `model.training` for a change to training alone.
     """
 
     def loss(hidden: Tensor, targets: Tensor) -> Tensor:

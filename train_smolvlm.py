@@ -60,7 +60,7 @@ class Options(api.Options):
     weight_decay: Amount = 0.0  # on matrices only
     grad_clip: Amount = 1.0  # largest gradient norm; 0 for no limit
 
-    family = "smolvlm"
+    family = "smolvlm"  # change it in a copy that changes the prompt or the model
     model_types = ("smolvlm", "idefics3")
     image_flags = ("longest_edge",)
 
@@ -294,9 +294,12 @@ def load_model(opts: Options) -> Model:
 AUGMENTATIONS: list[Callable[[Image.Image], Image.Image]] = []
 
 FAKE = "<fake_token_around_image>"
+ROLES = {"system": "System:", "user": "User:", "assistant": "Assistant:"}
 
-# `Prompter.row` again, for the software that loads an export. If you change one, change both.
-CHAT_TEMPLATE = r"""{{- '<|im_start|>' -}}
+# `Prompter.row` again, for the software that loads an export. If you change one, change both:
+# nothing compares them.
+CHAT_TEMPLATE = f"{{%- set roles = {ROLES} -%}}"
+CHAT_TEMPLATE += r"""{{- '<|im_start|>' -}}
 {%- for message in messages -%}
     {%- set text -%}
         {%- if message.content is string -%}{{- message.content -}}
@@ -308,9 +311,9 @@ CHAT_TEMPLATE = r"""{{- '<|im_start|>' -}}
     {%- endset -%}
     {#- The second is llama.cpp's marker for an image. -#}
     {%- set gap = '' if text.startswith('<image>') or text.startswith('<__media') else ' ' -%}
-    {{- message.role | capitalize + ':' + gap + text + '<end_of_utterance>\n' -}}
+    {{- roles[message.role] + gap + text + '<end_of_utterance>\n' -}}
 {%- endfor -%}
-{%- if add_generation_prompt -%}Assistant:{%- endif -%}"""
+{%- if add_generation_prompt -%}{{- roles['assistant'] -}}{%- endif -%}"""
 
 
 def scaled(width: int, height: int, edge: int, step: int) -> tuple[int, int]:
@@ -379,13 +382,13 @@ class Prompter(api.Prompter):
         row.add(self.markup("<|im_start|>"))
         for role, content, supervised in self.turns(sample):
             if role == "assistant":
-                row.add(self.markup("Assistant:"))
+                row.add(self.markup(ROLES[role]))
                 row.prompt_length = len(row.ids)  # generation cuts the row here
                 row.add(self.encode(f" {content}") + end, supervised)
             else:
                 first, *rest = content.split("<image>") if role == "user" else [content]
                 gap = " " if first else ""
-                row.add(self.encode(f"{role.capitalize()}:{gap}{first}"))
+                row.add(self.encode(f"{ROLES[role]}{gap}{first}"))
                 for text in rest:
                     self.add_image(row, next(paths), training)
                     row.add(self.encode(text.removeprefix("\n")))  # which belongs to the marker
@@ -405,6 +408,7 @@ def token_losses(model: Model, pack: Pack, temperature: float = 1.0) -> Tensor:
     """The loss of each supervised token. No other position gets logits.
 
     The labels are shifted already: `pack.logit_positions[i]` predicts `pack.targets[i]`.
+    Evaluation calls this too, so test `model.training` for a change to training alone.
     """
 
     def loss(hidden: Tensor, targets: Tensor) -> Tensor:

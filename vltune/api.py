@@ -19,7 +19,8 @@ Row      One chat as token ids. `Prompter.row` builds it, from `Row(sample)`.
                      where the id is `SLOT`, so a row has as many of those as they have tokens.
     .add_picture(picture)         Append one image and all its slots.
     .ids             The ids so far.
-    .prompt_length   Set it to where the last answer begins. Generation goes on from there.
+    .prompt_length   Set it to where the last answer begins, before any space that opens it.
+                     Generation goes on from there.
     .positions       (axes, tokens), if the positions are not just 0, 1, 2, ...
     .prefix_lm_length             So many tokens at its start all see each other. The others see
                      only backwards.
@@ -47,6 +48,9 @@ Tree     All that a decoder's layer can learn of other tokens. It keeps a pack's
                      those before it in its row. From (tokens, heads, size) to the same. k and v
                      may have fewer heads. `layer` is the module that asks, and names its cache.
     .run(layer, *inputs)          `layer(*inputs, tree=tree)`, checkpointed or compiled if asked.
+
+From common.py a script takes a few plain functions, which say what they do where they are called.
+`common.Group(name=module, ...)` is an `nn.Module` that only nests others, as a checkpoint does.
 
 Two more things are handed to it:
 
@@ -149,7 +153,7 @@ __all__ = [
     "upload",  # (tensor or list, device), without waiting for the device
     "inference",  # (opts): a context with the run's autocast, and without gradients
     "once_per_batch",  # a decorator for a prompter's method, whose equal calls then share a result
-    "CLIP",  # the usual `VLM.STATISTICS`, if they are not 0.5
+    "CLIP",  # the mean and std of OpenAI's CLIP, for `VLM.STATISTICS`
 ]
 
 # ------------------------------------------------------------------------------------------ options
@@ -253,7 +257,9 @@ class Prompter(prompting.Prompter):
     """
 
     STOPS: tuple[str, ...]  # the tokens that end an answer
-    CONTROL: str  # a regex for the tokens that mark roles and images. Typed by a user they are text
+    # A regex for the tokens that mark roles and images. Typed by a user they stay text, and they
+    # are dropped from answers.
+    CONTROL: str
     AUGMENTATIONS: Sequence[Callable[[Image.Image], Image.Image]] = ()  # any turns the cache off
     BLENDS_ALPHA = True  # or a pixel that is half transparent keeps its own colour
 
@@ -332,7 +338,7 @@ class Prompter(prompting.Prompter):
         self.stops = [self.special[name] for name in self.STOPS]
 
     def encode_plain(self, text: str) -> list[int]:
-        """The ids of what lies between added tokens."""
+        """The ids of one piece of text. Replace it if the tokenizer puts a space before each."""
         as_text = {"add_special_tokens": False, "split_special_tokens": True, "verbose": False}
         return self.tokenizer.encode(text, **as_text)
 
@@ -367,7 +373,7 @@ class VLM(nn.Module):
     LAYERS: str  # that of the decoder's list of layers, which are adapted, quantised and sharded
     EMBEDDINGS: str  # that of the table of tokens
     HEAD = "lm_head"  # that of the layer that gives logits. It is tied if the config says so
-    UNUSED = "$^"  # a regex for stored tensors that no parameter takes
+    UNUSED = "$^"  # a regex, searched for in `current_name`s of stored tensors that may go unused
     STATISTICS = pretrained.HALVES  # the pixels' "mean" and "std", if the processor states none
 
     @staticmethod
@@ -399,7 +405,10 @@ class VLM(nn.Module):
 
     @staticmethod
     def current_name(name: str) -> str:
-        """The model's name for a stored tensor. Replace this if the checkpoint has other names."""
+        """The model's name for a stored tensor. An export keeps the stored names, and all tensors.
+
+        Name modules as transformers does in memory, so that stock peft can load an adapter.
+        """
         return name
 
     def __init__(self, opts: Options) -> None:

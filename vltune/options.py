@@ -7,6 +7,7 @@ import inspect
 import math
 import os
 import re
+import sys
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, fields
@@ -249,6 +250,12 @@ class Options:
     def question(self) -> str:
         """--prompt as one text. BLIP-2 takes several."""
         return self.prompt if isinstance(self.prompt, str) else " ".join(self.prompt)
+
+    @property
+    def script(self) -> str:
+        """The name of the file that these options are of, which may be an edited copy."""
+        owner = next(cls for cls in type(self).__mro__ if "family" in vars(cls))
+        return Path(getattr(sys.modules[owner.__module__], "__file__", "a notebook")).name
 
     @property
     def release(self) -> str | None:

@@ -9,6 +9,7 @@ from dataclasses import replace
 import pytest
 from harness import QWEN_3, ROOT, SMOLVLM, assert_identical, lines, refusal, steps, weights
 
+from vltune import ranks
 from vltune.scores import scoring
 
 PAGE = (ROOT / "docs/hacking.md").read_text()
@@ -107,6 +108,20 @@ def test_an_edit_survives_an_export_by_the_unedited_script(title, edit, original
     logged = [row["loss"] for row in lines(run / "predictions.jsonl")]
     shipped = original.losses(tmp_path / "eval", "--model", tmp_path / "out")
     assert shipped == pytest.approx(logged, abs=1e-4)
+
+
+def test_the_original_warns_of_a_copys_run_and_an_export_names_the_copy(
+    edit, original, tmp_path, capsys
+):
+    ranks.warn_once.cache_clear()
+    edited = edit("DoRA")
+    run = edited.train(tmp_path / "run", "--max-steps", 1)
+    edited.run("--mode", "export", "--init", run, "--out", tmp_path / "out")
+    assert "python train_edited.py --mode ask" in (tmp_path / "out/README.md").read_text()
+    assert "warning" not in capsys.readouterr().out
+
+    original.losses(tmp_path / "eval", "--init", run)
+    assert "that run is of train_edited.py" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(

@@ -37,7 +37,7 @@ def write_card(out: Path, opts: Options, card: Card) -> None:
     if (out / "README.md").exists():  # its licence and credits still apply
         (out / "README.md").replace(out / "README.base.md")
 
-    ask = f"python train_{opts.family}.py --mode ask --model THIS_FOLDER --image photo.jpg"
+    ask = f"python {opts.script} --mode ask --model THIS_FOLDER --image photo.jpg"
     introduction = "It was trained with this prompt and these settings, which are its defaults:"
     if opts.prompt_needed:
         ask += ' --prompt "YOUR QUESTION"'

@@ -9,6 +9,7 @@ from vltune.errors import fail
 from vltune.files import read_mapping, read_optional
 from vltune.model import pretrained
 from vltune.options import Options, OptionsT, Tag, convert_options, flag
+from vltune.ranks import warn_once
 from vltune.run import migrate, runs, weights
 from vltune.run.runs import Holds
 
@@ -151,4 +152,8 @@ def resolve(cls: type[OptionsT], given: dict[str, Any]) -> OptionsT:
     opts.typed = frozenset(typed) - given_before
     opts.inherited = frozenset(inherited) - opts.given
     opts.began_in_format = record.get("began_in_format", 0)
+
+    trained_by = (record or saved).get("script", opts.script)
+    if trained_by != opts.script:
+        warn_once(f"that run is of {trained_by}; if that has another prompt or model, use it")
     return opts

@@ -168,6 +168,7 @@ def record(opts: Options, **more: Any) -> dict[str, Any]:
     config = asdict(opts) | more
     config["given"] = opts.given
     config["family"] = opts.family
+    config["script"] = opts.script
     config["format_version"] = migrate.FORMAT_VERSION
     config["began_in_format"] = opts.began_in_format or migrate.FORMAT_VERSION
     config["versions"] = versions()
@@ -194,7 +195,7 @@ def describe(
 
 def differences(before: dict[str, Any], now: dict[str, Any], opts: Options) -> str:
     """What differs between two recorded sets of options, in words, if that changes the result."""
-    free = {"given", "versions", "format_version", "began_in_format", "family"}
+    free = {"given", "versions", "format_version", "began_in_format", "family", "script"}
     free.update(opts.tagged(Tag.FREE))
     if opts.mode == "train" and not opts.trains_on_its_answers:
         free.update(opts.tagged(Tag.DECODING))

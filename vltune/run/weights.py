@@ -32,7 +32,7 @@ OUR_NAMES = "names.json"  # for the tensors that peft knows by other names
 ABOUT = """These are the weights that a vltune run trained, without the model that they belong to.
 options.json names that as `model`. If it has moved, add --model to this:
 
-    python train_{family}.py --mode ask --init THIS_FOLDER --image photo.jpg
+    python {script} --mode ask --init THIS_FOLDER --image photo.jpg
 """
 FILES = ("adapter_model.safetensors", "adapter_model.bin", "trained.safetensors")
 
@@ -216,7 +216,7 @@ def write_weights(folder: Path, opts: Options, trainable: TrainableState, step: 
         write_json(
             folder / OPTIONS, recalled | {"family": opts.family, "objective": opts.objective}
         )
-        (folder / "README.md").write_text(ABOUT.format(family=opts.family))
+        (folder / "README.md").write_text(ABOUT.format(script=opts.script))
         if renamed := {stock: ours for ours, stock in (theirs or {}).items() if stock != ours}:
             write_json(folder / OUR_NAMES, renamed)
         if trainable.adapter:
