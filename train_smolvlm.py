@@ -309,6 +309,7 @@ CHAT_TEMPLATE += r"""{{- '<|im_start|>' -}}
             {%- endfor -%}
         {%- endif -%}
     {%- endset -%}
+    {%- set text = text.replace('<image>\n', '<image>') -%}
     {#- The second is llama.cpp's marker for an image. -#}
     {%- set gap = '' if text.startswith('<image>') or text.startswith('<__media') else ' ' -%}
     {{- roles[message.role] + gap + text + '<end_of_utterance>\n' -}}

@@ -50,7 +50,7 @@ Tree     All that a decoder's layer can learn of other tokens. It keeps a pack's
     .run(layer, *inputs)          `layer(*inputs, tree=tree)`, checkpointed or compiled if asked.
 
 From common.py a script takes a few plain functions, which say what they do where they are called.
-`common.Group(name=module, ...)` is an `nn.Module` that only nests others, as a checkpoint does.
+`common.Group(name=module, ...)` is an `nn.Module` that nests others, or parameters, as files do.
 
 Two more things are handed to it:
 
@@ -364,7 +364,7 @@ class VLM(nn.Module):
     Its `__init__(self, opts)` calls this one, and then makes the modules. That happens on the meta
     device, so it may make no buffers. Each parameter is then filled from the checkpoint's tensor of
     the same name, and no tensor may be left over. Matrices are in --dtype, and vectors in fp32.
-    Every pass runs under autocast.
+    Every pass runs under autocast. The capitals below may also be set in `__init__`.
 
     .opts, .config   The options, and the checkpoint's config.
     """
@@ -385,11 +385,11 @@ class VLM(nn.Module):
         raise NotImplementedError
 
     def encode_images(self, images: list[Tensor]) -> list[Tensor]:
-        """The tower: from each image's `pixels`, normalised, to its (tokens, tower's width)."""
+        """The tower: from each image's `pixels`, normalised, to what `project` takes of it."""
         raise NotImplementedError
 
     def project(self, features: Tensor) -> Tensor:
-        """The projector: from (tokens, tower's width) to (tokens, width), for several images."""
+        """The projector: from several images' (tokens, any width) to (tokens, width)."""
         raise NotImplementedError
 
     def decoder(self, tree: Tree, x: Tensor, positions: Tensor) -> Tensor:

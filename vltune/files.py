@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import cache, lru_cache
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -47,6 +48,20 @@ class TextLoader(yaml.SafeLoader):
         start: [(tag, rule) for tag, rule in rules if tag.endswith((":null", ":merge"))]
         for start, rules in yaml.SafeLoader.yaml_implicit_resolvers.items()
     }
+
+    def construct_document(self, node: Any) -> Any:
+        """A few lines of aliases to aliases can stand for more values than memory holds."""
+
+        @cache
+        def size(own: Any) -> int:
+            if isinstance(own, yaml.ScalarNode):
+                return 1 + len(own.value)
+            parts = own.value if isinstance(own, yaml.SequenceNode) else chain(*own.value)
+            return 1 + sum(map(size, parts))
+
+        if size(node) > 10**6 + 2 * node.end_mark.index:
+            raise yaml.YAMLError("its aliases (*name) stand for too much; write the values out")
+        return super().construct_document(node)
 
     def construct_mapping(self, node: Any, deep: bool = False) -> Any:
         names = [str(key.value).replace("-", "_") for key, _ in node.value]

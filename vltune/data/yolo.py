@@ -10,7 +10,8 @@ from vltune.data.images import is_image_name
 from vltune.errors import BadRow, fail
 from vltune.files import open_text, read_settings
 
-LABEL_LINES = re.compile(r"(\d+([ \t]+[01]?\.?\d+(e-\d+)?){4,}\s*)+")
+# No repeat gives back what it has taken, or a long line of numbers could be split in endless ways.
+LABEL_LINES = re.compile(r"(\d++([ \t]++(?>[01]?\.\d++|\d++)(e-\d++)?+){4,}+\s*+)++")
 
 
 def is_description(settings: Any) -> bool:

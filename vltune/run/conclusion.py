@@ -69,7 +69,7 @@ def conclude(opts: Options, weights: Path, train: Sequence[Sample], has_gained: 
     run, records = Path(opts.out), read_log(weights / "predictions.jsonl")
     images = len(set(map(scoring.subject_of, records)))
     if images < FEWEST_IMAGES:
-        cure = "give --val-data, or a higher --val-fraction"
+        cure = "give more, as --val-data or by a higher --val-fraction"
         sentences = [f"Validation has too few images ({images}) to tell if this worked; {cure}."]
         if not has_gained:
             sentences.append("Nothing was gained on those.")

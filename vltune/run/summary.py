@@ -57,7 +57,7 @@ def read_summary(run: Path) -> Summary | None:
         table.append([name, *(cell(scores, name) for scores in columns.values())])
     rows = f"{after.get('rows', '')} {after['on']}".strip()
     if "images" in after:
-        rows += f", about {after['images']} images, with 95% intervals"
+        rows += f" ({after['images']} images), with 95% intervals"
     return Summary(step, rows, ["", *columns], table, after.get("notes", []))
 
 
