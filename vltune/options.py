@@ -457,10 +457,10 @@ def require_used(cls: type[Options], names: Iterable[str], mode: str) -> None:
 
 
 def require_effect(opts: Options) -> None:
-    """The same for a flag that another option makes idle. To type a default misleads nobody."""
+    """The same for a flag that another option makes idle. A default or a 0 misleads nobody."""
     defaults = type(opts)()
     for name, reason in opts.without_effect().items():
-        if name in opts.typed and getattr(opts, name) != getattr(defaults, name):
+        if name in opts.typed and getattr(opts, name) not in (getattr(defaults, name), 0):
             fail(f"{flag(name)} has no effect {reason}; leave it out")
 
 

@@ -121,7 +121,7 @@ def test_rows_about_one_image_hold_its_tokens_once():
         row.add([answer], supervised=True)
     assert (
         len(packing.merge_rows(rows).ids) == 103
-        and len(packing.merge_rows(rows, share=False).ids) == 303
+        and len(packing.merge_rows(rows, share_prefix=False).ids) == 303
     )
 
 

@@ -94,9 +94,14 @@ def test_packed_rows_give_the_plain_gradients(
     assert (len(packs[-1].ids) < apart) == (prefix == "--share-prefix")
 
 
+def plain(script):
+    """BLIP-2 has no tree to turn off."""
+    return ("--cache-gb", 0) if script.family == "blip2" else PLAIN
+
+
 def assert_plain_gradients(script, fast, data, gradients, folder):
     start = script.train(folder / "start", *STEADY, "--train-projector", data=data)  # so B is not 0
-    for name, flags in (("plain", PLAIN), ("fast", (*PLAIN, *fast))):
+    for name, flags in (("plain", plain(script)), ("fast", (*plain(script), *fast))):
         still = ("--init", start, *STEADY, "--lr", 0, "--max-steps", 2)
         script.train(folder / name, *still, *flags, data=data)
     assert relative_error(gradients[-1], gradients[-3]) < 1e-5  # second steps, which hit the cache
@@ -106,7 +111,7 @@ def assert_plain_gradients(script, fast, data, gradients, folder):
 def test_chunked_loss_gives_the_plain_gradients(
     decoder, captions, gradients, tmp_path, monkeypatch
 ):
-    decoder.train(tmp_path / "plain", *STEADY, *PLAIN, "--max-steps", 1, data=captions)
+    decoder.train(tmp_path / "plain", *STEADY, *plain(decoder), "--max-steps", 1, data=captions)
     monkeypatch.setattr(memory, "LOSS_CHUNK", 3)
     decoder.train(tmp_path / "chunked", *STEADY, "--max-steps", 1, data=captions)
     assert relative_error(gradients[1], gradients[0]) < 1e-5
@@ -129,7 +134,8 @@ def test_the_step_loss_is_the_mean_over_all_supervised_tokens(decoder, captions,
 
 
 def test_packed_rows_do_not_see_each_other(decoder, captions, tmp_path):
-    rows, packed = lines(captions), ("--pack-tokens", 4096)
+    rows = lines(captions)
+    packed = () if decoder.family == "blip2" else ("--pack-tokens", 4096)
     before = decoder.evaluate(tmp_path / "a", *packed, data=captions)
     rows[2] = {"image": "1.png", "question": "And now?", "answer": "something else entirely"}
     after = decoder.evaluate(tmp_path / "b", *packed, data=write_lines(captions, rows))

@@ -133,7 +133,7 @@ def as_in_the_fixture(folder, _script):
         return torch.zeros(())
 
     def save_gradients(saver, step):
-        tuned = saver.tuned
+        tuned = saver.trainable
         torch.save(
             {name: gradients[id(weight)] for name, weight in tuned.weights.items()},
             folder / "norms.pt",
