@@ -3,6 +3,7 @@
 import re
 import sys
 from collections import Counter
+from pathlib import Path
 
 import torch
 from torch.autograd.graph import _engine_run_backward
@@ -11,7 +12,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 DEVICE = torch.device("cpu:0")
-OURS = re.compile(r"/(train_\w+|common|vltune/[\w/]+)\.py$")
+CHECKOUT = re.escape(str(Path(__file__).resolve().parents[1]))  # which may be called vltune too
+OURS = re.compile(rf"^{CHECKOUT}/(train_\w+|common|vltune/[\w/]+)\.py$")
 aten = torch.ops.aten
 INDEXING = aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_
 CROSSING = aten.copy_, aten.set_  # these may take tensors of two devices

@@ -172,9 +172,9 @@ def test_ranks_with_uneven_or_no_rows_finish_and_evaluate_like_one(flags, captio
         read_json(tmp_path / name / "metrics.json") | {"notes": 0, "on": 0}
         for name in ("one", "run")
     )
-    assert (
-        two == pytest.approx(one, abs=1e-4) and len(lines(tmp_path / "run/predictions.jsonl")) == 8
-    )
+    assert two.pop("intervals") == one.pop("intervals")
+    assert two == pytest.approx(one, abs=1e-4)
+    assert len(lines(tmp_path / "run/predictions.jsonl")) == 8
 
 
 def test_negatives_follow_the_softmax_and_are_never_of_the_same_image():

@@ -13,6 +13,7 @@ import torch
 from harness import QWEN, QWEN_3, ROOT, SCRIPTS, lines, refusal, steps, write_lines
 
 from tools import demo, gpu_check, random_model, report, shapes
+from vltune.run import summary
 
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 
@@ -46,10 +47,10 @@ def test_the_report_is_self_contained_worst_first_and_keeps_text_as_text(caption
         source.startswith("data:image/jpeg") for source in page.sources
     )
     assert page.tags.count("svg") == 3 and "Forgetting matrix: rougeL" in page.texts
-    assert f"{lines(plain / 'log.jsonl')[0]['val_loss']:.3f}" in page.texts
+    assert summary.cell(summary.read_metrics(plain / "before"), "loss") in page.texts
     cards = page.texts[page.texts.index("Answers, worst loss first") :]
-    losses = [float(cards[i + 1]) for i, text in enumerate(cards) if text == "loss"][:9]
-    assert losses == sorted(
+    losses = [cards[i + 1] for i, text in enumerate(cards) if text == "loss"][:9]
+    assert list(map(float, losses)) == sorted(
         (round(row["loss"], 3) for row in lines(plain / "predictions.jsonl")), reverse=True
     )
     assert "--out folder" in refusal(report.main, [str(tmp_path / "nothing")])
