@@ -1,0 +1,104 @@
+"""One trial of the recipe, on the released SmolVLM. docs/results.md has those behind the defaults.
+
+python -m benchmarks.trials classes 105 --sets data --out runs/trials --batch-size 4 --epochs 10
+
+--sets is the folder that holds ucm-captions and vqa-rad. Other flags go to the training.
+The trial is scored on validation rows, and with --test on test rows. No image is in two of the
+three. The scores are added to OUT/trials.jsonl.
+"""
+
+import argparse
+import itertools
+import json
+import random
+import time
+from collections import defaultdict
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import train_smolvlm
+from vltune import files
+
+Row = dict[str, Any]
+
+# UCM's image number N is of class (N - 1) // 100.
+CLASSES = [
+    *("agricultural", "airplane", "baseball diamond", "beach", "buildings", "chaparral"),
+    *("dense residential", "forest", "freeway", "golf course", "harbor", "intersection"),
+    *("medium residential", "mobile home park", "overpass", "parking lot", "river", "runway"),
+    *("sparse residential", "storage tanks", "tennis court"),
+]
+SCORED_ROWS = {"captions": 525, "classes": 105, "questions": 250}
+
+
+def by_image(file: Path) -> list[list[Row]]:
+    """The rows of each image, with the images in a fixed random order."""
+    groups = defaultdict(list)
+    for row in files.read_log(file):
+        groups[row["image"]].append(row | {"image": str((file.parent / row["image"]).resolve())})
+    return random.Random(0).sample(list(groups.values()), len(groups))
+
+
+def class_of(row: Row) -> str:
+    return CLASSES[(int(Path(row["image"]).stem) - 1) // 100]
+
+
+def ucm(file: Path) -> Iterable[list[Row]]:
+    """The classes take turns, so that any number of the first images is balanced."""
+    of_class = defaultdict(list)
+    for rows in by_image(file):
+        of_class[class_of(rows[0])].append(rows)
+    return itertools.chain(*zip(*of_class.values(), strict=False))
+
+
+def rows_of(task: str, split: str, sets: Path) -> list[Row]:
+    if task == "questions":
+        # VQA-RAD's own test split shares its images with training, so all three come from one file.
+        images = by_image(sets / "vqa-rad/train.jsonl")
+        part = {"val": images[:50], "test": images[50:100], "train": images[100:]}[split]
+        return list(itertools.chain(*part))
+
+    groups = ucm(sets / f"ucm-captions/{split}.jsonl")
+    if task == "captions":
+        return list(itertools.chain(*groups))
+    return [{"image": first["image"], "label": class_of(first)} for first, *_ in groups]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
+    parser.add_argument("task", choices=SCORED_ROWS)
+    parser.add_argument("rows", type=int)
+    parser.add_argument("--sets", type=Path, required=True)
+    parser.add_argument("--out", type=Path, required=True)
+    parser.add_argument("--test", action="store_true", help="score on the test rows")
+    args, flags = parser.parse_known_args()
+
+    run = args.out / "_".join([args.task, str(args.rows), *flags]).replace("--", "")
+    scored = "test" if args.test else "val"
+    cache = ["--cache-dir", args.out / "cache"]
+
+    def write(split: str, count: int) -> Path:
+        file = args.out / f"{args.task}-{split}-{count}.jsonl"
+        rows = rows_of(args.task, split, args.sets)[:count]
+        if not file.exists():
+            file.write_text("".join(json.dumps(row) + "\n" for row in rows))
+        return file
+
+    args.out.mkdir(parents=True, exist_ok=True)
+    began = time.process_time()
+    train = ["--data", write("train", args.rows), "--val-fraction", 0, "--resume"]
+    train_smolvlm.main([*train, "--out", run, *cache, *flags])
+    minutes = (time.process_time() - began) / 60
+
+    score = ["--mode", "eval", "--init", run, "--data", write(scored, SCORED_ROWS[args.task])]
+    score += ["--metrics", "cider"] if args.task == "captions" else []
+    folder = train_smolvlm.main([*score, "--out", run / scored, *cache])
+
+    scores = json.loads((folder / "metrics.json").read_text())
+    with (args.out / "trials.jsonl").open("a") as log:
+        print(json.dumps({"trial": run.name, "cpu_minutes": minutes} | scores), file=log)
+
+
+if __name__ == "__main__":
+    main()
