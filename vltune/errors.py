@@ -4,6 +4,7 @@ import errno
 import importlib
 import os
 import re
+import shlex
 import signal
 import sysconfig
 import traceback
@@ -14,6 +15,8 @@ from typing import Any, NoReturn
 
 import safetensors
 import torch
+
+import vltune
 
 DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 SMALL_SHARED_MEMORY = (
@@ -29,6 +32,18 @@ class BadRow(ValueError):
 def fail(message: str) -> NoReturn:
     """End the program on a user's mistake: the cause and the cure, with no traceback."""
     raise SystemExit(f"error: {message}")
+
+
+def convert_command(path: Path, *flags: str) -> str:
+    """What turns a file or a folder into rows."""
+    tool = os.path.relpath(Path(vltune.__path__[-1], "tools", "convert.py"))
+    out = f"{path.resolve().stem.lstrip('-')}.converted.jsonl"
+    return shlex.join(["python", tool, str(path), *flags, "--out", out])
+
+
+def needs_converting(path: Path, kind: str) -> NoReturn:
+    cure = "convert it first, and give the result as --data"
+    fail(f"{path} holds {kind}: {cure}.\n{convert_command(path)}")
 
 
 def in_brief(error: BaseException) -> str:

@@ -9,6 +9,7 @@ import os
 import re
 import shutil
 import zlib
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -64,9 +65,9 @@ class TextLoader(yaml.SafeLoader):
         return super().construct_document(node)
 
     def construct_mapping(self, node: Any, deep: bool = False) -> Any:
-        names = [str(key.value).replace("-", "_") for key, _ in node.value]
-        for name in names:
-            if names.count(name) > 1:
+        names = Counter(str(key.value).replace("-", "_") for key, _ in node.value)
+        for name, count in names.items():
+            if count > 1:
                 raise yaml.YAMLError(f"{name} is given twice; keep one")
         return super().construct_mapping(node, deep)
 

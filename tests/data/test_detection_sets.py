@@ -47,6 +47,7 @@ def test_a_yolo_set_with_its_splits(names):
         Path(f"set/images/{split}").mkdir(parents=True, exist_ok=True)
         Path(f"{name}.png").rename(f"set/images/{split}/{name}.png")
     write({"set/labels/train/a.txt": "0 0.35 0.3 0.5 0.4\r\n1 0.75 0.75 0.5 0.5\r\n"})
+    write({"set/labels/val/c.txt": ""})
     write({"set/data.yaml": f"train: images/train\nval: images/val\nnames: {names}"})
     assert objects("set/data.yaml") == objects("set") == WANTED
     assert len(load("set", reads=("objects",))[1]) == 1

@@ -53,3 +53,13 @@ def test_classes_at_any_depth_and_short_floats_are_as_they_were_typed():
     row = {"image": str(Path("a.png").absolute()), "answer": {"tags": [0, 2], "price": 19.99}}
     datasets.Dataset.from_list([row], features).to_parquet("saved.pq")
     assert answers("saved.pq") == ['{"tags": ["cat", "eel"], "price": 19.99}']
+
+
+@pytest.mark.parametrize("usual", ["config_name: default", "config_name: two\n  default: true"])
+def test_of_several_parts_the_default_one_is_read(hub, usual):  # noqa: F811
+    card = "---\nconfigs:\n- config_name: one\n  data_files: one.parquet\n"
+    write({hub / "README.md": f"{card}- {usual}\n  data_files: two.parquet\n---\n"})
+    for name in ("one", "two"):
+        write_parquet(hub / f"{name}.parquet", rows_saying(name))
+    assert answers("hf://datasets/org/set") == answers(hub) == ["two"]
+    assert answers("hf://datasets/org/set/one") == ["one"]

@@ -17,7 +17,9 @@ from vltune.errors import BadRow
 Scale = Callable[[int, int], tuple[int, int]]  # from an image's size to the range of its boxes
 Group = tuple[str | None, list[list[int]]]  # a name, if there is one, and the boxes that follow it
 
-PLACEHOLDERS = re.compile(r'(?<=:)\s*"<bbox>"|(?:<ref-object>|<bbox>)+')
+RUN = "(?:<ref-object>|<bbox>)++"  # of placeholders
+IN_JSON = re.compile(rf'"<bbox>"|{RUN}|\\[^<]|["{{}}\[\]]')  # and all that JSON is made of
+OPENS_JSON = re.compile(r'[{\[]\s*+"')
 SHAPE = '`objects` must be {"ref": [names], "bbox": [[x1, y1, x2, y2], ...]}'
 OVERSHOOT = 0.02  # a box may pass an edge by this fraction of the side, as exported floats do
 
@@ -54,13 +56,13 @@ def count_placeholders(text: str) -> tuple[int, int]:
 
 def texts_of(sample: Sample) -> list[str]:
     """All that may hold placeholders, in the order in which they are filled."""
-    thoughts = sample.thoughts or [""] * len(sample.turns)
-    pairs = zip(thoughts, sample.turns, strict=True)
-    return [text for thought, turn in pairs for text in (thought, turn.content)]
+    nothing = [""] * len(sample.turns)
+    turns = zip(sample.thoughts or nothing, sample.turns, sample.calls or nothing, strict=True)
+    return [text for thought, turn, calls in turns for text in (thought, turn.content, calls)]
 
 
 def has_placeholders(sample: Sample) -> bool:
-    return any(count_placeholders(text) != (0, 0) for text in texts_of(sample))
+    return any(text and count_placeholders(text) != (0, 0) for text in texts_of(sample))
 
 
 def inside(box: Box, size: tuple[int, int]) -> Box:
@@ -115,7 +117,7 @@ def read_objects(value: Any, sample: Sample, box_format: str | None = None) -> O
     name_places, box_places = map(sum, zip(*counts, strict=True))
     too_few = len(names) < name_places or len(boxes) < box_places
     too_many = len(names) > name_places or len(boxes) > box_places
-    if too_few or (too_many and sample.turns[-1].content):
+    if too_few or (too_many and any(texts_of(sample)[-2:])):
         raise BadRow(
             f"`objects` has {len(names)} names and {len(boxes)} boxes, "
             f"for {name_places} <ref-object> and {box_places} <bbox>"
@@ -140,7 +142,7 @@ def read_objects(value: Any, sample: Sample, box_format: str | None = None) -> O
         inside(in_pixels(as_corners(box, box_format), stated, sizes[image]), sizes[image])
         for box, image in zip(boxes, images, strict=True)
     )
-    before_last_answer = box_places - counts[-1][1]
+    before_last_answer = sum(of_boxes for _, of_boxes in counts[:-2])
     return Objects(names, kept, images, sizes, len(boxes) - before_last_answer)
 
 
@@ -168,6 +170,42 @@ def as_qwen_json(groups: list[Group]) -> str:
     return json.dumps(objects, ensure_ascii=False)
 
 
+def fill_text(
+    text: str, take: Callable[[str], list[Group]], write: Callable[[list[Group]], str]
+) -> str:
+    """Inside JSON that the user laid out, one placeholder stands for the bare value."""
+    has_own_tags = "</bbox>" in text
+    depth, is_quoted = 0, False
+
+    def spell(match: re.Match[str]) -> str:
+        nonlocal depth, is_quoted
+        found = match[0]
+        if "<" not in found:
+            if depth and found == '"':
+                is_quoted = not is_quoted
+            elif found in "{[" and not is_quoted:
+                depth += bool(depth or OPENS_JSON.match(text, match.start()))
+            elif found in "}]" and not is_quoted:
+                depth = max(0, depth - 1)
+            return found
+        if has_own_tags and "<bbox>" in found:
+            return found
+
+        groups = take(found)
+        name, boxes = groups[0]
+        is_a_value = depth or text[max(0, match.start() - 9) : match.start()].rstrip().endswith(
+            '":'
+        )
+        if is_a_value and found.strip('"') == "<bbox>":
+            return json.dumps(boxes[0])
+        words = name if depth and found == "<ref-object>" else write(groups)
+        if is_quoted:
+            return json.dumps(words, ensure_ascii=False)[1:-1]
+        return f'"{words}"' if found.startswith('"') else str(words)
+
+    return IN_JSON.sub(spell, text) if any(count_placeholders(text)) else text
+
+
 def fill(sample: Sample, write: Callable[[list[Group]], str], scale: Scale) -> Sample:
     """Put a sample's objects into its text. `write` spells a run of them the model's way."""
     if not sample.objects:
@@ -177,31 +215,21 @@ def fill(sample: Sample, write: Callable[[list[Group]], str], scale: Scale) -> S
     placed = zip(objects.boxes, objects.images, strict=True)
     boxes = (to_model(box, objects.sizes[image], scale) for box, image in placed)
 
-    def spell(match: re.Match[str]) -> str:
-        if "</bbox>" in match.string and "<bbox>" in match[0]:
-            return match[0]
+    def take(run: str) -> list[Group]:
         groups: list[Group] = []
-        for placeholder in re.findall("<[^>]+>", match[0]):
+        for placeholder in re.findall("<[^>]+>", run):
             if placeholder == "<ref-object>":
                 groups.append((next(names), []))
             elif groups:
                 groups[-1][1].append(next(boxes))
             else:
                 groups.append((None, [next(boxes)]))
+        return groups
 
-        # Inside JSON that the user laid out, a placeholder stands for the bare value.
-        before = match.string[: match.start()]
-        if match[0].endswith('"'):
-            return match[0].replace('"<bbox>"', json.dumps(groups[0][1][0]))
-        if match[0] == "<bbox>" and re.search(r'"\s*:\s*$', before):
-            return json.dumps(groups[0][1][0])
-        if match[0] == "<ref-object>" and re.search(r'"\s*:\s*"$', before):
-            return json.dumps(groups[0][0], ensure_ascii=False)[1:-1]
-        return write(groups)
-
-    texts = [PLACEHOLDERS.sub(spell, text) for text in texts_of(sample)]
+    texts = [fill_text(text, take, write) for text in texts_of(sample)]
     turns = [
-        turn._replace(content=text) for turn, text in zip(sample.turns, texts[1::2], strict=True)
+        turn._replace(content=own) for turn, own in zip(sample.turns, texts[1::3], strict=True)
     ]
-    thoughts = tuple(texts[0::2]) if sample.thoughts else ()
-    return replace(sample, turns=tuple(turns), thoughts=thoughts)
+    thoughts = tuple(texts[0::3]) if sample.thoughts else ()
+    calls = tuple(texts[2::3]) if sample.calls else ()
+    return replace(sample, turns=tuple(turns), thoughts=thoughts, calls=calls)

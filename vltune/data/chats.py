@@ -4,12 +4,13 @@ A row is read whole or not at all. Whatever changes its meaning is used, or else
 """
 
 import json
+import shlex
 from collections import Counter
 from collections.abc import Callable, Collection
 from typing import Any
 
-from vltune.data import choices, refusals
-from vltune.data.columns import Fields, is_blank, is_id, is_pair, paths_in, plain_name
+from vltune.data import choices, refusals, tool_calls
+from vltune.data.columns import Fields, is_blank, is_id, is_pair, plain_name
 from vltune.data.images import VIDEO_TYPES
 from vltune.data.samples import Sample, Span, Turn, make_sample
 from vltune.data.turns import (
@@ -28,7 +29,7 @@ from vltune.data.turns import (
     is_supervised,
     role_of,
 )
-from vltune.data.values import as_json, is_list_of_objects
+from vltune.data.values import as_json, filled, is_list_of_objects, is_list_of_turns
 from vltune.errors import BadRow, fail
 
 NO_PROMPT = "\0"  # stands in for the question, where none may be assumed
@@ -48,7 +49,8 @@ def add_turns(chat: Chat, row: Fields, turns: Any) -> None:
         return
     if not isinstance(turns, list):
         raise BadRow("the turns of a chat must be a list; see docs/data.md")
-    for turn in turns:
+    turns = [filled(turn) if isinstance(turn, dict) else turn for turn in turns]
+    for turn in tool_calls.with_results_in_order(turns):
         if isinstance(turn, dict) and {"user", "assistant"} <= turn.keys():
             row.unused_in_turns |= turn.keys() - {"user", "assistant"}
             turn = [turn["user"], turn["assistant"]]
@@ -59,13 +61,19 @@ def add_turns(chat: Chat, row: Fields, turns: Any) -> None:
             row.unused_in_turns |= turn.keys() - KNOWN_KEYS
 
 
+def turns_or_value(value: Any) -> Any:
+    """A table's cell may hold a list of turns. Any other text stays as it was written."""
+    is_a_cell = isinstance(value, str) and value.startswith("[{")
+    return decoded(value) if is_a_cell and is_list_of_turns(decoded(value)) else value
+
+
 def answer_field(row: Fields) -> str:
-    return "chosen" if "chosen" in row and (is_pair(row) or "answer" not in row) else "answer"
+    return "chosen" if row.has("chosen") and (is_pair(row) or "answer" not in row) else "answer"
 
 
 def add_answer(chat: Chat, row: Fields, what: str) -> None:
     """End a chat with the answer in this field: a text, several, or messages."""
-    value = row.take(what)
+    value = turns_or_value(row.take(what))
     messages = value if isinstance(value, list) else [value]
     if messages and all(map(is_message, messages)):
         if len(messages) > 1 and ROLES[role_of(messages[0])] in ("system", "user"):
@@ -74,8 +82,11 @@ def add_answer(chat: Chat, row: Fields, what: str) -> None:
         add_turns(chat, row, messages)
         return
     if row.name(what) == "answers" and isinstance(value, dict):
-        raise BadRow("`answers` is an object; name the list inside it, as in --columns answer=a.b")
-    chat.answers = as_answers(value, row.name(what).endswith("answers"), may_be_tags=True)
+        inside = [key for key, own in value.items() if choices.is_list_of_texts(own, fewest=1)]
+        cure = shlex.quote(f"answer={row.columns[what]}.{inside[0] if inside else 'NAME'}")
+        raise BadRow(f"`answers` is an object; name the list inside it, as in --columns {cure}")
+    is_plural = row.name(what).partition(".")[0] == "answers" or row.name(what).endswith("answers")
+    chat.answers = as_answers(value, is_plural, may_be_tags=True)
     commonest = Counter(chat.answers).most_common(1)
     chat.turns.append(Turn("assistant", commonest[0][0] if commonest else ""))
 
@@ -118,23 +129,24 @@ def read_captions(row: Fields, prompt: str) -> list[Chat]:
 
 
 def has_messages(row: Fields) -> bool:
-    messages = row.peek("messages")
-    return is_list_of_objects(messages) if row.name("messages") == "texts" else messages is not None
+    if row.name("messages") == "texts":
+        return is_list_of_objects(decoded(row.peek("messages")))
+    return row.has("messages")
 
 
 def reader_for(row: Fields, answered: bool) -> Callable[[Fields, str], list[Chat]]:
-    if has_messages(row) or isinstance(row.peek("question"), list):
+    if has_messages(row) or isinstance(turns_or_value(row.peek("question")), list):
         return read_conversation
+
+    # Among rows of several shapes, the other shapes' fields are null.
+    is_asked = row.has("question") or row.has("answer") or row.has("chosen")
+    if "caption" in row and not is_asked and (row.has("caption") or "question" not in row):
+        return read_captions
     if "question" in row or "chosen" in row:
         return read_question
-    if "caption" in row and "answer" not in row:
-        return read_captions
-    if "caption" not in row and ("answer" in row or not answered):
+    if not row.has("caption") and ("answer" in row or not answered):
         return read_question
-    raise BadRow(
-        f"cannot tell question and answer among {paths_in(row.record)[:20]}; "
-        "name them, as in --columns question=NAME answer=NAME"
-    )
+    raise BadRow(refusals.why_no_shape(row))
 
 
 # ------------------------------------------------------------------- what all shapes have in common
@@ -206,15 +218,12 @@ def add_surroundings(turns: list[Turn], row: Fields) -> None:
         before = [as_text(row.take(what)).strip() for what in ("context", "hint")]
         question = "\n".join([*(text for text in before if text not in question), question])
 
-    options = row.take("choices")
-    if "choices" not in row and "question" in row and "choices" not in row.turned_off:
-        keys = row.spread("choices")
-        options = row.take_spread("choices")
-        if keys and keys[0].strip().endswith("0") and answer.isdigit() and int(answer) < len(keys):
-            is_a_text = answer in (as_text(option).strip() for option in options)
-            answer = answer if is_a_text else "ABCDEFGHIJ"[int(answer)]  # they count from 0
+    options, first = choices.options_of(row)
     if not is_blank(options):
-        question = choices.with_choices(question, options, answer)
+        lettered = choices.lettered(decoded(options))
+        question = choices.with_choices(question, lettered)
+        if choices.INDEX.fullmatch(answer):
+            answer = choices.as_letter(answer, lettered, row.first_option(), first)
     turns[-2:] = turns[-2]._replace(content=question), turns[-1]._replace(content=answer)
 
 
@@ -264,13 +273,16 @@ def as_sample(
         sample.answers = tuple(chat.answers)
     if chat.thoughts:
         sample.thoughts = by_turn(chat.thoughts)
+    tools = tool_calls.unpadded(decoded(row.peek("tools")))
     if chat.calls or any(turn.role == "tool" for turn in sample.turns):
-        sample.calls = by_turn({number: as_json(own) for number, own in chat.calls.items()})
-    if not is_blank(tools := decoded(row.peek("tools"))):
+        calls = {at: tool_calls.unpadded_calls(own, tools) for at, own in chat.calls.items()}
+        sample.calls = by_turn({number: as_json(own) for number, own in calls.items()})
+    if not is_blank(tools):
         if not is_list_of_objects(tools) or row.name("tools") == "tool_calls":
             cure = "if it means something else, give --columns tools=none"
             raise BadRow(f"`{row.columns['tools']}` is not a list of tools; {cure}")
-        sample.tools = as_json(decoded(row.take("tools")))
+        row.take("tools")
+        sample.tools = as_json(tools)
     return sample
 
 
@@ -291,10 +303,7 @@ def read_row(row: Fields, prompt: str, reads: Collection[str], answered: bool) -
         images = read_images(row, chat)
         has_words = "question" in row or reader is read_conversation
         if not (images or has_words or read_videos(row, chat, images)):
-            raise BadRow(
-                f"no image among {paths_in(row.record)[:20]}; "
-                "fill it in, or name its column with --columns image=NAME"
-            )
+            raise BadRow(refusals.why_no_image(row))
         if reasoning := as_text(row.take("reasoning")).strip():  # it is the last answer's
             chat.thoughts[sum(turn.role == "assistant" for turn in chat.turns[:-1])] = reasoning
         rejected = read_rejected(row, chat) if "pairs" in reads else None
@@ -318,6 +327,8 @@ def caption_of(row: Fields, sample: Sample, reads: Collection[str]) -> str:
     if "caption" not in row:
         return ""
     captions = as_texts(row.take("caption") if "captions" in reads else row.peek("caption"))
+    if row.name("caption").endswith("s"):
+        captions = as_texts(decoded(row.peek("caption")))
     answer = sample.turns[-1].content
     return answer if answer in captions else "".join(captions[:1])
 

@@ -1,24 +1,47 @@
 """Multiple choice: the options go under the question, and no letter trains without them."""
 
 import re
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from contextlib import suppress
+from string import ascii_uppercase
 from typing import Any
 
-from vltune.data.columns import is_id
+from vltune.data.columns import Fields, is_blank, plain_name
 from vltune.data.turns import as_text, decoded
 from vltune.data.values import is_list_of_objects
 from vltune.errors import BadRow
 
+Options = list[tuple[str, str]]  # each a letter and a text
+
 BARE = re.compile(r"\(?[A-J]\)?\.?|\d")
+INDEX = re.compile(r"-?[0-9]{1,2}(\.0)?")
+UNKNOWN = -1  # a set's answers are indices, and nothing shows where they start
+
+# Names of columns: the part in which two options differ, and those that only describe their row.
+SIDE = re.compile(r"(?<![a-z])(left|right|top|bottom|first|second|third|fourth|[a-j])(?![a-z])|\d")
+DESCRIBES = re.compile(
+    r"(^|_)(id|type|kind|category|categories|level|difficulty|source|domain|subject|topic|task"
+    r"|lang|language|split|format|tag|keyword|skill)s?$"
+)
 
 
-def lettered(choices: Any) -> list[tuple[str, str]]:
+def options_of(row: Fields) -> tuple[Any, int | None]:
+    """A row's options, and the number of the first if their columns are numbered from 0."""
+    if "choices" in row or "question" not in row or "choices" in row.turned_off:
+        return row.take("choices"), None
+    keys = row.spread("choices")
+    return row.take_spread("choices"), 0 if keys and keys[0].strip().endswith("0") else None
+
+
+def lettered(choices: Any) -> Options:
     """Multiple-choice options, each with its letter."""
     if isinstance(choices, dict) and choices.keys() == {"text", "label"}:  # ARC's layout
         choices = dict(zip(choices["label"], choices["text"], strict=True))
     if is_list_of_objects(choices) and all(own.keys() == {"text", "label"} for own in choices):
         choices = {own["label"]: own["text"] for own in choices}
     if isinstance(choices, list) and len(choices) <= 26:
-        choices = dict(zip("ABCDEFGHIJKLMNOPQRSTUVWXYZ", choices, strict=False))
+        choices = dict(zip(ascii_uppercase, choices, strict=False))
     if not isinstance(choices, dict) or any(len(letter) > 2 for letter in choices):
         raise BadRow(
             "the `choices` or `options` are not a list; write them as a JSON list, "
@@ -34,36 +57,94 @@ def lettered(choices: Any) -> list[tuple[str, str]]:
     return options
 
 
-def with_choices(question: str, choices: Any, answer: str) -> str:
+def with_choices(question: str, options: Options) -> str:
     """The question, and under it a lettered line for each option."""
-    options = lettered(decoded(choices))
-    if answer.isdigit() and not any(answer in option for option in options):
-        raise BadRow(
-            f"the answer {answer[:20]} may count the `choices` from 0 or from 1; "
-            "give the letter or the text of the right one"
-        )
     listed = [rf"{re.escape(letter)}[.):]\s*{re.escape(text)}" for letter, text in options]
     if all(re.search(pattern, question) for pattern in listed):
         return question
     return "\n".join([question, *(f"{letter}. {text}" for letter, text in options)])
 
 
+# ------------------------------------------------------------------------ answers that are an index
+
+
+def is_an_option(answer: str, options: Options) -> bool:
+    return any(answer in option for option in options)
+
+
+def first_option(rows: Iterable[Fields]) -> int | None:
+    """Whether a set's answers count its options from 0 or from 1. None if they are no indices.
+
+    One row cannot say: among the options 1, 2 and 3, the answer 1 may be any of two.
+    """
+    seen = Counter[str]()
+    for row in rows:
+        with suppress(ValueError, TypeError):  # such a row is skipped when it is read
+            listed, answer = options_of(row)[0], as_text(row.peek("answer")).strip()
+            if is_blank(listed) or not answer:
+                continue
+            options = lettered(decoded(listed))
+            seen["rows"] += 1
+            if INDEX.fullmatch(answer):
+                seen["numbers"] += 1
+                seen["no option's text"] += not is_an_option(answer, options)
+                seen["zero"] += float(answer) == 0
+                seen["last, from 1"] += float(answer) == len(options)
+
+    # A few rows of any set are wrong.
+    if seen["numbers"] <= seen["rows"] / 2 or seen["no option's text"] <= seen["rows"] / 10:
+        return None
+    if seen["zero"] > 10 * seen["last, from 1"]:
+        return 0
+    return 1 if seen["last, from 1"] > 10 * seen["zero"] else UNKNOWN
+
+
+def as_letter(answer: str, options: Options, first: int | None, by_name: int | None) -> str:
+    """`first` is the set's `first_option`, and `by_name` what the options' columns say."""
+    if first is None and is_an_option(answer, options):
+        return answer
+    if first in (None, UNKNOWN):
+        first = by_name
+    if first is None:
+        raise BadRow(
+            f"the answer {answer} may count the `choices` from 0 or from 1, and the set's other "
+            'answers do not show which; write the letter or the text, as in "answer": "B"'
+        )
+
+    index = int(float(answer)) - first
+    letters = [letter for letter, _ in options]
+    if set(letters) <= set(ascii_uppercase):  # a blank option leaves a gap
+        letters = [letter if letter in letters else "" for letter in ascii_uppercase]
+    if not (0 <= index < len(letters) and letters[index]):
+        raise BadRow(f"the answer {answer} is none of the `choices`, counted from {first}")
+    return letters[index]
+
+
+# ----------------------------------------------------------------------- options that are not read
+
+
 def possible_options(question: str, answer: str, unused: dict[str, Any]) -> list[str]:
     """The unused columns that may hold what a bare letter or index points to."""
-    if not BARE.fullmatch(answer) or re.search(r"\bA[.):].*\bB[.):]", question, re.DOTALL):
+    if not BARE.fullmatch(answer) or all(re.search(rf"\b{a}[.):]", question) for a in "AB"):
         return []
-    lists = [key for key, value in unused.items() if is_list_of_texts(decoded(value))]
-    texts = [
-        key for key, value in unused.items() if type(value) is str and value and not is_id(key)
-    ]
+    if answer.isdigit() and re.search("how many|number of", question, re.IGNORECASE):
+        return []
+    unused = {key: own for key, own in unused.items() if not DESCRIBES.search(plain_name(key))}
+    if lists := [key for key, value in unused.items() if is_list_of_texts(decoded(value))]:
+        return lists
 
-    # Columns of options have a common start or end, as in left_text and right_text.
-    alike = [
-        a for a in texts if any(a != b and (a[:3] == b[:3] or a[-4:] == b[-4:]) for b in texts)
-    ]
-    return lists or alike or (texts if len(texts) > 1 and not answer.isdigit() else [])
+    # Columns of options have one name but for their side, as left_text and right_text do.
+    texts = [key for key, value in unused.items() if type(value) is str and value]
+    alike = defaultdict(list)
+    for key in texts:
+        alike[SIDE.sub("", plain_name(key))].append(key)
+    found = max(alike.values(), key=len, default=[])
+    if len(found) < 2 and not answer.isdigit():
+        found = texts
+    return found if len(found) > 1 else []
 
 
-def is_list_of_texts(value: Any) -> bool:
+def is_list_of_texts(value: Any, fewest: int = 2) -> bool:
     items = list(value.values()) if isinstance(value, dict) else value
-    return isinstance(items, list) and len(items) > 1 and all(type(item) is str for item in items)
+    is_long_enough = isinstance(items, list) and len(items) >= fewest
+    return is_long_enough and all(type(item) is str for item in items)

@@ -1,41 +1,82 @@
 """COCO's instances: tables of images, categories and boxes."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
+from pathlib import Path
 from typing import Any
 
-from vltune.errors import BadRow
+from vltune.data import detections
+from vltune.data.values import Described
+from vltune.errors import BadRow, convert_command, needs_converting
+
+HOW = f"COCO's instances, {detections.ONE_ROW}"
 
 
 def is_instances(document: dict[str, Any]) -> bool:
     tables = [document.get(name) for name in ("images", "annotations", "categories")]
     if not all(isinstance(table, list) for table in tables):
         return False
-    return all("bbox" in row and "caption" not in row for row in document["annotations"][:1])
+    first = document["annotations"][:1]
+    return all(("bbox" in row or "segmentation" in row) and "caption" not in row for row in first)
 
 
-def rows_of(document: dict[str, Any]) -> list[Any]:
-    """A row for each image, also for one with nothing in it. A crowd is no object to find."""
-    names = {str(row.get("id")): row.get("name") or None for row in document["categories"]}
-    on_image, crowds = defaultdict(list), defaultdict(list)
-    for annotation in document["annotations"]:
-        image_id = str(annotation.get("image_id"))
-        if str(annotation.get("iscrowd")) not in ("1", "True"):
-            on_image[image_id].append(annotation)
-        elif (name := names.get(str(annotation.get("category_id")))) and annotation.get("bbox"):
-            crowds[image_id].append([name, annotation["bbox"]])
+def is_crowd(annotation: dict[str, Any]) -> bool:
+    return str(annotation.get("iscrowd")) in ("1", "True")
+
+
+def names_of(categories: list[dict[str, Any]]) -> dict[str, str]:
+    """By their ids. An id that has two names, as in joined files, has none."""
+    names = defaultdict(set)
+    for row in categories:
+        names[str(row.get("id"))].add(row.get("name"))
+    return {key: name for key, (name, *others) in names.items() if name and not others}
+
+
+def row_of(image: dict[str, Any], own: list[dict[str, Any]], names: dict[str, str]) -> Any:
+    """A crowd is no object to find. It is kept for scoring, where a box inside it is not wrong."""
+    objects: dict[str, Any] = {"label": [], "bbox": [], "format": "xywh", "crowds": []}
+    for annotation in own:
+        name, box = names.get(str(annotation.get("category_id"))), annotation.get("bbox")
+        if not name:
+            return BadRow("a box has no name in `categories`, or has two")
+        if not box:
+            return BadRow("an annotation has no `bbox`; export the set with its boxes")
+        if is_crowd(annotation):
+            objects["crowds"].append([name, box])
+        else:
+            objects["label"].append(name)
+            objects["bbox"].append(box)
+
+    if image.get("width") and image.get("height"):
+        objects["size"] = [image["width"], image["height"]]
+    return Described(HOW, image=image.get("file_name"), image_id=image.get("id"), objects=objects)
+
+
+def rows_of(path: Path, document: dict[str, Any], answered: bool = True) -> list[Any]:
+    """A row for each image, also for one with nothing in it."""
+    annotations, images = document["annotations"], document["images"]
+    if answered and annotations and all(map(is_crowd, annotations)):
+        why = "which are left out. If each is one object, as CVAT's masks are"
+        needs_converting(path, f"only crowds (`iscrowd`), {why}")
+
+    names = names_of(document["categories"])
+    ids = Counter(str(image.get("id")) for image in images)
+    on_image = defaultdict(list)
+    for annotation in annotations:
+        on_image[str(annotation.get("image_id"))].append(annotation)
 
     rows: list[Any] = []
-    for image in document["images"]:
-        own = on_image.pop(str(image.get("id")), [])
-        labels = [names.get(str(annotation.get("category_id"))) for annotation in own]
-        objects = {"label": labels, "bbox": [annotation.get("bbox") for annotation in own]}
-        objects["format"] = "xywh"  # type: ignore[assignment]
-        objects["crowds"] = crowds[str(image.get("id"))]
-        if image.get("width") and image.get("height"):
-            objects["size"] = [image["width"], image["height"]]
-        row = {"image": image.get("file_name"), "image_id": image.get("id"), "objects": objects}
-        rows.append(BadRow("a box has no name in `categories`") if None in labels else row)
+    for image in images:
+        key = str(image.get("id"))
+        row = row_of(image, on_image[key], names)
+        if ids[key] > 1:
+            row = BadRow("two images have one `id`; give joined files to --data one by one")
+        elif answered and not annotations:
+            row = BadRow("the file has no annotations")
+        elif answered and on_image[key] and all(map(is_crowd, on_image[key])):
+            cure = f"if each is one object, as CVAT's masks are: {convert_command(path)}"
+            row = BadRow(f"the image has only crowds (`iscrowd`); {cure}")
+        rows.append(row)
 
-    for name in on_image:
-        rows.append(BadRow(f"image_id {name} has boxes, and is not in `images`"))
+    for key in sorted(on_image.keys() - ids.keys()):
+        rows.append(BadRow(f"image_id {key} has boxes, and is not in `images`"))
     return rows

@@ -2,10 +2,12 @@
 
 import json
 import re
+from collections.abc import Callable
+from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 
-from vltune.data.values import as_json
+from vltune.data.values import DECODER, as_json
 from vltune.errors import fail
 
 COLUMNS = {  # what people call each field, the surest name first
@@ -37,6 +39,7 @@ COLUMNS = {  # what people call each field, the surest name first
     "audio": "audios audio audio_path audio_file audio_url speech",
     "tools": "tools functions tool_calls",
 }
+ANSWERS = ("answer", "caption", "messages", "chosen", "objects")  # the fields that are learnt
 
 # A list that a table spreads over columns: image_1, image_2, or A, B, C.
 SPREAD = {
@@ -157,13 +160,49 @@ def as_words(value: Any) -> str:
     return as_json(value)
 
 
+@lru_cache
+def is_json_template(template: str) -> bool:
+    with suppress(ValueError):
+        return isinstance(json.loads(IN_BRACES.sub("0", template)), dict | list)
+    return False
+
+
+def as_json_value(value: Any) -> str:
+    """A cell where a JSON template has no quotes around it: a number stays one."""
+    if type(value) is not str:
+        return as_json(value)
+    with suppress(ValueError):
+        if (parsed := DECODER.decode(value)) is not None:
+            return as_json(parsed)
+    return as_json(value if value.strip() else None)
+
+
+def fill_template(template: str, record: dict[str, Any]) -> str:
+    """Nothing, if all its cells are blank. A template of JSON gives JSON, whatever they hold."""
+    start, *rest = IN_BRACES.split(template)
+    cells = [lookup(record, name) for name in rest[0::2]]
+    if not any(as_words(cell).strip() for cell in cells):
+        return ""
+
+    if not is_json_template(template):
+        # A shell passes these on as they are.
+        start, *rest = (own.replace("\\n", "\n").replace("\\t", "\t") for own in (start, *rest))
+        return start + "".join(as_words(a) + b for a, b in zip(cells, rest[1::2], strict=True))
+
+    text = start
+    for cell, after in zip(cells, rest[1::2], strict=True):
+        is_quoted = re.sub(r"\\.", "", text).count('"') % 2
+        text += as_json(str(as_words(cell)))[1:-1] if is_quoted else as_json_value(cell)
+        text += after
+    return text
+
+
 def lookup(record: dict[str, Any], key: str) -> Any:
     """A column's value, that at a dotted path such as `paragraph.0.q`, or a filled template."""
     if key in record:
         return record[key]
     if IN_BRACES.search(key):
-        template = key.replace("\\n", "\n").replace("\\t", "\t")  # as a shell passes them on
-        return IN_BRACES.sub(lambda match: as_words(lookup(record, match[1])), template)
+        return fill_template(key, record)
     value: Any = record
     for step in key.split("."):
         try:
@@ -186,23 +225,37 @@ def paths_in(value: Any, path: str = "") -> list[str]:
     return [found for key, item in items for found in paths_in(item, f"{path}.{key}".lstrip("."))]
 
 
+def is_padding(key: str, record: dict[str, Any]) -> bool:
+    """Where some rows have `image` and others `images`, Arrow gives each row the other as null."""
+    twin = key.removesuffix("s") if key.endswith("s") else f"{key}s"
+    return record[key] is None and record.get(twin) is not None
+
+
 class Fields:
     def __init__(
         self, record: dict[str, Any], chosen: tuple[str, ...] = (), is_prompted: bool = False
     ) -> None:
         """`chosen` is --columns. `is_prompted` says that the user has given --prompt."""
         self.record = record
-        self.columns = match_columns(tuple(record), chosen)
+        keys = tuple(record)
+        if None in record.values():
+            keys = tuple(key for key in keys if not is_padding(key, record))
+        self.columns = match_columns(keys, chosen)
         self.turned_off = [pair.removesuffix("=none") for pair in chosen if pair.endswith("=none")]
         self.is_prompted = is_prompted
         self.used: dict[str, str] = {}  # from a column to its field
         self.unused_in_turns: set[str] = set()
+        self.first_option: Callable[[], int | None] = lambda: None  # as choices.first_option
 
     def __contains__(self, what: str) -> bool:
         return what in self.columns
 
     def peek(self, what: str) -> Any:
         return lookup(self.record, self.columns[what]) if what in self.columns else None
+
+    def has(self, what: str) -> bool:
+        """Whether the field is there, and is more than a null."""
+        return self.peek(what) is not None
 
     def take(self, what: str) -> Any:
         if what in self.columns:

@@ -16,14 +16,22 @@ from vltune.data.samples import Objects, Sample
 from vltune.errors import BadRow, fail
 from vltune.ranks import warn_once
 
-NUMBER = r"\s*-?\d{1,9}(?:\.\d+)?\s*"
+NUMBER = r"\s*+-?\d{1,9}(?:\.\d++)?\s*+"
 PAIR = f"{NUMBER},{NUMBER}"
 BOX = rf"\({PAIR}\),\s*\({PAIR}\)|\[{PAIR},{PAIR}\]"
 POINT = rf"\({PAIR}\)|\[{PAIR}\]"
-NAME = r"<\|object_ref_start\|>(.*?)<\|object_ref_end\|>|<ref>(.*?)</ref>"
+NAME = r"<\|object_ref_start\|>(.{0,300}?)<\|object_ref_end\|>|<ref>(.{0,300}?)</ref>"
 MENTION = re.compile(f"{NAME}|({BOX})|({POINT})")
 LABEL = re.compile(r'"(?:label|name|class|category)"\s*:\s*("(?:[^"\\]|\\.)*")')
 SPEAKS_OF_BOXES = re.compile(r"<\|box_start\|>|<box>|<point>|bbox_2d|point_2d")
+
+# Coordinates in JSON of the user's own layout, which in a call may be inside a string.
+UNDER_A_KEY = re.compile(
+    r'(?:box(?:es)?|points?|coordinates?|coords?|polygons?|quad|position)\\?"\s*+:\s*+'
+    r"(\[[-\d\s.,\[\]]*+)",
+    re.IGNORECASE,
+)
+X_AND_Y = re.compile(rf'"x\\?"\s*+:({NUMBER}),\s*+\\?"y\\?"\s*+:({NUMBER})')
 
 
 class Detection(NamedTuple):
@@ -62,29 +70,26 @@ class Detections(NamedTuple):
         return {prefix + key: value for key, value in record.items()}
 
 
-def label_around(text: str, start: int, stop: int) -> str | None:
-    """The label of the JSON object that holds this part of a text."""
-    opening, closing = text.rfind("{", 0, start), text.find("}", stop)
-    if opening < 0 or text.find("}", opening, start) >= 0:
-        return None
-    match = LABEL.search(text, opening, closing if closing >= 0 else len(text))
-    with suppress(ValueError):
-        return json.loads(match[1]) if match else None
-    return None
-
-
 def things_in(text: str) -> list[Detection]:
     """In any model's form, and in the text's own scale."""
     things = []
     name = None
-    for match in MENTION.finditer(text):
-        numbers = match[3] or match[4]
-        if not numbers:
-            name = match[1] or match[2]
-            continue
-        box = [float(number) for number in re.findall(r"-?[\d.]+", numbers)]
-        things.append(Detection(label_around(text, *match.span()) or name, box))
+    for part in re.split(r"(?=\{)|(?<=\})", text):  # a JSON object's label is that of its boxes
+        label = None
+        if part.startswith("{") and (stated := LABEL.search(part)):
+            with suppress(ValueError):
+                label = json.loads(stated[1])
+
+        for match in MENTION.finditer(part):
+            if numbers := match[3] or match[4]:
+                things.append(Detection(label or name, numbers_in(numbers)))
+            else:
+                name = match[1] or match[2]
     return things
+
+
+def numbers_in(text: str) -> list[float]:
+    return [float(number) for number in re.findall(r"-?\d+(?:\.\d+)?", text)]
 
 
 def find(text: str, sample: Sample, scale: Scale, is_expected: bool) -> Detections:
@@ -129,14 +134,31 @@ def right_answer(sample: Sample) -> Detections | None:
 # -------------------------------------------------------------------------------- typed coordinates
 
 
+def coordinates_in(text: str, is_a_call: bool) -> list[list[float]]:
+    """Each box or point. A flat polygon is taken as its points."""
+    if SPEAKS_OF_BOXES.search(text):
+        return [thing.box for thing in things_in(text)]
+    lists = [own for found in UNDER_A_KEY.findall(text) for own in found.split("]")]
+    lists += map(",".join, X_AND_Y.findall(text) if is_a_call else [])
+
+    found = []
+    for numbers in map(numbers_in, lists):
+        size = 4 if len(numbers) == 4 else 2
+        if len(numbers) % 2 == 0:
+            found += [numbers[start : start + size] for start in range(0, len(numbers), size)]
+    return found
+
+
 def typed_in(samples: Iterable[Sample]) -> Iterator[tuple[Sample, list[float], tuple[int, int]]]:
-    """Each box that is typed into a row about one image, with that image's size."""
+    """Each box that is typed into a row whose images have one size, with that size."""
     for sample in samples:
-        texts = [turn.content for turn in sample.turns if SPEAKS_OF_BOXES.search(turn.content)]
-        if texts and len(sample.images) == 1:
-            with suppress(BadRow):
-                size = upright_size(sample.images[0])
-                yield from ((sample, own.box, size) for text in texts for own in things_in(text))
+        texts = [turn.content for turn in sample.turns if turn.role != "tool"]
+        found = [box for text in texts if "," in text for box in coordinates_in(text, False)]
+        found += [box for calls in sample.calls for box in coordinates_in(calls, True)]
+        with suppress(BadRow):
+            sizes = set(map(upright_size, sample.images)) if found else set()
+            if len(sizes) == 1:
+                yield from ((sample, box, min(sizes)) for box in found)
 
 
 def with_typed_boxes(sample: Sample, scale: Scale) -> Sample:

@@ -5,24 +5,31 @@ from typing import Any
 import numpy as np
 
 from vltune.data import boxes
+from vltune.data.values import filled
 from vltune.errors import BadRow, fail
 
 QUESTION = "Locate every object in this image."
+ONE_ROW = "with a row for each image that asks where its objects are"
 NOTHING = "[]"  # the answer for an image with no object
 BOX_KEYS = ("bbox", "bboxes", "box", "boxes", "point", "points")
+OUTLINE_KEYS = ("segmentation", "polygon", "polygons", "mask", "masks")
 LABEL_KEYS = ("category", "categories", "label", "labels", "name", "names", "class", "classes")
 LABEL_KEYS += ("category_name", "category_id")  # type: ignore[assignment]
 
 
 def as_columns(objects: Any) -> dict[str, Any] | None:
     """Objects as an object of lists, or None if they are no boxes."""
-    if objects is None or objects == []:
+    if objects is None:
+        raise BadRow("`objects` is null; write [] for an image with nothing in it")
+    if objects == []:
         return {"bbox": []}
     if isinstance(objects, list) and all(isinstance(own, dict) for own in objects):
-        objects = {key: [own.get(key) for own in objects] for key in objects[0]}
+        keys = dict.fromkeys(key for own in objects for key in filled(own))
+        objects = {key: [own.get(key) for own in objects] for key in keys}
     elif isinstance(objects, list) and not any(type(own) is str for own in objects):
         objects = {"bbox": objects if isinstance(objects[0], list) else [objects]}
-    return objects if isinstance(objects, dict) and objects.keys() & set(BOX_KEYS) else None
+    is_boxes = isinstance(objects, dict) and filled(objects).keys() & set(BOX_KEYS)
+    return filled(objects) if is_boxes else None
 
 
 def format_by_area(found: list[Any], areas: Any) -> str | None:
@@ -37,7 +44,9 @@ def format_by_area(found: list[Any], areas: Any) -> str | None:
 
 def as_answer(objects: dict[str, Any], box_format: str | None, file: str) -> tuple[str, Any]:
     """The answer that lists all objects, and the `objects` that fill its placeholders."""
-    found = next(objects[key] for key in BOX_KEYS if key in objects) or []
+    found: list[Any] = next((objects[key] for key in BOX_KEYS if objects.get(key)), [])
+    if None in found or (not found and any(map(objects.get, OUTLINE_KEYS))):
+        raise BadRow("one of the `objects` has no box")
     labels = next((objects[key] for key in ("ref", *LABEL_KEYS) if key in objects), None) or []
     if labels and len(labels) != len(found):
         raise BadRow(f"`objects` has {len(labels)} labels for {len(found)} boxes")

@@ -4,35 +4,27 @@ import csv
 import io
 import itertools
 import json
-import os
 import re
-import shlex
+from collections import Counter
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
-import vltune
 from vltune.data import coco
-from vltune.data.columns import match_columns
+from vltune.data.columns import ANSWERS, match_columns
 from vltune.data.images import is_image_name
-from vltune.data.values import DECODER, is_list_of_objects, is_list_of_turns
-from vltune.errors import BadRow, fail
+from vltune.data.listing import SPLIT_WORDS
+from vltune.data.values import A_ROW, DECODER, is_list_of_objects, is_list_of_turns
+from vltune.errors import BadRow, fail, needs_converting
 from vltune.files import open_text
 
 MAX_ROW_CHARS = 64_000_000
 SEPARATORS = ",\t;|"
-SPLIT_WORDS = "training|train|testing|test|validation|valid|val|dev|evaluation|eval|h[oe]ld.?out"
+FLICKR_LINE = re.compile(r"\S+#\d+\s")
+XCOMPOSER_LINE = re.compile(r".+\.jsonl?(\s+[\d.]+)?$")
 
 Rows = Iterator[tuple[int, Any]]  # a record is a dict, or a BadRow in its place
-
-
-def needs_converting(path: Path, kind: str) -> NoReturn:
-    tool = os.path.relpath(Path(vltune.__path__[-1], "tools", "convert.py"))
-    command = ["python", tool, str(path), "--out", f"{path.stem}.converted.jsonl"]
-    fail(
-        f"{path} is {kind}; convert it first, and give the result as --data:\n{shlex.join(command)}"
-    )
 
 
 def read_lines(file: io.TextIOWrapper) -> Iterator[str]:
@@ -46,29 +38,67 @@ def read_lines(file: io.TextIOWrapper) -> Iterator[str]:
 # ------------------------------------------------------------------------------------------- tables
 
 
-def find_header(
-    path: Path, top: list[str], chosen: tuple[str, ...], answered: bool
-) -> tuple[int, str, list[str]]:
-    """The first line that names known columns under some separator: its place, that, its cells."""
-    lone_column = None
-    for place, separator in itertools.product(range(len(top)), SEPARATORS):
-        header = next(csv.reader([top[place]], delimiter=separator, skipinitialspace=True))
-        found = match_columns(tuple(header), chosen).keys()
-        has_answer = found & {"answer", "caption", "messages", "chosen", "objects", "question"}
-        if len(found) > 1 and (has_answer or not answered):
-            return place, separator, header
+class Line(NamedTuple):
+    place: int
+    separator: str
+    cells: list[str]
+
+
+def cells_of(line: str, separator: str) -> list[str]:
+    return next(csv.reader([line], delimiter=separator, skipinitialspace=True))
+
+
+def refuse_without_header(path: Path, cells: list[str], separator: str) -> NoReturn:
+    """`cells` are those of its first row."""
+    images = [is_image_name(cell.strip()) for cell in cells]
+    numbers = [bool(re.fullmatch(r"\s*[\d.]++\s*", cell)) for cell in cells]
+    names = ["image" if is_image else "answer" for is_image in images]
+    if len(cells) == 6 and numbers[1:5] == [True] * 4 and not numbers[5]:
+        names[1:] = "xmin", "ymin", "xmax", "ymax", "label"
+    if len(cells) == 3 and images[0] and cells[1].strip().endswith("?"):
+        names[1] = "question"
+
+    cure = f"write its rows as lines such as {A_ROW}"
+    if len(set(names)) == len(names):
+        cure = f"if these are its columns, add this as its first line:\n{separator.join(names)}"
+    fail(f"{path} has no header; {cure}")
+
+
+def unknown_header(path: Path, lines: list[Line], first: str) -> Line:
+    """The first line of the commonest shape. Its rows will then say which names are wanted."""
+
+    def names_an_image(line: Line) -> bool:
+        return any(is_image_name(cell.strip()) for cell in line.cells)
+
+    rows = list(filter(names_an_image, lines)) or [own for own in lines if len(own.cells) > 1]
+    if not rows:
+        fail(f"{path} starts with {first!r}, and is no table; write rows such as {A_ROW}")
+    ((shape, _),) = Counter((own.separator, len(own.cells)) for own in rows).most_common(1)
+    header = next(own for own in lines if (own.separator, len(own.cells)) == shape)
+    if names_an_image(header):
+        refuse_without_header(path, header.cells, header.separator)
+    return header
+
+
+def find_header(path: Path, top: list[str], chosen: tuple[str, ...], answered: bool) -> Line:
+    """The first line that names known columns under some separator."""
+    places = itertools.product(range(len(top)), SEPARATORS)
+    lines = [Line(place, mark, cells_of(top[place], mark)) for place, mark in places]
+    with_one_known = []
+    for line in lines:
+        found = match_columns(tuple(line.cells), chosen).keys()
+        if len(found) > 1 and (found & {*ANSWERS, "question"} or not answered):
+            return line
         if found & {"image", "video", "question"}:
-            lone_column = lone_column or (place, separator, header)
-    if lone_column and not answered:
-        return lone_column
+            with_one_known.append(line)
+    if with_one_known:
+        return max(with_one_known, key=lambda line: len(line.cells) > 1)
 
     first = "".join(top).strip().partition("\n")[0][:200]
-    if re.match(r"\S+#\d+\s|.+\.jsonl?(\s+[\d.]+)?$", first):
-        needs_converting(path, "a Flickr8k token file or an XComposer list")
-    fail(
-        f"{path} starts with {first!r}, and has no known header; "
-        "try --columns image=NAME caption=NAME"
-    )
+    if FLICKR_LINE.match(first) or XCOMPOSER_LINE.match(first):
+        needs_converting(path, "Flickr8k's tokens or XComposer's list")
+
+    return unknown_header(path, lines, first)
 
 
 def swallows_a_row(cells: list[str], separator: str, width: int, has_images: bool) -> bool:
@@ -88,8 +118,10 @@ def read_table(path: Path, chosen: tuple[str, ...], answered: bool = True) -> Ro
     with open_text(path) as file:
         lines = read_lines(file)
         top = list(itertools.islice(lines, 50))
+        if not "".join(top).strip():
+            return
         place, separator, header = find_header(path, top, chosen, answered)
-        named = max(i + 1 for i, name in enumerate(header) if name.strip())
+        named = max((i + 1 for i, name in enumerate(header) if name.strip()), default=0)
         has_images = "image" in match_columns(tuple(header), chosen)
 
         rest = itertools.chain(top[place + 1 :], lines)
@@ -121,16 +153,21 @@ def read_table(path: Path, chosen: tuple[str, ...], answered: bool = True) -> Ro
 # --------------------------------------------------------------------------------------------- JSON
 
 
-def unwrap(path: Path, document: Any, chosen: tuple[str, ...] = ()) -> list[Any]:
+def lists_sets(document: dict[str, Any]) -> bool:
+    """InternVL's meta file does."""
+    return any(isinstance(value, dict) and "annotation" in value for value in document.values())
+
+
+def unwrap(path: Path, document: Any, chosen: tuple[str, ...], answered: bool) -> list[Any]:
     """The rows of a JSON document."""
     if isinstance(document, list):
         return [document] if is_list_of_turns(document) else document
     if not isinstance(document, dict):
         return [document]
-    if any(isinstance(value, dict) and "annotation" in value for value in document.values()):
-        needs_converting(path, "an InternVL meta file")
+    if lists_sets(document):
+        needs_converting(path, "InternVL's list of sets")
     if coco.is_instances(document):
-        return coco.rows_of(document)
+        return coco.rows_of(path, document, answered)
     tables = {name: value for name, value in document.items() if is_list_of_objects(value)}
     fields = match_columns(tuple(document), chosen).keys()
 
@@ -140,7 +177,7 @@ def unwrap(path: Path, document: Any, chosen: tuple[str, ...] = ()) -> list[Any]
         return [images.get(str(row.get("image_id")), {}) | row for row in tables["annotations"]]
 
     # One row.
-    if fields & {"messages", "answer", "question"}:
+    if fields & {"messages", "answer", "question"} or "imagePath" in document:
         return [document]
 
     # Rows or captions under the name of their image.
@@ -166,14 +203,15 @@ def unwrap(path: Path, document: Any, chosen: tuple[str, ...] = ()) -> list[Any]
     return [document]
 
 
-def read_json(path: Path, chosen: tuple[str, ...] = ()) -> Rows:
+def read_json(path: Path, chosen: tuple[str, ...] = (), answered: bool = True) -> Rows:
     """One document, or one to a line, whatever the file is called."""
     with open_text(path) as file:
         is_document = path.suffix.lower() == ".json" or file.read(100).lstrip().startswith("[")
         file.seek(0)
         if is_document:
             try:
-                yield from enumerate(unwrap(path, DECODER.decode(file.read()), chosen), 1)
+                document = DECODER.decode(file.read())
+                yield from enumerate(unwrap(path, document, chosen, answered), 1)
                 return
             except RecursionError:
                 fail(f"{path} is nested too deeply (the limit is about 900 levels); flatten it")
@@ -198,5 +236,5 @@ def read_file(path: Path, chosen: tuple[str, ...], answered: bool = True) -> Row
     with open_text(path) as file:
         starts_like_json = re.match(r'\s*(\[\s*)?\{\s*"', file.read(100))
     if starts_like_json or "json" in path.suffix.lower():
-        return read_json(path, chosen)
+        return read_json(path, chosen, answered)
     return read_table(path, chosen, answered)

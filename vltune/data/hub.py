@@ -12,6 +12,7 @@ import yaml
 
 from vltune.downloads import snapshot
 from vltune.errors import fail, in_brief, require
+from vltune.ranks import print0
 
 ADDRESS = re.compile(
     r"hf://datasets/([^/@]+/[^/@]+)(?:@(refs/(?:convert|pr)/[^/]+|[^/]+))?/?(.*?)/?"
@@ -57,10 +58,14 @@ def files_of(folder: Path, patterns: Splits) -> Splits:
 
 
 def choose_part(parts: dict[str, Any], where: object) -> dict[str, Any]:
-    """Some sets are many sets, and hundreds of gigabytes in all."""
+    """The default one. Some sets are many sets, and hundreds of gigabytes in all."""
+    usual = [name for name, part in parts.items() if part.get("default") or name == "default"]
+    names = ", ".join(list(parts)[:60])
+    if len(parts) > 1 and len(usual) != 1:
+        fail(f"{where} has several parts; add /PART for one of {names}")
     if len(parts) > 1:
-        fail(f"{where} has several parts; add /PART for one of {', '.join(list(parts)[:60])}")
-    return next(iter(parts.values()))
+        print0(f"{where} is read as its default part, {usual[0]}; add /PART for one of {names}")
+    return parts[usual[0]] if usual else next(iter(parts.values()))
 
 
 def local_splits(path: Path) -> tuple[Path, Splits]:

@@ -35,8 +35,7 @@ def extract(value: Any, folder: Path) -> Any:
             return value.get("path")
         return write_embedded(value["bytes"], folder, Path(value.get("path") or "").suffix)
     if isinstance(value, dict):
-        # Parquet gives every object all the keys that any has, with nulls where it had none.
-        return {key: extract(item, folder) for key, item in value.items() if item is not None}
+        return {key: extract(item, folder) for key, item in value.items()}
     if isinstance(value, bytes):
         return write_embedded(value, folder)
     return value if isinstance(value, str | int | float | None) else str(value)
@@ -112,7 +111,7 @@ def parquet_rows(file: Path, images: Path) -> Iterator[dict[str, Any]]:
 
 def as_jsonl(file: Path) -> Path:
     """A Parquet file's rows as JSONL. They are converted once, and kept in the hub's cache."""
-    cache = Path(huggingface_hub.constants.HF_ASSETS_CACHE, "vltune/rows").absolute()
+    cache = Path(huggingface_hub.constants.HF_ASSETS_CACHE, "vltune/tables").absolute()
     identity = (str(file.resolve()), file.stat().st_mtime_ns, fingerprint(file), str(cache))
     folder = cache / hashlib.sha1(repr(identity).encode()).hexdigest()[:16]
     folder.mkdir(parents=True, exist_ok=True)

@@ -6,10 +6,11 @@ from collections.abc import Collection
 from typing import Any
 
 from vltune.data import boxes, choices
-from vltune.data.columns import Fields, is_blank, is_pair, plain_name
+from vltune.data.columns import Fields, is_blank, is_id, is_pair, lookup, paths_in, plain_name
 from vltune.data.images import VIDEO_TYPES, is_base64, is_image_name
 from vltune.data.samples import NO_PLACE_FOR_REASONING, Sample
 from vltune.data.turns import decoded
+from vltune.data.values import A_ROW, as_json
 from vltune.errors import BadRow, fail
 
 SOUND_TYPES = (".wav", ".mp3", ".flac", ".ogg", ".m4a", ".aac", ".opus")
@@ -25,18 +26,17 @@ def refuse_the_unseen(row: Fields, sample: Sample, reads: Collection[str]) -> No
         kind: f"<{kind}>" in asked and f"</{kind}>" not in asked for kind in ("video", "audio")
     }
     if has_marker["audio"] or not is_blank(row.peek("audio")):
-        raise BadRow(
-            "the row has a sound (`audio`), which no script takes; "
-            "leave it out, or if the answer does not need it, give --columns audio=none"
-        )
+        cure = "" if has_marker["audio"] else unless_needed("audio")
+        raise BadRow(f"the row has a sound (`audio`), which no script takes; leave it out{cure}")
     if (has_marker["video"] or sample.videos) and "videos" not in reads:
         raise BadRow("the row has a `video`, which this script does not take; use train_qwen3vl.py")
     if has_marker["video"] and not sample.videos:
         raise BadRow("a <video> marker has no file; list it under `videos`")
     if (sample.tools or sample.calls) and "tools" not in reads:
+        cure = "" if sample.calls else unless_needed("tools")
         raise BadRow(
-            "the row has `tools` or tool calls, which this script does not take; use "
-            "train_qwen3vl.py, or if the answer does not need them, give --columns tools=none"
+            "the row has `tools` or tool calls, which this script does not take; "
+            f"use train_qwen3vl.py{cure}"
         )
     if sample.thoughts and "reasoning" not in reads:
         raise BadRow(NO_PLACE_FOR_REASONING)
@@ -48,7 +48,13 @@ def refuse_the_unseen(row: Fields, sample: Sample, reads: Collection[str]) -> No
     if not sample.media:
         for key in row.unused():
             if names_a_file(row.record[key]):
-                raise BadRow(f"{key!r} names a file that would go unseen; try --columns image=NAME")
+                flags = image_flag(row)
+                cure = f"give --columns {flags}" if flags else f"write the row as {A_ROW}"
+                raise BadRow(f"{key!r} names a file that would go unseen; {cure}")
+
+
+def unless_needed(what: str) -> str:
+    return f", or if the answer does not need that, give --columns {what}=none"
 
 
 def names_a_file(value: Any) -> bool:
@@ -60,6 +66,43 @@ def names_a_file(value: Any) -> bool:
     if text.startswith("data:image/") or is_base64(str(value)):
         return True
     return is_image_name(text) or text.endswith(VIDEO_TYPES + SOUND_TYPES)
+
+
+def image_flag(row: Fields) -> str:
+    """The part of --columns that gives the row its image, if just one unused column names one."""
+    paths = [path for path in paths_in(row.record) if path not in row.columns.values()]
+    named = [path for path in paths if names_a_file(lookup(row.record, path))]
+    if len(named) != 1 or str(lookup(row.record, named[0])).lower().endswith(SOUND_TYPES):
+        return ""
+    return shlex.quote(f"image={named[0]}")
+
+
+def why_no_image(row: Fields) -> str:
+    cure = f"fill it in, as in {A_ROW}"
+    if "image" not in row:
+        cure = f"give --columns {image_flag(row) or 'image=NAME'}"
+    return f"no image among {paths_in(row.record)[:20]}; {cure}"
+
+
+def why_no_shape(row: Fields) -> str:
+    """For a row that is no chat, question or caption."""
+    paths = paths_in(row.record)
+    cause = f"cannot tell question and answer among {paths[:20]}"
+    if "caption" in row:
+        asked, said = (shlex.quote(row.columns[what]) for what in ("caption", "answer"))
+        cure = f"--columns question={asked} answer={said}"
+        return f"{cause}; give {cure}, or if {asked} is to be learnt, --columns caption={asked}"
+
+    left = [path for path in paths if path not in row.columns.values() and not is_id(path)]
+    left = [path for path in left if not names_a_file(lookup(row.record, path))]
+    image = "" if "image" in row or "video" in row else image_flag(row) or "image=NAME"
+    if not left:
+        return f"{cause}; write rows such as {A_ROW}"
+    if len(left) == 1:
+        flags = [image, shlex.quote(f"answer={left[0]}")]
+    else:
+        flags = [image, "answer=NAME, and question=NAME if it has one"]
+    return f"{cause}; give --columns {' '.join(flags).strip()}"
 
 
 def refuse_a_bad_answer(row: Fields, is_caption: bool) -> None:
@@ -99,10 +142,9 @@ def refuse_a_lost_question(row: Fields, sample: Sample, answered: bool) -> None:
     question, answer = sample.turns[-2].content, sample.turns[-1].content
     is_open = "question" in row and "choices" not in {*row.used.values(), *row.turned_off}
     if is_open and (keys := choices.possible_options(question, answer, unused)):
-        template = "".join(f"\\n{a}. {{{key}}}" for a, key in zip("ABCDEFGHIJ", keys, strict=False))
-        cure = f"question='{{{row.columns['question']}}}{template}'"
-        if not isinstance(decoded(unused[keys[0]]), str):
-            cure = f"choices={shlex.quote(keys[0])}"
+        is_a_list = not isinstance(decoded(unused[keys[0]]), str)
+        listed = keys[0] if is_a_list else as_json([f"{{{key}}}" for key in keys])
+        cure = f"choices={shlex.quote(listed)}"
         raise BadRow(
             f"the answer {answer} may point to options in the unused {keys}; "
             f"give --columns {cure}, or if it does not, --columns choices=none"

@@ -8,7 +8,7 @@ from typing import Any
 
 from vltune.data.images import is_base64, is_image_name
 from vltune.data.samples import Span, Turn
-from vltune.data.values import DECODER, as_json
+from vltune.data.values import DECODER, as_json, filled
 from vltune.errors import BadRow
 
 MAX_TEXT_CHARS = 1_000_000
@@ -36,7 +36,7 @@ THOUGHT_KEYS = ("reasoning_content", "reasoning", "thinking", "thought")
 TOOL_KEYS = ("tool_calls", "function_call")
 MEDIA_KEYS = ("image", "images", "video", "videos", "audio", "audios")
 KNOWN_KEYS = {*ROLE_KEYS, *CONTENT_KEYS, *WEIGHT_KEYS, *THOUGHT_KEYS, *TOOL_KEYS, *MEDIA_KEYS}
-KNOWN_KEYS |= {"masked", "tool_call_id"}  # torchtune's opposite of a weight; results go by order
+KNOWN_KEYS |= {"masked", "tool_call_id"}  # the first is torchtune's opposite of a weight
 
 PART_TYPES = {  # what a part of a message's content is, by its `type`
     "text": "text",
@@ -58,6 +58,9 @@ PART_TYPES = {  # what a part of a message's content is, by its `type`
 }
 PART_KEYS = {"type", "index", "value", "url", "path", "annotations", *PART_TYPES, *WEIGHT_KEYS}
 
+LITERAL = r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+"|-?\d[\d.]*+"""
+NUMPY_LIST = re.compile(rf"\[\s*+(?:(?:{LITERAL})\s*+)++\]")
+
 # -------------------------------------------------------------------------------------------- texts
 
 
@@ -76,7 +79,7 @@ def unwrapped(item: Any) -> Any:
     """The string inside the objects that VQA, Karpathy, OpenAI and datasets wrap around one."""
     if isinstance(item, dict):
         for key in ("answer", "raw", "url", "path"):
-            if key in item:
+            if item.get(key) is not None:
                 return item[key]
     return item
 
@@ -102,6 +105,11 @@ def as_answers(value: Any, plural: bool, may_be_tags: bool = False) -> list[str]
 
     Annotators repeat each other. If it `may_be_tags`, a list that has no repeat is one answer.
     """
+    if plural:
+        value = decoded(value)
+    if plural and isinstance(value, str) and re.match(r"""\s*\[\s*['"{]""", value):
+        raise BadRow('a cell holds a list that cannot be read; write it as ["one", "two"]')
+
     items = [value]
     if is_wrapper(value) and (plural or len(value) > 1):
         items = [unwrapped(value)]
@@ -116,13 +124,22 @@ def as_answers(value: Any, plural: bool, may_be_tags: bool = False) -> list[str]
 
 
 def decoded(value: Any) -> Any:
-    """A list or an object that a table's cell holds as JSON or as Python prints it."""
-    if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
-        with suppress(ValueError):
-            return DECODER.decode(value)
-        with suppress(ValueError, SyntaxError):
-            if not re.search(r"""['"]\s+['"]""", value):  # Python would run these two together
-                return ast.literal_eval(value.strip())
+    """A list or an object that a table's cell holds as JSON, or as Python or numpy prints it."""
+    if not (isinstance(value, str) and value.lstrip().startswith(("[", "{"))):
+        return value
+    with suppress(ValueError, RecursionError):
+        return DECODER.decode(value)
+
+    # numpy leaves the commas out, and Python would run such strings together.
+    text = value.strip()
+    if NUMPY_LIST.fullmatch(text):
+        text = f"[{', '.join(re.findall(LITERAL, text))}]"
+    elif re.search(r"""['"]\s++['"]""", text):
+        return value
+    with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+        if isinstance(parsed := ast.literal_eval(text), list | dict):
+            as_json(parsed)  # which refuses what only Python has, such as numpy's ...
+            return parsed
     return value
 
 
@@ -192,7 +209,7 @@ class Chat:
 
 
 def role_of(message: dict[str, Any]) -> str:
-    return str(message.get("role", message.get("from"))).strip().lower()
+    return str(message.get("role") or message.get("from")).strip().lower()
 
 
 def is_message(value: Any) -> bool:
@@ -232,7 +249,7 @@ def parts_of(content: Any, role: str) -> list[tuple[str, dict[str, Any]]]:
         return [("text", {"text": content})]
     if role == "assistant" and sum(type(item) is str for item in items) > 1:
         raise BadRow("an answer's content is a list of strings; join them, or use `answers`")
-    parts = [item if isinstance(item, dict) else {"text": item} for item in items]
+    parts = [filled(item) if isinstance(item, dict) else {"text": item} for item in items]
     return [(str(kind), part) for kind, part in zip(kinds, parts, strict=True)]
 
 
@@ -282,6 +299,7 @@ def add_message(chat: Chat, message: Any) -> None:
         raise message
     if not isinstance(message, dict):
         raise BadRow("a turn is not an object with a role and a content")
+    message = filled(message)
     name = role_of(message)
     content = next((message[key] for key in CONTENT_KEYS if key in message), "")
     if name in CALLING_ROLES:
@@ -321,8 +339,10 @@ def add_calls(chat: Chat, calls: Any) -> None:
     """Give the last answer these calls of tools, each as a name and its arguments."""
     number = sum(turn.role == "assistant" for turn in chat.turns) - 1
     for call in calls if isinstance(calls, list) else [calls]:
-        call = call.get("function", call) if isinstance(call, dict) else {}
+        call = (call.get("function") or call) if isinstance(call, dict) else {}
         if chat.turns[-1].role != "assistant" or not call.get("name"):
             raise BadRow("`tool_calls` belong to an answer, and each has a function with a name")
         arguments = call.get("arguments") or {}
+        if isinstance(arguments, str) and ("<bbox>" in arguments or "<ref-object>" in arguments):
+            arguments = decoded(arguments)  # so that they are filled in as JSON
         chat.calls.setdefault(number, []).append({"name": call["name"], "arguments": arguments})

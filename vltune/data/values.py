@@ -5,6 +5,17 @@ from typing import Any
 
 from vltune.errors import BadRow
 
+Record = tuple[str, int, Any, str]  # a file, a row's number, its record, and its split if known
+A_ROW = '{"image": "a.jpg", "question": "What is it?", "answer": "A cat."}'  # for messages
+
+
+class Described(dict[str, Any]):
+    """A record that a reader has put together, and in words what from."""
+
+    def __init__(self, how: str, *record: Any, **fields: Any) -> None:
+        super().__init__(*record, **fields)
+        self.how = how
+
 
 class Number(str):
     """A number in a JSON file. It stays the text it was written as, so 3.50 is not 3.5."""
@@ -36,6 +47,11 @@ DECODER = json.JSONDecoder(
     object_pairs_hook=unique_keys,
     strict=False,
 )
+
+
+def filled(value: dict[str, Any]) -> dict[str, Any]:
+    """Arrow gives every object all the keys that any has, with nulls where it had none."""
+    return {key: item for key, item in value.items() if item is not None}
 
 
 def is_list_of_objects(value: Any) -> bool:

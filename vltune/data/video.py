@@ -14,7 +14,7 @@ from PIL import Image, ImageOps
 
 from vltune.data.images import as_rgb, open_image
 from vltune.data.samples import Span
-from vltune.errors import BadRow, require
+from vltune.errors import BadRow, fail, require
 from vltune.files import content_digest, json_line, write_by_content
 
 # MP4, MOV, MKV and WebM. In others, such as AVI and MPEG-TS, a jump may land on another frame than
@@ -37,6 +37,8 @@ class Clip(NamedTuple):
 def open_stream(path: str) -> Iterator[Any]:
     """A file's video stream. Whatever goes wrong with it makes a bad row."""
     av = require("av")
+    if int(av.__version__.partition(".")[0]) < 17:  # which first lists a stream's frames
+        fail(f"video needs av 17 or later, and this is {av.__version__}: pip install -U av")
     local = {"protocol_whitelist": "file"}  # a playlist could name an address to fetch
     try:
         with av.open(os.path.abspath(path), options=local, metadata_errors="ignore") as file:

@@ -3,6 +3,7 @@
 import html
 import json
 import os
+import re
 import shlex
 from collections.abc import Sequence
 from pathlib import Path
@@ -22,6 +23,12 @@ class Card(NamedTuple):
     vllm_flags: Sequence[str] = ()
 
 
+def as_text(words: str) -> str:
+    """On one line, and so that neither HTML nor Markdown finds a meaning in it."""
+    line = html.escape(" ".join(words.split()), quote=False)
+    return re.sub(r"[\\`*\[\]|~$]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", line)
+
+
 def write_card(out: Path, opts: Options, card: Card) -> None:
     """Record the options that shape the input, for vltune and in a model card for people."""
     chosen = {name: getattr(opts, name) for name in opts.tagged(Tag.SAVED)}
@@ -37,7 +44,8 @@ def write_card(out: Path, opts: Options, card: Card) -> None:
     if (out / "README.md").exists():  # its licence and credits still apply
         (out / "README.md").replace(out / "README.base.md")
 
-    ask = f"python {opts.script} --mode ask --model THIS_FOLDER --image photo.jpg"
+    script = shlex.quote(" ".join(opts.script.split()))
+    ask = f"python {script} --mode ask --model THIS_FOLDER --image photo.jpg"
     introduction = "It was trained with this prompt and these settings, which are its defaults:"
     if opts.prompt_needed:
         ask += ' --prompt "YOUR QUESTION"'
@@ -51,8 +59,9 @@ def write_card(out: Path, opts: Options, card: Card) -> None:
         f"base_model: {json.dumps(on_the_hub)}",
         "pipeline_tag: image-text-to-text",
         "---",
-        f"# {Path(opts.out).resolve().name}\n",
-        f"{' and '.join(names)}, fine-tuned with vltune. The base model's licence applies.\n",
+        f"# {as_text(Path(opts.out).resolve().name)}\n",
+        f"{as_text(' and '.join(names))}, fine-tuned with vltune.",
+        "The base model's licence applies.\n",
         "## How to prompt it\n",
         f"    {ask}\n",
         f"{introduction}\n",
@@ -110,7 +119,7 @@ def describe_scores(init: str | None) -> str:
     found = summary.read_summary(run) if run else None
     if not found or found.step != weights.trained_step(init):
         return "These weights were not evaluated in their run."
-    lines = [f"On {html.escape(found.rows)}:\n", "| " + " | ".join(found.header) + " |"]
+    lines = [f"On {as_text(found.rows)}:\n", "| " + " | ".join(found.header) + " |"]
     lines.append("|---" * len(found.header) + "|")
     lines += ["| " + " | ".join(cells) + " |" for cells in found.table]
-    return "\n".join([*lines, *(f"\n{note}" for note in found.notes)])
+    return "\n".join([*lines, *(f"\n{as_text(note)}" for note in found.notes)])

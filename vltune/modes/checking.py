@@ -2,7 +2,6 @@
 
 import itertools
 import math
-import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -13,6 +12,7 @@ from PIL import Image, ImageOps
 
 from vltune.data.images import open_header
 from vltune.data.samples import Sample, Skip, group_by_image
+from vltune.data.skips import by_cause
 from vltune.files import atomic, json_line
 from vltune.model import memory
 from vltune.modes import pages
@@ -99,12 +99,6 @@ def write_samples(path: Path, samples: Sequence[Sample], inputs: set[str]) -> st
     with atomic(path) as file:
         file.writelines(json_line(sample.as_record()) for sample in samples)
     return f"they are in {path}"
-
-
-def gist(reason: str) -> str:
-    """A reason less its cure, its numbers and its paths, so that equal faults count together."""
-    cause = re.split("[:;] ", reason)[0]
-    return re.sub(r"\S*[\d/.]\S*", "_", cause)
 
 
 # ----------------------------------------------------------------------------------------- the plan
@@ -250,9 +244,7 @@ def check(
         where = write_samples(log.out / "val_samples.jsonl", held_out.usable, inputs)
         lines.append(f"{len(held_out.usable)} usable validation rows; {where}")
 
-    reasons = Counter(gist(skip.reason) for skip in log.skips.all)
-    lines.append(f"{reasons.total()} skipped")
-    lines += [f"  {count} x {reason}" for reason, count in reasons.most_common(10)]
+    lines += [f"{len(log.skips.all)} skipped", *by_cause(log.skips.all)]
 
     lines += plan_steps(opts, len(samples), train)
     lines += plan_defaults(opts)

@@ -218,7 +218,7 @@ def require_same_run(opts: Options, now: dict[str, Any]) -> None:
     changes = differences(before, now, opts)
     if changes and kind_of(out) in SAVED_RUNS:
         cure = f"Undo that, or train on from its weights with --init {out} and a new --out"
-        if migrate.splits_by_name(before["began_in_format"]) and "rows" in changes:
+        if migrate.is_before_format_4(before["began_in_format"]) and "rows" in changes:
             cure = f"{migrate.READ_OTHERWISE}; --init {out} with a new --out takes its weights"
         fail(f"cannot resume {out}: {changes}.\n{cure}")
     if changes:

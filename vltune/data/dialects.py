@@ -1,0 +1,217 @@
+"""Annotations that the scripts know and do not read. tools/convert.py reads them."""
+
+import itertools
+import re
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from vltune.data import formats
+from vltune.data.columns import ANSWERS, match_columns
+from vltune.data.images import is_image_name
+from vltune.data.listing import bare_name, of_type
+from vltune.data.values import A_ROW, is_list_of_turns
+from vltune.errors import fail, needs_converting
+from vltune.files import open_text
+
+VOC = "Pascal VOC's boxes"
+LABELME = "LabelMe's shapes"
+YOLO = "YOLO's boxes, with no data.yaml"
+FILE_FOR_EACH = "a file with the answer for each image"
+BOX_TABLE = "a table with one box to a line"
+CLASS_TABLE = "a table with one column to a class"
+
+SPREADSHEETS = (".xlsx", ".xlsm", ".xls", ".ods", ".numbers")
+SAVE_AS_CSV = 'save it as "CSV UTF-8", and give that as --data'
+
+# A box's columns, less all but their letters and digits, and what its four numbers then are.
+BOX_COLUMNS = {
+    "xmin ymin xmax ymax": "xyxy",
+    "minx miny maxx maxy": "xyxy",
+    "x0 y0 x1 y1": "xyxy",
+    "x1 y1 x2 y2": "xyxy",
+    "left top right bottom": "xyxy",
+    "xtl ytl xbr ybr": "xyxy",
+    "xcenter ycenter w h": "cxcywh",
+    "centerx centery w h": "cxcywh",
+    "cx cy w h": "cxcywh",
+    "xmin ymin w h": "xywh",
+    "left top w h": "xywh",
+    "x y w h": "xywh",
+    "bbox": None,
+}
+FLAGS = {"1": 1, "1.0": 1, "true": 1, "0": 0, "0.0": 0, "false": 0, "-1": -1, "-1.0": -1}
+NUMBER = re.compile(r"-?(\d++\.?\d*+|\.\d++)([eE]-?\d++)?")
+
+# ------------------------------------------------------------------------------------------- tables
+
+
+def box_columns(keys: list[str]) -> tuple[list[str], str | None]:
+    """Those of a table's columns that are a box, if any, and the box's format."""
+    short = {}
+    for key in sorted(keys, key=lambda own: "box" in own.lower()):  # box_width wins over width
+        name = re.sub(r"[\W_]|^b?box(?=.)", "", key.strip().lower())
+        short[{"width": "w", "height": "h"}.get(name, name)] = key
+    short |= {key: key for key in keys if key in ("w", "h")}  # and so does w
+
+    for names, box_format in BOX_COLUMNS.items():
+        if set(names.split()) <= short.keys():
+            return [short[name] for name in names.split()], box_format
+    return [], None
+
+
+def flag(value: Any) -> int | None:
+    return FLAGS.get(str("" if value is None else value).strip().lower() or "0")
+
+
+def class_columns(records: list[dict[str, Any]]) -> list[str]:
+    """Those that only say yes or no."""
+    named = [key for key in records[0] if key.strip()]
+    filled = [key for key in named if any(row.get(key) not in ("", None) for row in records)]
+    return [key for key in filled if all(flag(row.get(key)) is not None for row in records)]
+
+
+def kind_of_table(records: list[dict[str, Any]], chosen: tuple[str, ...]) -> str | None:
+    """From its first rows. Whoever names the answer's column gets that column."""
+    if not records or any(pair.partition("=")[0] in ANSWERS for pair in chosen):
+        return None
+    keys = list(records[0])
+    fields = match_columns(tuple(keys), chosen)
+    answers = [fields[what].strip().lower() for what in ANSWERS if what in fields]
+    if answers in ([], ["label"]) and box_columns(keys)[0]:
+        return BOX_TABLE
+
+    # Beside a column of words, a few marks such as `blurry` are notes on the row.
+    classes = class_columns(records)
+    if not answers and len(classes) >= max(2, len(keys) / 2):
+        return CLASS_TABLE
+    return None
+
+
+def refuse_table(file: Path, records: list[dict[str, Any]], chosen: tuple[str, ...]) -> None:
+    if kind := kind_of_table(records, chosen):
+        needs_converting(file, kind)
+
+
+def first_records(file: Path, chosen: tuple[str, ...]) -> list[Any]:
+    """None of a file that cannot be read."""
+    with suppress(SystemExit):
+        rows = itertools.islice(formats.read_file(file, chosen), 50)
+        records = [{"messages": row} if is_list_of_turns(row) else row for _, row in rows]
+        return [record for record in records if isinstance(record, dict)]
+    return []
+
+
+# ---------------------------------------------------------------------------- a file for each image
+
+
+def text_of(file: Path) -> str:
+    with open_text(file) as opened:
+        return opened.read()
+
+
+def is_voc(file: Path) -> bool:
+    with file.open("rb") as opened:  # XML says its own encoding
+        return bool(re.search(rb"<annotation[\s>]", opened.read(1000).replace(b"\0", b"")))
+
+
+def is_labelme(record: dict[str, Any]) -> bool:
+    return {"shapes", "imagePath"} <= record.keys()
+
+
+def is_yolo_line(line: str) -> bool:
+    """A class's number, and fractions of the image."""
+    fields = line.split()
+    if len(fields) < 5 or not all(map(NUMBER.fullmatch, fields)):
+        return False
+    return all(float(field) < 1.1 for field in fields[1:5]) and "." in line
+
+
+def is_line_of_fields(line: str, image: str) -> bool:
+    """Whether it is mostly a box's numbers, or starts with its own image's name."""
+    separator = "\t" if "\t" in line else "," if line.count(",") > 3 else None
+    first, *rest = fields = [field.strip() for field in line.split(separator)]
+    if rest and is_image_name(first) and bare_name(first) == image:
+        return True
+    numbers = sum(bool(NUMBER.fullmatch(field)) for field in fields)
+    return 4 <= numbers <= 16 and numbers > len(fields) / 2
+
+
+def lines_in_some(folder: Path, files: list[str]) -> dict[str, list[str]]:
+    """The first lines of up to 50 files, from all over the list, that have any."""
+    found = {}
+    for name in files[:: len(files) // 50 + 1]:
+        with suppress(SystemExit):  # whoever reads it will say that it is no text
+            if lines := [line for line in text_of(folder / name).split("\n") if line.strip()]:
+                found[name] = lines[:20]
+    return found
+
+
+def are_captions(folder: Path, files: list[str]) -> bool:
+    """Whether these .txt files are words for a model to say, and not a labelling tool's fields."""
+    texts = lines_in_some(folder, files)
+    if any(all(map(is_yolo_line, lines)) for lines in texts.values()):
+        return False
+    tables = 0
+    for name, lines in texts.items():
+        tables += sum(is_line_of_fields(own, bare_name(name)) for own in lines) > len(lines) / 2
+    return tables <= len(texts) / 2
+
+
+def holds_rows(file: Path, chosen: tuple[str, ...], with_images: bool = False) -> bool:
+    """Whether a file is one that the scripts read. `with_images`, its rows have to name theirs."""
+    records = first_records(file, chosen)
+    for record in records if not kind_of_table(records, chosen) else []:
+        fields = match_columns(tuple(record), chosen).keys()
+        has_image = fields & {"image", "video"} or f"{file.stem}." in str(record)
+        stands_alone = fields & {"question", "messages"} and not with_images
+        if fields & set(ANSWERS) and (has_image or stands_alone) and not is_labelme(record):
+            return True
+    return False
+
+
+def in_folder(folder: Path, inside: list[str], chosen: tuple[str, ...]) -> tuple[str, list[str]]:
+    """What kind of annotations a folder has, and their files. Or nothing."""
+    if voc := [name for name in of_type(inside, ".xml") if is_voc(folder / name)]:
+        return VOC, voc
+
+    images = {bare_name(name) for name in inside if is_image_name(name)}
+    documents = [name for name in of_type(inside, ".json") if bare_name(name) in images]
+    if documents and any(map(is_labelme, first_records(folder / documents[0], ()))):
+        return LABELME, documents
+
+    texts = [name for name in of_type(inside, ".txt") if bare_name(name) in images]
+    if any(all(map(is_yolo_line, own)) for own in lines_in_some(folder, texts).values()):
+        return YOLO, texts
+
+    for files in (documents, texts):
+        if len(files) < max(1, len(images) / 2):
+            continue
+        if files is documents and not holds_rows(folder / files[0], chosen, with_images=True):
+            return FILE_FOR_EACH, files
+        if files is texts and are_captions(folder, files):
+            return FILE_FOR_EACH, files
+
+    tables = of_type(inside, ".csv", ".tsv")
+    kinds = {kind_of_table(first_records(folder / name, chosen), chosen) for name in tables[:9]}
+    if len(kinds) == 1 and (kind := kinds.pop()):
+        return kind, tables
+    return "", []
+
+
+def refuse_file(file: Path) -> None:
+    """Name a file that is no table and no JSON for what it is."""
+    with file.open("rb") as opened:
+        start = opened.read(200)
+
+    suffix = file.suffix.lower()
+    if suffix in (".zip", ".tar", ".gz", ".tgz", ".7z", ".rar"):
+        fail(f"{file} is an archive; unpack it, and give what it holds as --data")
+    if suffix in SPREADSHEETS or start.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
+        fail(f"{file} is a spreadsheet; {SAVE_AS_CSV}")
+    if suffix == ".xml" and is_voc(file):
+        needs_converting(file.parent, VOC)
+    if suffix == ".xml":
+        fail(f"{file} is XML, which is not read; export it as COCO, or write rows such as {A_ROW}")
+    if suffix == ".txt" and is_yolo_line(start.decode(errors="replace").partition("\n")[0]):
+        fail(f"{file} holds one image's YOLO boxes; give the set's folder or data.yaml as --data")

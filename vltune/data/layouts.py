@@ -1,0 +1,87 @@
+"""The two kinds of folder that have no annotation file: x.txt beside x.jpg, and class folders."""
+
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from vltune.data.images import is_image_name
+from vltune.data.listing import MASKS, SPLIT_WORDS, is_media, of_type, split_in, stem
+from vltune.data.values import Described, Record
+from vltune.errors import BadRow
+from vltune.files import open_text
+
+NO_IMAGE = "no image beside the caption"
+CAPTIONS = "images, each with its caption in a .txt beside it"
+CLASSES = "a folder of images for each class, whose name is the answer"
+SPLIT = re.compile(SPLIT_WORDS, re.IGNORECASE)
+NO_CLASS = re.compile("(jpeg)?images?|imgs?|labels", re.IGNORECASE)
+
+
+def as_record(path: Path) -> dict[str, Any]:
+    return {"image" if is_image_name(path.name) else "video": str(path.absolute())}
+
+
+# ----------------------------------------------------------------------------------------- captions
+
+
+def captions_beside(inside: list[str]) -> list[str]:
+    media = {stem(file) for file in inside if is_media(file)}
+    return [file for file in of_type(inside, ".txt") if stem(file) in media]
+
+
+def with_caption(path: Path, answered: bool) -> Any:
+    """The record of an image or video, with the caption that lies beside it."""
+    for caption in (path.with_suffix(".txt"), path.with_suffix(".TXT")):
+        if caption.exists():
+            with open_text(caption) as file:
+                return Described(CAPTIONS, as_record(path) | {"caption": file.read()})
+    return BadRow("no .txt caption beside the image") if answered else as_record(path)
+
+
+def caption_records(folder: Path, inside: list[str], answered: bool) -> Iterator[Record]:
+    alone = set(of_type(inside, ".txt")).difference(captions_beside(inside))
+    for name in inside:
+        split = split_in(os.path.dirname(name))  # test_tube.jpg is no test row
+        if is_media(name):
+            yield str(folder / name), 1, with_caption(folder / name, answered), split
+        elif name in alone:
+            yield str(folder / name), 1, BadRow(NO_IMAGE), split
+
+
+# ------------------------------------------------------------------------------------------ classes
+
+
+def class_level(media: list[str]) -> tuple[int, set[str]]:
+    """The first level of folders that is not one of splits, and its names.
+
+    A class may be called `train` or `test tube`, so a level is judged as a whole.
+    """
+    paths = {tuple(file.split(os.sep)[:-1]) for file in media}
+    level = 0
+    while names := {path[level] for path in paths if len(path) > level}:
+        parents = {path[level] for path in paths if len(path) > level + 1}
+        splits = [name for name in names if split_in(name)]
+        is_of_splits = len(splits) >= len(names) / 2 or any(map(SPLIT.fullmatch, parents))
+        if not (is_of_splits or any(map(NO_CLASS.fullmatch, names))):
+            break
+        level += 1
+    return level, names
+
+
+def class_records(folder: Path, media: list[str]) -> Iterator[Record]:
+    level, _ = class_level(media)
+    for name in media:
+        path = name.split(os.sep)[:-1]
+        above, below = path[:level], path[level + 1 :]
+        split = split_in("/".join([*above, *filter(SPLIT.fullmatch, below)]))
+
+        record: Any
+        if len(path) <= level:
+            record = BadRow("it is in no class's folder")
+        elif any(map(MASKS.fullmatch, above + below)):
+            record = BadRow("it is in a folder of masks")
+        else:
+            record = Described(CLASSES, image=str((folder / name).absolute()), label=path[level])
+        yield str(folder / name), 1, record, split

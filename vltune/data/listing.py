@@ -1,0 +1,84 @@
+"""The files in a folder, and what their names say: of which type and which split each is."""
+
+import os
+import re
+from collections.abc import Iterator
+from functools import lru_cache
+from pathlib import Path
+
+from vltune.data.images import VIDEO_TYPES, is_image_name
+
+SPLIT_WORDS = "training|train|testing|test|validation|valid|val|dev|evaluation|eval|h[oe]ld.?out"
+SPLIT_IN_PATH = re.compile(rf"(?<![a-z])({SPLIT_WORDS})(?:s|set|data|mini|images|a|b)?(?![a-z])")
+SPLITS = {  # other names for the three usual ones
+    "": "train",
+    "training": "train",
+    "restval": "train",
+    "valid": "val",
+    "validation": "val",
+    "dev": "val",
+    "eval": "val",
+    "evaluation": "val",
+    "testing": "test",
+    "holdout": "test",
+    "heldout": "test",
+}
+
+# What is hidden, or left behind by a system, a NAS or an office program.
+NOT_THE_USERS = re.compile(
+    r"(\.|~\$|@eaDir|@__thumb|[@#$](recycle|snapshot|recently)|__MACOSX|__pycache__).*"
+    r"|lost\+found|System Volume Information|Thumbs\.db|desktop\.ini|Icon\r|.*Zone\.Identifier",
+    re.IGNORECASE,
+)
+MASKS = re.compile(r"masks?|gt|ground.?truths?|segmentation\w*|annotations?|labels", re.IGNORECASE)
+
+
+def files_under(folder: Path, within: str = "") -> Iterator[str]:
+    """The names of the user's own files, in order. A link to a folder is not entered.
+
+    They are strings, as a Path for each of a million images would take a gigabyte.
+    """
+    for name in sorted(os.listdir(folder / within)):
+        if NOT_THE_USERS.fullmatch(name):
+            continue
+        file = os.path.join(within, name)
+        path = os.path.join(folder, file)
+        if not os.path.isdir(path) or os.path.islink(path):
+            yield file
+        elif not os.path.exists(os.path.join(path, "skipped.jsonl")):  # which marks a run's folder
+            yield from files_under(folder, file)
+
+
+def is_media(file: str) -> bool:
+    return is_image_name(file) or file.lower().endswith(VIDEO_TYPES)
+
+
+def of_type(files: list[str], *suffixes: str) -> list[str]:
+    return [file for file in files if file.lower().endswith(suffixes)]
+
+
+def stem(file: str) -> str:
+    """A path less its suffix."""
+    return os.path.splitext(file)[0]
+
+
+def bare_name(file: str) -> str:
+    """Less its folder too."""
+    return stem(os.path.basename(file))
+
+
+def some_of(names: list[str]) -> str:
+    return ", ".join(names[:5]) + (f" and {len(names) - 5} more" if len(names) > 5 else "")
+
+
+@lru_cache
+def split_named(name: str) -> str:
+    """The usual name of a split, whatever its case and any stray punctuation."""
+    name = re.sub(r"^\W+|(?<=\w)\W++$|(?<=h[oe]ld).(?=out)", "", name.lower())
+    return SPLITS.get(name, name)
+
+
+def split_in(path: str | Path) -> str:
+    """The split that a path inside a folder names, if it names one."""
+    match = SPLIT_IN_PATH.search(str(path).lower())
+    return match[1] if match else ""
