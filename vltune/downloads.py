@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import huggingface_hub
+import huggingface_hub.utils
 from huggingface_hub import errors
 
 from vltune.errors import fail

@@ -3,6 +3,8 @@
 import json
 import re
 import shlex
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -261,12 +263,13 @@ def test_boxes_to_a_line_of_jsonl_do_not_train_as_classes_unless_asked():
     ("lines", "wanted"),
     [
         ("1.png, 1, 0\n2.png, 0, 1", ["ripe", "bruised"]),
+        ("1.png, 1, 0\n2.png, 0, 1.0\n3.png, n/a, 1", ["ripe", "bruised"]),
         ("1.png, 1, 1\n2.png, 0, 0", ['["ripe", "bruised"]', "[]"]),
     ],
 )
 def test_a_table_with_one_column_to_a_class_in_a_folder_for_each_split(lines, wanted):
     for split in ("train", "test"):
-        write({f"set/{split}/{number}.png": None for number in "12"})
+        write({f"set/{split}/{number}.png": None for number in "123"})
         write({f"set/{split}/_classes.csv": f"filename, ripe, bruised\n{lines}"})
     assert answers(cured("set")) == answers(cured("set/test/_classes.csv")) == wanted
 
@@ -347,7 +350,7 @@ CAT, DOG = (7, [10, 5, 50, 20]), (9, [50, 25, 50, 25])
 
 
 def test_masks_that_are_all_marked_as_crowds_stop_and_convert():
-    assert objects(cured(coco([(0, *CAT, 1), (0, *DOG, 1)]))) == WANTED
+    assert objects(cured(coco([(0, *CAT, 1), (0.0, *DOG, 1.0)]))) == WANTED
 
 
 def test_crowds_are_counted_and_an_image_of_crowds_alone_is_not_empty(capsys):
@@ -402,3 +405,12 @@ def test_yolos_label_files_and_images_that_lack_each_other_are_counted(capsys):
     assert objects(yolo("train: train")) == WANTED
     said = capsys.readouterr().out
     assert "1 images have no label file" in said and "1 x a label file of no image" in said
+
+
+def test_the_printed_command_runs_in_a_shell_whatever_the_path_holds():
+    write({"my $(set)/1.png": None, "my $(set)/1.json": '{"total": 3}'})
+    command = refusal(load, "my $(set)").splitlines()[-1]
+    subprocess.run(
+        command.replace("python", shlex.quote(sys.executable), 1), shell=True, check=True
+    )
+    assert answers("my $(set).converted.jsonl") == ['{"total": 3}']

@@ -193,7 +193,7 @@ WORDS, NUMBERS = ["red", "blue", "tan"], ["2", "1", "0"]
     [
         ([(WORDS, 1), (WORDS, 0)], "B A"),
         ([(WORDS, 1), (WORDS, 3)], "A C"),
-        ([(WORDS, 0), (NUMBERS, 2), (WORDS, "1.0"), (WORDS, -1)], "A C B"),
+        ([(WORDS, 0), (NUMBERS, 2), (WORDS, "1.0"), (WORDS, -1), (WORDS, "n/a")], "A C B"),
         ([(NUMBERS, 2), (NUMBERS, 0)], "2 0"),
         ([(WORDS, "red"), (WORDS, "B"), (NUMBERS, 1)], "red B 1"),
     ],

@@ -222,8 +222,7 @@ def add_surroundings(turns: list[Turn], row: Fields) -> None:
     if not is_blank(options):
         lettered = choices.lettered(decoded(options))
         question = choices.with_choices(question, lettered)
-        if choices.INDEX.fullmatch(answer):
-            answer = choices.as_letter(answer, lettered, row.first_option(), first)
+        answer = choices.as_letter(answer, lettered, row, first)
     turns[-2:] = turns[-2]._replace(content=question), turns[-1]._replace(content=answer)
 
 

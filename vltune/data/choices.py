@@ -9,13 +9,12 @@ from typing import Any
 
 from vltune.data.columns import Fields, is_blank, plain_name
 from vltune.data.turns import as_text, decoded
-from vltune.data.values import is_list_of_objects
+from vltune.data.values import as_whole, is_list_of_objects
 from vltune.errors import BadRow
 
 Options = list[tuple[str, str]]  # each a letter and a text
 
 BARE = re.compile(r"\(?[A-J]\)?\.?|\d")
-INDEX = re.compile(r"-?[0-9]{1,2}(\.0)?")
 UNKNOWN = -1  # a set's answers are indices, and nothing shows where they start
 
 # Names of columns: the part in which two options differ, and those that only describe their row.
@@ -85,11 +84,11 @@ def first_option(rows: Iterable[Fields]) -> int | None:
                 continue
             options = lettered(decoded(listed))
             seen["rows"] += 1
-            if INDEX.fullmatch(answer):
+            if (index := as_whole(answer)) is not None:
                 seen["numbers"] += 1
                 seen["no option's text"] += not is_an_option(answer, options)
-                seen["zero"] += float(answer) == 0
-                seen["last, from 1"] += float(answer) == len(options)
+                seen["zero"] += index == 0
+                seen["last, from 1"] += index == len(options)
 
     # A few rows of any set are wrong.
     if seen["numbers"] <= seen["rows"] / 2 or seen["no option's text"] <= seen["rows"] / 10:
@@ -99,24 +98,31 @@ def first_option(rows: Iterable[Fields]) -> int | None:
     return 1 if seen["last, from 1"] > 10 * seen["zero"] else UNKNOWN
 
 
-def as_letter(answer: str, options: Options, first: int | None, by_name: int | None) -> str:
-    """`first` is the set's `first_option`, and `by_name` what the options' columns say."""
-    if first is None and is_an_option(answer, options):
+def as_letter(answer: str, options: Options, row: Fields, by_name: int | None) -> str:
+    """An answer that is an index, as its letter. `by_name` is what the options' columns say."""
+    number, is_listed = as_whole(answer), is_an_option(answer, options)
+    if not answer or (number is None and is_listed):
         return answer
+    first = row.first_option()
+    if first is None and (number is None or is_listed):
+        return answer
+    if number is None:
+        raise BadRow("the answer is none of the `choices`, and the set's others are their numbers")
+
     if first in (None, UNKNOWN):
         first = by_name
     if first is None:
         raise BadRow(
-            f"the answer {answer} may count the `choices` from 0 or from 1, and the set's other "
+            f"the answer {answer[:20]} may count the `choices` from 0 or from 1, and the set's other "
             'answers do not show which; write the letter or the text, as in "answer": "B"'
         )
 
-    index = int(float(answer)) - first
+    index = number - first
     letters = [letter for letter, _ in options]
     if set(letters) <= set(ascii_uppercase):  # a blank option leaves a gap
         letters = [letter if letter in letters else "" for letter in ascii_uppercase]
     if not (0 <= index < len(letters) and letters[index]):
-        raise BadRow(f"the answer {answer} is none of the `choices`, counted from {first}")
+        raise BadRow(f"the answer {answer[:20]} is none of the `choices`, counted from {first}")
     return letters[index]
 
 

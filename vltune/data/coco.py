@@ -19,15 +19,20 @@ def is_instances(document: dict[str, Any]) -> bool:
     return all(("bbox" in row or "segmentation" in row) and "caption" not in row for row in first)
 
 
+def id_in(row: dict[str, Any], key: str = "id") -> str:
+    """1 and 1.0 are one id, and it may be a text."""
+    return str(row.get(key)).removesuffix(".0")
+
+
 def is_crowd(annotation: dict[str, Any]) -> bool:
-    return str(annotation.get("iscrowd")) in ("1", "True")
+    return id_in(annotation, "iscrowd") in ("1", "True")
 
 
 def names_of(categories: list[dict[str, Any]]) -> dict[str, str]:
     """By their ids. An id that has two names, as in joined files, has none."""
     names = defaultdict(set)
     for row in categories:
-        names[str(row.get("id"))].add(row.get("name"))
+        names[id_in(row)].add(str(row.get("name") or "").strip())
     return {key: name for key, (name, *others) in names.items() if name and not others}
 
 
@@ -35,7 +40,7 @@ def row_of(image: dict[str, Any], own: list[dict[str, Any]], names: dict[str, st
     """A crowd is no object to find. It is kept for scoring, where a box inside it is not wrong."""
     objects: dict[str, Any] = {"label": [], "bbox": [], "format": "xywh", "crowds": []}
     for annotation in own:
-        name, box = names.get(str(annotation.get("category_id"))), annotation.get("bbox")
+        name, box = names.get(id_in(annotation, "category_id")), annotation.get("bbox")
         if not name:
             return BadRow("a box has no name in `categories`, or has two")
         if not box:
@@ -59,14 +64,14 @@ def rows_of(path: Path, document: dict[str, Any], answered: bool = True) -> list
         needs_converting(path, f"only crowds (`iscrowd`), {why}")
 
     names = names_of(document["categories"])
-    ids = Counter(str(image.get("id")) for image in images)
+    ids = Counter(map(id_in, images))
     on_image = defaultdict(list)
     for annotation in annotations:
-        on_image[str(annotation.get("image_id"))].append(annotation)
+        on_image[id_in(annotation, "image_id")].append(annotation)
 
     rows: list[Any] = []
     for image in images:
-        key = str(image.get("id"))
+        key = id_in(image)
         row = row_of(image, on_image[key], names)
         if ids[key] > 1:
             row = BadRow("two images have one `id`; give joined files to --data one by one")

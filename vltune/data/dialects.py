@@ -10,7 +10,7 @@ from vltune.data import formats
 from vltune.data.columns import ANSWERS, match_columns
 from vltune.data.images import is_image_name
 from vltune.data.listing import bare_name, of_type
-from vltune.data.values import A_ROW, is_list_of_turns
+from vltune.data.values import A_ROW, as_whole, is_list_of_turns
 from vltune.errors import fail, needs_converting
 from vltune.files import open_text
 
@@ -40,7 +40,6 @@ BOX_COLUMNS = {
     "x y w h": "xywh",
     "bbox": None,
 }
-FLAGS = {"1": 1, "1.0": 1, "true": 1, "0": 0, "0.0": 0, "false": 0, "-1": -1, "-1.0": -1}
 NUMBER = re.compile(r"-?(\d++\.?\d*+|\.\d++)([eE]-?\d++)?")
 
 # ------------------------------------------------------------------------------------------- tables
@@ -61,14 +60,20 @@ def box_columns(keys: list[str]) -> tuple[list[str], str | None]:
 
 
 def flag(value: Any) -> int | None:
-    return FLAGS.get(str("" if value is None else value).strip().lower() or "0")
+    """1 for yes, and 0 for no or a blank. -1 is either no or unsure."""
+    text = str("" if value is None else value).strip().lower()
+    number = {"": 0, "false": 0, "true": 1}.get(text, as_whole(text))
+    return number if number in (-1, 0, 1) else None
 
 
 def class_columns(records: list[dict[str, Any]]) -> list[str]:
-    """Those that only say yes or no."""
-    named = [key for key in records[0] if key.strip()]
-    filled = [key for key in named if any(row.get(key) not in ("", None) for row in records)]
-    return [key for key in filled if all(flag(row.get(key)) is not None for row in records)]
+    """Those that say yes or no. A few cells of any table say something else."""
+    found = []
+    for key in filter(str.strip, records[0]):
+        marks = [flag(row[key]) for row in records if row.get(key) not in ("", None)]
+        if marks.count(None) < len(marks) / 2:
+            found.append(key)
+    return found
 
 
 def kind_of_table(records: list[dict[str, Any]], chosen: tuple[str, ...]) -> str | None:

@@ -49,6 +49,15 @@ DECODER = json.JSONDecoder(
 )
 
 
+def as_whole(value: Any) -> int | None:
+    """A whole number, also as a spreadsheet or pandas writes it: 1.0."""
+    try:
+        number = float(str(value))
+    except ValueError:
+        return None
+    return int(number) if number.is_integer() else None
+
+
 def filled(value: dict[str, Any]) -> dict[str, Any]:
     """Arrow gives every object all the keys that any has, with nulls where it had none."""
     return {key: item for key, item in value.items() if item is not None}
