@@ -75,7 +75,7 @@ class Options(api.Options):
     lora_rank: Count = 16  # width of the adapters
     lora_targets: list[str] = api.listed()  # layer names; by default all projections
     batch_size: Count = 16  # rows per device; it is --pack-tokens that bounds the memory
-    # peak rate; by default 1e-4, or 4e-5 for --tune full, and 5e-4 for a fresh projector
+    # peak rate; by default 3e-4, or 3e-5 for --tune full, and 5e-4 for a fresh projector
     lr: Amount | None = None
     warmup: Fraction = 0.03  # fraction of the steps
     weight_decay: Amount = 0.01  # on matrices only
@@ -104,7 +104,9 @@ class Options(api.Options):
         if self.vision_model or self.text_model:
             settle_joined(self, folder, config)
         if self.lr is None:
-            self.lr = 4e-5 if self.tune == "full" else 1e-4
+            self.lr = 3e-5 if self.tune == "full" else 3e-4
+            if self.train_vision and self.vision_lr is None:
+                self.vision_lr = 3e-5  # whole weights take a tenth of the adapters' rate
 
         for name in ("template", "image_size", "max_tiles", "pool"):
             if getattr(self, name) is None:

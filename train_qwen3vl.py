@@ -67,7 +67,7 @@ class Options(api.Options):
     tune: Literal["lora", "full", "frozen"] = "lora"  # how the language model trains
     lora_rank: Count = 16  # width of the adapters
     batch_size: Count = 16  # rows per device; it is --pack-tokens that bounds the memory
-    lr: Amount | None = None  # peak rate; by default 1e-4, or 1e-6 for --tune full
+    lr: Amount | None = None  # peak rate; by default 3e-4, or 3e-5 for --tune full
     warmup: Fraction = 0.03  # fraction of the steps
     weight_decay: Amount = 0.0  # on matrices only
     grad_clip: Amount = 1.0  # largest gradient norm; 0 for no limit
@@ -89,7 +89,9 @@ class Options(api.Options):
         )
 
         if self.lr is None:
-            self.lr = 1e-6 if self.tune == "full" else 1e-4
+            self.lr = 3e-5 if self.tune == "full" else 3e-4
+            if self.train_vision and self.vision_lr is None:
+                self.vision_lr = 3e-5  # whole weights take a tenth of the adapters' rate
         if self.lora_targets is None:
             names = {name.rpartition(".")[2] for name, _ in Model.skeleton(self).named_modules()}
             self.lora_targets = [name for name in PROJECTIONS.split() if name in names]

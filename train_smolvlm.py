@@ -55,7 +55,7 @@ class Options(api.Options):
     tune: Literal["lora", "full", "frozen"] = "lora"  # how the language model trains
     lora_rank: Count = 16  # width of the adapters
     batch_size: Count = 16  # rows per device; it is --pack-tokens that bounds the memory
-    lr: Amount | None = None  # peak rate; by default 1e-3, or 1e-4 if decoder or tower train whole
+    lr: Amount | None = None  # peak rate; by default 1e-3, or 1e-4 for --tune full
     warmup: Fraction = 0.03  # fraction of the steps
     weight_decay: Amount = 0.0  # on matrices only
     grad_clip: Amount = 1.0  # largest gradient norm; 0 for no limit
@@ -67,7 +67,9 @@ class Options(api.Options):
     def settle(self) -> None:
         """Fill in the defaults that depend on other options, and refuse another architecture."""
         if self.lr is None:
-            self.lr = 1e-4 if self.tune == "full" or self.train_vision else 1e-3
+            self.lr = 1e-4 if self.tune == "full" else 1e-3
+            if self.train_vision and self.vision_lr is None:
+                self.vision_lr = 1e-4  # whole weights take a tenth of the adapters' rate
 
         _, config, processor = self.checkpoint
         self.require(

@@ -58,7 +58,7 @@ def photos(folder):
 def test_the_default_run_validates_and_ends_with_a_table_and_commands(tmp_path, capsys):
     run = bare(QWEN_3, "--data", colours(tmp_path, 100), "--out", tmp_path / "run")
     config, said = read_json(run / "config.json"), capsys.readouterr().out
-    assert (config["lr"], config["lora_rank"], config["lora_dropout"]) == (1e-4, 16, 0)
+    assert (config["lr"], config["lora_rank"], config["lora_dropout"]) == (3e-4, 16, 0)
     assert len(config["lora_targets"]) == 7 and config["epochs"] > 1
     assert config["labels"] == [] and config["prompt"] == ASKED
 

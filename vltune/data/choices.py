@@ -113,8 +113,8 @@ def as_letter(answer: str, options: Options, row: Fields, by_name: int | None) -
         first = by_name
     if first is None:
         raise BadRow(
-            f"the answer {answer[:20]} may count the `choices` from 0 or from 1, and the set's other "
-            'answers do not show which; write the letter or the text, as in "answer": "B"'
+            f"the answer {answer[:20]} may count the `choices` from 0 or from 1, and the others "
+            'do not show which; write the letter or the text, as in "answer": "B"'
         )
 
     index = number - first
