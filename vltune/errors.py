@@ -41,9 +41,13 @@ def convert_command(path: Path, *flags: str) -> str:
     return shlex.join(["python", tool, str(path), *flags, "--out", out])
 
 
+class NeedsConverting(SystemExit):
+    """Its message ends with the command that converts."""
+
+
 def needs_converting(path: Path, kind: str) -> NoReturn:
     cure = "convert it first, and give the result as --data"
-    fail(f"{path} holds {kind}: {cure}.\n{convert_command(path)}")
+    raise NeedsConverting(f"error: {path} holds {kind}: {cure}.\n{convert_command(path)}")
 
 
 def in_brief(error: BaseException) -> str:

@@ -92,6 +92,8 @@ CAPTIONS = {"set/1.png": None, "set/1.txt": "cat", "set/2.png": None, "set/2.txt
         "seg_train/seg_train/cat/1.png seg_train/seg_train/dog/2.png seg_test/seg_test/eel/3.png",
         "cat/train/1.png dog/train/2.png dog/test/3.png",
         "cat/1.png dog/2.png cat/@eaDir/1.png/THUMB.jpg @eaDir/x.jpg __MACOSX/dog/2.png .git/a.png",
+        "cat/1.png cat/1_mask.png dog/2.png",
+        "cat/1.png dog/2.png set/cat/1.png set/dog/2.png",
         "cat/images/1.png cat/masks/1.png dog/images/2.png",
     ],
 )
@@ -104,6 +106,8 @@ def test_a_class_is_the_first_level_of_folders(paths):
 def test_a_class_may_be_called_train():
     write({f"set/{name}/1.png": None for name in ("bus", "car", "train")})
     assert answers("set", mode="train") == ["bus", "car", "train"]
+    write({"two/bullet_train/1.png": None, "two/bus/2.png": None})
+    assert answers("two", mode="train") == ["bullet_train", "bus"]
 
 
 def test_one_folder_around_the_classes_is_named():
@@ -272,6 +276,14 @@ def test_a_table_with_one_column_to_a_class_in_a_folder_for_each_split(lines, wa
         write({f"set/{split}/{number}.png": None for number in "123"})
         write({f"set/{split}/_classes.csv": f"filename, ripe, bruised\n{lines}"})
     assert answers(cured("set")) == answers(cured("set/test/_classes.csv")) == wanted
+
+
+def test_a_converted_table_keeps_its_images_wherever_they_are():
+    table = "image,ripe,bruised\n1,1,0\n2,0,1"
+    write({"set/a.csv": table, "set/Training_Input/1.png": None, "set/Training_Input/2.png": None})
+    write({"far/b.csv": table})
+    assert answers(cured("set/a.csv")) == ["ripe", "bruised"]
+    assert answers(cured("far/b.csv", image_root="set/Training_Input")) == ["ripe", "bruised"]
 
 
 def with_header(name, text):

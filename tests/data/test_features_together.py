@@ -43,6 +43,11 @@ def test_a_list_that_numpy_has_cut_short_is_not_trained_as_text():
     assert "cannot be read" in reason(row)
 
 
+def test_numpys_list_of_annotators_answers():
+    cell = "[{'answer': 'x', 'answer_id': 1}\n {'answer': 'y', 'answer_id': 2}]"
+    assert one({"image": "a.png", "question": "?", "answers": cell}).references == ["x", "y"]
+
+
 def test_a_cell_may_hold_turns():
     asked, said = (json.dumps([turn]) for turn in chat()["messages"])
     row = {"image": "a.png", "prompt": asked, "completion": said}
@@ -181,6 +186,12 @@ def test_a_json_template_gives_json_and_blank_cells_give_no_question():
         {"brand": "x", "size": "XL"},
     ]
     assert [skip["reason"] for skip in skipped()] == ["empty answer", "empty question"]
+
+
+def test_a_split_that_is_part_of_a_template_is_still_the_split():
+    write({"train/1.png": None, "test/1.png": None})
+    write({"a.jsonl": [GOOD | {"image": "1.png", "split": own} for own in ("train", "test")]})
+    assert answers("a.jsonl", columns=["image={split}/{image}"]) == ["red"]
 
 
 # ------------------------------------------------------------------------------------------ choices

@@ -22,7 +22,7 @@ COLUMNS = {  # what people call each field, the surest name first
     "context": "context passage",
     "hint": "hint",
     "input": "input",
-    "split": "split",
+    "split": "split data_split dataset_split",
     "choices": "choices options answer_choices multiple_choice_options multiple_choices candidates",
     "weight": "loss_weight loss_scale sample_weight weight",
     "good": "kto_tag kto_label is_good is_correct desirable is_desirable label",
@@ -107,7 +107,8 @@ def match_columns(keys: tuple[str, ...], chosen: tuple[str, ...]) -> dict[str, s
         if names.count(candidates[0]) > 1:
             fail(f"two columns are called {candidates[0]!r}; rename or remove one")
         key = keys[names.index(candidates[0])]
-        if not any(key in columns_in(name) for name in found.values()):
+        is_taken = any(key in columns_in(name) for name in found.values())
+        if what == "split" or not is_taken:  # it may also be a part of the image's path
             found[what] = key
 
     for what, (path, sign) in NESTED.items():

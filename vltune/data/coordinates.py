@@ -139,7 +139,7 @@ def coordinates_in(text: str, is_a_call: bool) -> list[list[float]]:
     if SPEAKS_OF_BOXES.search(text):
         return [thing.box for thing in things_in(text)]
     lists = [own for found in UNDER_A_KEY.findall(text) for own in found.split("]")]
-    lists += map(",".join, X_AND_Y.findall(text) if is_a_call else [])
+    lists += map(",".join, X_AND_Y.findall(text) if is_a_call or '"coordinates"' in text else [])
 
     found = []
     for numbers in map(numbers_in, lists):

@@ -70,12 +70,16 @@ def refuse_to_guess(folder: Path, unread: list[str], guess: str) -> NoReturn:
         message += f"{sheets[0]} is a spreadsheet; {dialects.SAVE_AS_CSV}"
     elif of_type(unread, *ANNOTATION_TYPES, ".yaml", ".yml") or len(of_type(unread, ".txt")) == 1:
         message += "If they are, give them as --data"
+    elif of_type(unread, ".caption"):
+        message += "If they are captions, rename them to .txt"
     else:
         message += f"They are of no kind that is read; write them as rows such as {A_ROW}"
 
     if guess:
         what = layouts.CAPTIONS if guess == "captions" else layouts.CLASSES
-        message += f". To read it as {what}, convert it:\n{convert_command(folder, '--as', guess)}"
+        message += (
+            f". If not, this reads the folder as {what}:\n{convert_command(folder, '--as', guess)}"
+        )
     fail(message)
 
 

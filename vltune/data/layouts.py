@@ -16,6 +16,8 @@ NO_IMAGE = "no image beside the caption"
 CAPTIONS = "images, each with its caption in a .txt beside it"
 CLASSES = "a folder of images for each class, whose name is the answer"
 SPLIT = re.compile(SPLIT_WORDS, re.IGNORECASE)
+SPLIT_FOLDER = re.compile(rf"({SPLIT_WORDS})[\W_]*(s|set|data|images|imgs|v?\d+)?", re.IGNORECASE)
+MASK_BESIDE = re.compile(r"[ _-](mask|gt|seg|segmentation)(_\d+)?$", re.IGNORECASE)
 NO_CLASS = re.compile("(jpeg)?images?|imgs?|labels", re.IGNORECASE)
 
 
@@ -62,7 +64,7 @@ def class_level(media: list[str]) -> tuple[int, set[str]]:
     level = 0
     while names := {path[level] for path in paths if len(path) > level}:
         parents = {path[level] for path in paths if len(path) > level + 1}
-        splits = [name for name in names if split_in(name)]
+        splits = {*filter(SPLIT_FOLDER.fullmatch, names), *filter(split_in, parents)}
         is_of_splits = len(splits) >= len(names) / 2 or any(map(SPLIT.fullmatch, parents))
         if not (is_of_splits or any(map(NO_CLASS.fullmatch, names))):
             break
@@ -71,17 +73,23 @@ def class_level(media: list[str]) -> tuple[int, set[str]]:
 
 
 def class_records(folder: Path, media: list[str]) -> Iterator[Record]:
-    level, _ = class_level(media)
+    level, classes = class_level(media)
+    stems = set(map(stem, media))
     for name in media:
         path = name.split(os.sep)[:-1]
         above, below = path[:level], path[level + 1 :]
         split = split_in("/".join([*above, *filter(SPLIT.fullmatch, below)]))
 
+        its_image = MASK_BESIDE.sub("", stem(name))
+        is_a_mask = its_image != stem(name) and its_image in stems
+
         record: Any
         if len(path) <= level:
             record = BadRow("it is in no class's folder")
-        elif any(map(MASKS.fullmatch, above + below)):
-            record = BadRow("it is in a folder of masks")
+        elif is_a_mask or any(map(MASKS.fullmatch, above + below)):
+            record = BadRow("it is another image's mask")
+        elif below and below[0] in classes and below[0] != path[level]:
+            record = BadRow("it is in one class's folder inside another's, as in a copy of the set")
         else:
             record = Described(CLASSES, image=str((folder / name).absolute()), label=path[level])
         yield str(folder / name), 1, record, split

@@ -25,6 +25,7 @@ def image_folders(file: Path, root: str | None) -> list[str]:
         here.parent,
         here.parent / "images",
         coco,
+        here.parent / "images" / coco.name,  # as CVAT has them
         here / "videos",
     ]
     folders = [folder for folder in [root, *near, Path.cwd()] if folder and os.path.isdir(folder)]

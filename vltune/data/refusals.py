@@ -16,7 +16,7 @@ from vltune.errors import BadRow, fail
 SOUND_TYPES = (".wav", ".mp3", ".flac", ".ogg", ".m4a", ".aac", ".opus")
 
 
-ABOUT_A_FILE = re.compile(r"(^|_)(id|url|path|file|filename|date|time|license|split)s?$")
+ABOUT_A_FILE = re.compile(r"(^|_)(id|url|path|file|filename|date|time|at|license|split)s?$")
 
 
 def refuse_the_unseen(row: Fields, sample: Sample, reads: Collection[str]) -> None:
@@ -45,6 +45,8 @@ def refuse_the_unseen(row: Fields, sample: Sample, reads: Collection[str]) -> No
             "the row has boxes or points (`objects`), which this script does not take; "
             "use a Qwen script or InternVL's"
         )
+    if '"original_width"' in sample.turns[-1].content:
+        raise BadRow("the answer is Label Studio's regions, in percent; export them as COCO")
     if not sample.media:
         for key in row.unused():
             if names_a_file(row.record[key]):

@@ -131,7 +131,7 @@ def decoded(value: Any) -> Any:
         return DECODER.decode(value)
 
     # numpy leaves the commas out, and Python would run such strings together.
-    text = value.strip()
+    text = value.strip().replace("}\n {", "}, {")
     if NUMPY_LIST.fullmatch(text):
         text = f"[{', '.join(re.findall(LITERAL, text))}]"
     elif re.search(r"""['"]\s++['"]""", text):
