@@ -74,7 +74,7 @@ class Options(api.Options):
     tune: Literal["lora", "full", "frozen"] = "lora"  # how the language model trains
     lora_rank: Count = 16  # width of the adapters
     lora_targets: list[str] = api.listed()  # layer names; by default all projections
-    batch_size: Count = 16  # rows per device; it is --pack-tokens that bounds the memory
+    batch_size: Count | None = None  # rows per device; by default 16, and fewer for a small set
     # peak rate; by default 3e-4, or 3e-5 for --tune full, and 5e-4 for a fresh projector
     lr: Amount | None = None
     warmup: Fraction = 0.03  # fraction of the steps

@@ -59,7 +59,7 @@ class Options(api.Options):
 
     tune: Literal["lora", "moelora", "full", "frozen"] = "lora"  # how the language model trains
     lora_rank: Count = 16  # width of the adapters
-    batch_size: Count = 16  # rows per device; it is --pack-tokens that bounds the memory
+    batch_size: Count | None = None  # rows per device; by default 16, and fewer for a small set
     lr: Amount | None = None  # peak rate; by default 3e-4, or 3e-5 for --tune full
     warmup: Fraction = 0.03  # fraction of the steps
     weight_decay: Amount = 0.0  # on matrices only

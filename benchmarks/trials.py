@@ -52,12 +52,20 @@ def ucm(file: Path) -> Iterable[list[Row]]:
     return itertools.chain(*zip(*of_class.values(), strict=False))
 
 
+def vqa_rad(folder: Path, split: str) -> list[Row]:
+    """The release has seen the training questions, so both others are halves of the test file.
+
+    That shares its images with the training file, so those that the trials train on are left out.
+    """
+    train = by_image(folder / "train.jsonl")[100:200]
+    seen = {rows[0]["image"] for rows in train}
+    others = [rows for rows in by_image(folder / "test.jsonl") if rows[0]["image"] not in seen]
+    return list(itertools.chain(*{"train": train, "val": others[::2], "test": others[1::2]}[split]))
+
+
 def rows_of(task: str, split: str, sets: Path) -> list[Row]:
     if task == "questions":
-        # VQA-RAD's own test split shares its images with training, so all three come from one file.
-        images = by_image(sets / "vqa-rad/train.jsonl")
-        part = {"val": images[:50], "test": images[50:100], "train": images[100:]}[split]
-        return list(itertools.chain(*part))
+        return vqa_rad(sets / "vqa-rad", split)
 
     groups = ucm(sets / f"ucm-captions/{split}.jsonl")
     if task == "captions":

@@ -125,8 +125,8 @@ class Options:
     # passes over the data; by default several for a small set
     epochs: ForTraining[Count | None] = None
     max_steps: ForTraining[Count | None] = None  # or this many steps, cycling the data
-    # rows per device; it is --pack-tokens that bounds the memory
-    batch_size: Free[ForTraining[Count]] = 16
+    # rows per device; by default 16, and fewer for a small set
+    batch_size: Free[ForTraining[Count | None]] = None
     # multiplies the rows in a step; its packs are what accumulates
     grad_accum: Free[ForTraining[Count]] = 1
     group_size: ForTraining[Count] = 8  # rows of one image that stay together in the shuffle

@@ -22,6 +22,7 @@ from PIL import Image
 
 from vltune.model import pretrained
 from vltune.modes import exporting
+from vltune.options import Options
 from vltune.run import defaults, summary
 
 CPU = ("--device", "cpu")
@@ -69,9 +70,16 @@ def test_the_default_run_validates_and_ends_with_a_table_and_commands(tmp_path, 
     assert "held-out rows of rows.jsonl" in said and f"--mode export --init {run}" in said
 
 
-def test_smaller_sets_get_more_epochs():
-    epochs = [defaults.epochs_for(rows) for rows in (1, 500, 5000, 100_000)]
-    assert epochs == [5, 5, 2, 1]
+def test_smaller_sets_get_more_epochs_and_smaller_batches():
+    sizes = (1, 500, 1000, 5000, 100_000)
+    assert [defaults.epochs_for(rows) for rows in sizes] == [10, 5, 4, 2, 1]
+    assert [defaults.batch_size_for(rows, Options()) for rows in sizes] == [4, 4, 8, 16, 16]
+    assert defaults.batch_size_for(100, Options(max_steps=50)) == 16
+
+
+@pytest.mark.parametrize(("flags", "rate"), [((), 3e-5), (("--lr", 1e-4), None)])
+def test_a_tower_that_trains_gets_a_tenth_of_the_default_rate(flags, rate):
+    assert QWEN_3.prompter("--train-vision", *flags).opts.vision_lr == rate
 
 
 @pytest.mark.parametrize("name", ["qwen", "internvl"])

@@ -115,7 +115,7 @@ def plan_steps(opts: Options, rows: int, tried: Tried) -> Iterator[str]:
     shortest, longest = lengths[0], lengths[-1]
     yield f"lengths: shortest {shortest}, median {median}, 95% up to {most}, longest {longest}"
 
-    per_step = opts.batch_size * opts.grad_accum
+    per_step = (opts.batch_size or 1) * opts.grad_accum
     per_epoch = math.ceil(rows / per_step)
     steps = opts.max_steps or math.ceil((opts.epochs or 1) * per_epoch)
     epochs = steps / per_epoch

@@ -9,18 +9,29 @@ from typing import Any
 from vltune.data.samples import Sample, shared_question, shared_system
 from vltune.model.prompting import Prompter
 from vltune.options import Options
+from vltune.ranks import world_size
 from vltune.run.validation import Data, classes_of
 from vltune.tree import graphs
 
 ENOUGH_ROWS = 10_000  # for a single epoch
-MOST_EPOCHS = 5
+MOST_EPOCHS = 10
+BATCH_SIZES = (16, 8, 4)
+ENOUGH_STEPS = 100  # in an epoch
 LETTERS = string.ascii_letters.encode()
 LONG_ENOUGH = {"train": 150, "predict": 4000}  # steps or rows that repay the fast path's start
 
 
 def epochs_for(rows: int) -> int:
-    """5 for 500 rows and 2 for 5,000, as the trials in docs/results.md suggest."""
+    """10 for 100 rows, 5 for 500 and 2 for 5,000. docs/results.md has the trials."""
     return min(math.ceil(math.sqrt(ENOUGH_ROWS / rows)), MOST_EPOCHS)
+
+
+def batch_size_for(rows: int, opts: Options) -> int:
+    """A small set learns more from many small steps than from a few large ones."""
+    if opts.max_steps or opts.objective != "supervised":
+        return BATCH_SIZES[0]
+    most = rows / (ENOUGH_STEPS * opts.grad_accum * world_size())
+    return next((size for size in BATCH_SIZES if size <= most), BATCH_SIZES[-1])
 
 
 def room_for_answers(samples: Sequence[Sample], prompter: Prompter) -> int:
@@ -77,6 +88,8 @@ def settle_training(opts: Options, data: Data, prompter: Prompter) -> None:
         opts.answers_locate |= any(own.objects and own.objects.in_last_answer for own in rows)
     if opts.epochs is None:
         opts.epochs = epochs_for(len(data.train))
+    if opts.batch_size is None:
+        opts.batch_size = batch_size_for(len(data.train), opts)
     if "labels" not in opts.given and opts.objective == "supervised" and opts.max_new_tokens:
         opts.classes = tuple(classes_of(data.train, data.val.samples) if data.val.samples else ())
     opts.settle_on(data.train)

@@ -41,7 +41,7 @@ def pictures_of(prompter: Prompter, samples: list[Sample]) -> list[Picture]:
 
 
 def rows_per_step(opts: Options) -> int:
-    return opts.batch_size * opts.grad_accum * world_size()
+    return (opts.batch_size or 1) * opts.grad_accum * world_size()
 
 
 def steps_for(opts: Options, rows: int) -> int:
