@@ -1,7 +1,6 @@
 """The experiments behind the figures in the docs, on generated pictures. Each takes some minutes.
 
 python -m benchmarks.experiments forgetting --out runs/forgetting  # three tasks in turn, four ways
-python -m benchmarks.experiments grouping --out runs/grouping      # what --group-size costs
 python -m benchmarks.experiments arithmetic --out runs/arithmetic  # adding and subtracting images
 python -m benchmarks.experiments pointing --out runs/pointing      # one file of boxes, three models
 python -m benchmarks.experiments detecting --out runs/detecting    # a set in COCO's form
@@ -14,7 +13,6 @@ import random
 import statistics
 from collections import Counter
 from contextlib import redirect_stderr, redirect_stdout
-from itertools import pairwise, product
 from pathlib import Path
 from types import ModuleType
 
@@ -59,8 +57,8 @@ def forgetting(out: Path) -> None:
     first = ["--model", model, "--data", plain, "--out", out / "base"]
     run(train_qwen2vl, *first, *demo.RECIPES["qwen2vl"].split())
 
-    recipe = ["--init", out / "base", *LORA.split(), "--epochs", 12, "--continual"]
-    recipe += ["--data", *train, "--val-data", *test]
+    recipe = ["--init", out / "base", *LORA.split(), "--epochs", 12, "--batch-size", 16]
+    recipe += ["--continual", "--data", *train, "--val-data", *test]
     methods = {
         "LoRA": "--tune lora",
         "MoE-LoRA, task gate": "--tune moelora --gate task",
@@ -79,42 +77,6 @@ def forgetting(out: Path) -> None:
             final.append(scores["final_average"]["exact_match"])
             forgotten.append(scores["forgetting"]["exact_match"])
         print(f"| {method} | {' | '.join(map(spread, (learnt, final, forgotten)))} |", flush=True)
-
-
-def grouping(out: Path) -> None:
-    """Eight questions an image, 16 rows a step: from scratch, and as LoRA over a frozen tower."""
-    questions = shapes.QUESTIONS["english"] | {
-        "Name the colour.": "{colour}",
-        "Name the shape.": "{shape}",
-        "Describe it.": "a {colour} {shape}",
-        "Its outline?": "{shape}",
-        "Its paint?": "{colour}",
-    }
-    renamed: dict[str, str] = {}  # so that LoRA has something new to learn
-    for kind in (list(shapes.COLOURS), list(shapes.SHAPES)):
-        renamed.update(pairwise([*kind, kind[0]]))
-
-    def data(folder: str, names: dict[str, str]) -> list[object]:
-        train = shapes.write_task(out / folder / "train.jsonl", 600, questions, names)
-        test = shapes.write_task(out / folder / "test.jsonl", 60, questions, names)
-        return ["--data", train, "--val-data", test]
-
-    scratch = [*data("data", {}), *demo.RECIPES["qwen2vl"].split(), "--batch-size", 16]
-    scratch += ["--model", random_model.write("qwen2vl", out / "model", [out / "data/train.jsonl"])]
-    run(train_qwen2vl, *scratch, "--max-steps", 1500, "--group-size", 2, "--out", out / "base")
-    frozen = [*data("renamed", renamed), *LORA.split(), "--init", out / "base"]
-
-    print("| Tower | --group-size | Exact match, % | Loss x 100 |")
-    print("|---" * 4 + "|")
-    for (tower, recipe), size in product([("trained", scratch), ("frozen", frozen)], (1, 2, 4, 8)):
-        metrics = []
-        for seed in SEEDS:
-            folder = out / f"{tower}{size}-seed{seed}"
-            flags = ["--eval-every", 0, "--group-size", size, "--seed", seed, "--out", folder]
-            run(train_qwen2vl, *recipe, *flags)
-            metrics.append(read_mapping(folder / "metrics.json"))
-        cells = [spread([own[key] for own in metrics]) for key in ("exact_match", "loss")]
-        print(f"| {tower} | {size} | {' | '.join(cells)} |", flush=True)
 
 
 def arithmetic(out: Path) -> None:
@@ -182,7 +144,7 @@ def closing_scores(folder: Path, metric: str) -> str:
 
 
 def main() -> None:
-    functions = forgetting, grouping, arithmetic, pointing, detecting
+    functions = forgetting, arithmetic, pointing, detecting
     experiments = {own.__name__: own for own in functions}
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter

@@ -52,6 +52,7 @@ def compare_paths(model: Path, data: Path, folder: Path) -> Iterator[str]:
     yield "| Flag | Whole run, s | Rows a second | Last loss | Peak GB | It said |"
     yield "|---" * 6 + "|"
     recipe = ["--model", model, "--data", data, "--epochs", 3, "--log-every", 1]
+    recipe += ["--batch-size", 16]
     recipe += ["--val-fraction", 0.1, "--max-new-tokens", 8]  # so that it generates too
     recipe += ["--eval-every", 20]  # and trains on after generation's graphs have gone
     for flag in ("--no-compile", "--compile"):
