@@ -298,7 +298,9 @@ def decodes(monkeypatch):
 
 def clip_questions(tmp_path, count=3):
     clip = str(QWEN_3.folder / "videos/1.mp4")
-    rows = [{"video": clip, "question": f"What is {i}?", "answer": "a box"} for i in range(count)]
+    rows = [
+        {"video": clip, "question": f"What is {i}?", "answer": f"box {i}"} for i in range(count)
+    ]
     return write_lines(tmp_path / "clips.jsonl", rows)
 
 
@@ -408,7 +410,7 @@ def test_an_export_has_the_runs_video_loss_through_the_stock_processor(
 
     processor = transformers.AutoProcessor.from_pretrained(export)
     asked = [{"type": "video"}, {"type": "text", "text": "What is 0?"}]
-    messages = [{"role": "user", "content": asked}, {"role": "assistant", "content": "a box"}]
+    messages = [{"role": "user", "content": asked}, {"role": "assistant", "content": "box 0"}]
     frames, metadata = transformers.video_utils.load_video(lines(data)[0]["video"], backend="pyav")
     text = processor.apply_chat_template(messages, tokenize=False)
 

@@ -183,7 +183,7 @@ def test_the_released_weights_give_the_numbers_of_transformers(tmp_path):
 def sized(folder, *edges):
     for number, edge in enumerate(edges):
         Image.new("RGB", (edge // 2, edge), (number, 0, 0)).save(folder / f"{number}.png")
-    rows = [{"image": f"{number}.png", "caption": "a box"} for number in range(len(edges))]
+    rows = [{"image": f"{number}.png", "caption": number} for number in range(len(edges))]
     return write_lines(folder / "sized.jsonl", rows)
 
 

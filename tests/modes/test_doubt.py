@@ -281,7 +281,7 @@ def test_the_report_scores_each_field_of_json_answers_and_names_their_rows():
 
 
 def test_init_keeps_the_rate_and_the_metrics_but_not_the_old_rows_question(captions, tmp_path):
-    asked = [{"image": f"{i}.png", "question": "Is it damaged?", "answer": "no"} for i in range(4)]
+    asked = [{"image": f"{i}.png", "question": "Is it damaged?", "answer": i} for i in range(4)]
     data = write_lines(tmp_path / "asked.jsonl", asked)
     flags = "--tune", "full", "--lr", 3e-3, "--metrics", "anls", "--max-steps", 1
     one = SMOLVLM.train(tmp_path / "one", *flags, data=data)
