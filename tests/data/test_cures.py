@@ -133,6 +133,17 @@ def test_a_folder_with_a_file_that_may_be_its_annotations_is_not_guessed(layout,
 def test_annotations_at_the_top_win_over_class_folders():
     write(CLASSES | {"set/rows.csv": "image,caption\ncat/1.png,Asleep."})
     assert answers("set") == ["Asleep."]
+    for table in ("image,question\ncat/1.png,Who?", "image\ncat/1.png"):
+        write({"set/rows.csv": table})
+        assert answers("set", reads=("questions",)) == [""]
+
+
+def test_a_linked_folder_is_not_lost_without_a_word():
+    write(CLASSES | {"elsewhere/3.png": None})
+    Path("set/eel").symlink_to(Path("elsewhere").absolute())
+    assert "set/eel is a link" in refusal(load, "set")
+    assert len(answers("set", reads=("questions",))) == 2
+    assert [skip["file"] for skip in skipped()] == ["set/eel"]
 
 
 @pytest.mark.parametrize(

@@ -170,7 +170,11 @@ def holds_rows(file: Path, chosen: tuple[str, ...], with_images: bool = False) -
         fields = match_columns(tuple(record), chosen).keys()
         has_image = fields & {"image", "video"} or f"{file.stem}." in str(record)
         stands_alone = fields & {"question", "messages"} and not with_images
-        if fields & set(ANSWERS) and (has_image or stands_alone) and not is_labelme(record):
+        if (
+            fields & {*ANSWERS, "question"}
+            and (has_image or stands_alone)
+            and not is_labelme(record)
+        ):
             return True
     return False
 

@@ -23,6 +23,7 @@ from vltune.errors import BadRow, convert_command, fail, needs_converting
 from vltune.ranks import print0
 
 ANNOTATION_TYPES = (".json", ".jsonl", ".csv", ".tsv", ".parquet")
+A_LINK = "a link to a folder, which is not entered"
 COCO_FILE = re.compile(r"(\.coco|instances_\w+)\.json$")
 NO_ANNOTATIONS = re.compile(
     r"(readme|licen[sc]e|copying|citation|changelog).*|.*\.(md|pdf|bib|py|sh|ipynb|url|log|aae)",
@@ -45,14 +46,14 @@ def annotation_files(inside: list[str]) -> list[str]:
 
 
 def are_the_rows(
-    folder: Path, files: list[str], inside: list[str], chosen: tuple[str, ...]
+    folder: Path, files: list[str], inside: list[str], chosen: tuple[str, ...], answered: bool
 ) -> bool:
     """They are, unless the folder could be read in another way, and none of them holds a row."""
     if not files or of_type(files, ".parquet") or bare_name(files[0]).lower() == "metadata":
         return bool(files)
     kind, foreign = dialects.in_folder(folder, inside, chosen)
     _, classes = layouts.class_level(list(filter(is_media, inside)))
-    if not kind and len(classes) < 2:
+    if not kind and not (answered and len(classes) > 1):
         return True
     others = sorted(set(files).difference(foreign))
     return any(dialects.holds_rows(folder / name, chosen) for name in others[:20])
@@ -65,6 +66,10 @@ def could_be_annotations(inside: list[str]) -> list[str]:
 
 def refuse_to_guess(folder: Path, unread: list[str], guess: str) -> NoReturn:
     """`guess` is what the folder would be without those files: captions, classes or nothing."""
+    for name in unread:
+        if (folder / name).is_dir():
+            fail(f"{folder / name} is {A_LINK}; put the folder itself there, or remove the link")
+
     message = f"{folder} holds files that may be its annotations: {some_of(unread)}. "
     if sheets := of_type(unread, *dialects.SPREADSHEETS):
         message += f"{sheets[0]} is a spreadsheet; {dialects.SAVE_AS_CSV}"
@@ -110,7 +115,8 @@ def guessed_records(folder: Path, inside: list[str], chosen: tuple[str, ...]) ->
         inner = next(own for own in media if own.count(os.sep) > level).split(os.sep)[: level + 1]
         fail(
             f"all images of {folder} are in {inner[-1]}, which would be the only class; "
-            f"if the classes are inside it, give {folder.joinpath(*inner)} as --data"
+            f"if the classes are inside it, give {folder.joinpath(*inner)} as --data, "
+            f"or else write a file of rows such as {A_ROW}"
         )
     if not classes:
         fail(
@@ -125,6 +131,10 @@ def image_records(folder: Path, inside: list[str]) -> Iterator[Record]:
     media = list(filter(is_media, inside))
     if not media:
         fail(f"{folder} holds no image; give the file itself")
+    for name in could_be_annotations(inside):
+        if (folder / name).is_dir():
+            yield str(folder / name), 0, BadRow(f"it is {A_LINK}"), ""
+
     captions = layouts.captions_beside(inside)
     if captions and dialects.are_captions(folder, captions):
         yield from layouts.caption_records(folder, inside, answered=False)
@@ -164,7 +174,7 @@ def folder_records(
 ) -> Iterator[Record]:
     """Only the first of `splits` that is present is used, so the others' Parquet is not read."""
     files = annotation_files(inside)
-    if not are_the_rows(path, files, inside, chosen):
+    if not are_the_rows(path, files, inside, chosen, answered):
         yield from (
             guessed_records(path, inside, chosen) if answered else image_records(path, inside)
         )

@@ -22,7 +22,8 @@ NO_CLASS = re.compile("(jpeg)?images?|imgs?|labels", re.IGNORECASE)
 
 
 def as_record(path: Path) -> dict[str, Any]:
-    return {"image" if is_image_name(path.name) else "video": str(path.absolute())}
+    kind = "image" if is_image_name(path.name) else "video"
+    return Described("images or videos, without annotations", {kind: str(path.absolute())})
 
 
 # ----------------------------------------------------------------------------------------- captions
