@@ -116,6 +116,7 @@ def test_ids_losses_and_answers_are_those_of_transformers(edge, tmp_path):
     assert_is_transformers(SMOLVLM.model, edge, tmp_path)
 
 
+@pytest.mark.reference
 def test_the_stored_losses_that_a_gpu_is_held_to_are_these_too(tmp_path):
     stored = [own["loss"] for own in read_json(SMOLVLM.folder / "expected.json")["samples"]]
     assert SMOLVLM.losses(tmp_path) == pytest.approx(stored, abs=1e-4)
