@@ -272,6 +272,8 @@ def test_boxes_to_a_line_of_jsonl_do_not_train_as_classes_unless_asked():
     write({"boxes.jsonl": rows})
     assert objects(cured("boxes.jsonl")) == WANTED[:1]
     assert answers("boxes.jsonl", columns=["answer=label"]) == ["cat", "dog"]
+    write({"asked.jsonl": [row | {"question": "What?"} for row in rows]})
+    assert answers("asked.jsonl") == ["cat", "dog"]
 
 
 @pytest.mark.parametrize(

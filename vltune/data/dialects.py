@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from vltune.data import formats
-from vltune.data.columns import ANSWERS, match_columns
+from vltune.data.columns import ANSWERS, is_id, match_columns
 from vltune.data.images import is_image_name
 from vltune.data.listing import bare_name, of_type
 from vltune.data.values import A_ROW, as_whole, is_list_of_turns
@@ -69,7 +69,9 @@ def flag(value: Any) -> int | None:
 def class_columns(records: list[dict[str, Any]]) -> list[str]:
     """Those that say yes or no. A few cells of any table say something else."""
     found = []
-    for key in filter(str.strip, records[0]):
+    for key in records[0]:
+        if is_id(key) or not key.strip() or key.startswith("Unnamed:"):  # pandas numbers its rows
+            continue
         marks = [flag(row[key]) for row in records if row.get(key) not in ("", None)]
         if marks.count(None) < len(marks) / 2:
             found.append(key)
@@ -82,6 +84,8 @@ def kind_of_table(records: list[dict[str, Any]], chosen: tuple[str, ...]) -> str
         return None
     keys = list(records[0])
     fields = match_columns(tuple(keys), chosen)
+    if "question" in fields:  # which converting would lose
+        return None
     answers = [fields[what].strip().lower() for what in ANSWERS if what in fields]
     if answers in ([], ["label"]) and box_columns(keys)[0]:
         return BOX_TABLE
@@ -99,7 +103,7 @@ def refuse_table(file: Path, records: list[dict[str, Any]], chosen: tuple[str, .
 
 
 def first_records(file: Path, chosen: tuple[str, ...]) -> list[Any]:
-    """None of a file that cannot be read."""
+    """A file that cannot be read has none."""
     with suppress(SystemExit):
         rows = itertools.islice(formats.read_file(file, chosen), 50)
         records = [{"messages": row} if is_list_of_turns(row) else row for _, row in rows]
