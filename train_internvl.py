@@ -101,12 +101,12 @@ class Options(api.Options):
     def settle(self) -> None:
         """Fill in the defaults that depend on the checkpoint."""
         folder, config, _ = self.checkpoint
+        if self.train_vision and self.lr is None and self.vision_lr is None:
+            self.vision_lr = 3e-5  # whole weights take a tenth of the adapters' rate
         if self.vision_model or self.text_model:
             settle_joined(self, folder, config)
         if self.lr is None:
             self.lr = 3e-5 if self.tune == "full" else 3e-4
-            if self.train_vision and self.vision_lr is None:
-                self.vision_lr = 3e-5  # whole weights take a tenth of the adapters' rate
 
         for name in ("template", "image_size", "max_tiles", "pool"):
             if getattr(self, name) is None:

@@ -409,9 +409,8 @@ def load_model(opts: Options) -> Model:
         lora_dropout=opts.lora_dropout,
     )
     model.add_lora(lora)
-    if (opts.is_training and opts.tune == "moelora") or any(
-        map(is_expert, model.init_state.tensors)
-    ):
+    had_experts = any(map(is_expert, model.init_state.tensors))
+    if had_experts or (opts.is_training and opts.tune == "moelora"):
         add_experts(model, opts)
 
     # What trains.

@@ -590,9 +590,7 @@ class Prompter(api.Prompter):
         self.pair = self.config.vision_config.temporal_patch_size  # frames in a token
         self.video_settings = processors.video_settings(self.folder)
         self.template = load_template(opts)
-        self.traits = chatml.probe_template(
-            self.template
-        )  # how this release treats thoughts and space
+        self.traits = chatml.probe_template(self.template)  # how it treats thoughts and space
         self.box_scale = boxes.thousandths
 
         # Each branch of a tree costs a recurrent layer a whole chunk.

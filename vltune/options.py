@@ -131,7 +131,8 @@ class Options:
     grad_accum: Free[ForTraining[Count]] = 1
     group_size: ForTraining[Count] = 8  # rows of one image that stay together in the shuffle
     lr: Recipe[ForTraining[Amount | None]] = None  # peak rate
-    vision_lr: Recipe[ForTraining[Amount | None]] = None  # by default --lr, if that is given
+    # by default --lr; without that, some scripts give a tower that trains whole a lower one
+    vision_lr: Recipe[ForTraining[Amount | None]] = None
     projector_lr: Recipe[ForTraining[Amount | None]] = None  # by default --lr
     warmup: ForTraining[Fraction] = 0.03  # fraction of the steps
     weight_decay: ForTraining[Amount] = 0.0  # on matrices only

@@ -12,6 +12,7 @@ from harness import (
     QWEN_3,
     QWEN_3_5,
     ROOT,
+    SMOLVLM,
     lines,
     read_json,
     refusal,
@@ -77,9 +78,17 @@ def test_smaller_sets_get_more_epochs_and_smaller_batches():
     assert defaults.batch_size_for(100, Options(max_steps=50)) == 16
 
 
-@pytest.mark.parametrize(("flags", "rate"), [((), 3e-5), (("--lr", 1e-4), None)])
-def test_a_tower_that_trains_gets_a_tenth_of_the_default_rate(flags, rate):
-    assert QWEN_3.prompter("--train-vision", *flags).opts.vision_lr == rate
+@pytest.mark.parametrize("model", [SMOLVLM, QWEN, QWEN_3, INTERNVL], ids=lambda own: own.family)
+def test_a_tower_that_trains_gets_a_tenth_of_the_default_rate(model):
+    opts = model.prompter("--train-vision").opts
+    assert opts.vision_lr == pytest.approx(opts.lr / 10)
+    assert model.prompter("--train-vision", "--lr", 1e-4).opts.vision_lr is None
+
+
+def test_a_joined_tower_does_not_train_at_a_fresh_projectors_rate(tmp_path):
+    transformers.Dinov2Config(hidden_size=32, num_attention_heads=2).save_pretrained(tmp_path)
+    opts = INTERNVL.prompter("--train-vision", "--vision-model", tmp_path).opts
+    assert (opts.lr, opts.vision_lr) == (5e-4, 3e-5)
 
 
 @pytest.mark.parametrize("name", ["qwen", "internvl"])
