@@ -300,6 +300,17 @@ def test_recorded_rounds_give_the_plain_answers_as_rows_come_and_go(
     assert len(replays) > 20 and "plain path" not in capsys.readouterr().out
 
 
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
+def test_a_run_that_trains_and_answers_captures_them_for_two_purposes(
+    replays, uncompiled, captions, tmp_path, monkeypatch
+):
+    purposes = set()
+    monkeypatch.setattr(graphs.GraphPool, "__init__", lambda _, __, purpose: purposes.add(purpose))
+    flags = ("--max-steps", 1, "--val-data", captions, "--max-new-tokens", 2, "--compile")
+    QWEN_3.train(tmp_path / "run", *flags, data=captions)
+    assert len(purposes) == 2
+
+
 @pytest.mark.parametrize(
     ("has_passed", "steps", "flags", "is_fast"),
     [

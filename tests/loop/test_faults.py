@@ -234,3 +234,22 @@ def test_sigterm_to_torchrun_saves_and_ends_every_process(captions, tmp_path):
             process.terminate()
     assert torch.load(run / "checkpoint/state.pt")["step"] == steps(run, "step")[-1] < 10_000
     assert not psutil.wait_procs(children, timeout=30)[1]
+
+
+FAILS_WHILE_LOADING = """
+from vltune.data import loader
+from vltune.options import Options
+
+batches = loader.load(range(9), [[n] for n in range(9)], list, Options(device="cpu", workers=1))
+next(batches), next(batches)
+raise SystemExit(3)
+"""
+
+
+def test_a_program_that_fails_does_not_wait_for_its_loading_processes():
+    command = [sys.executable, "-c", FAILS_WHILE_LOADING]
+    with subprocess.Popen(command, cwd=ROOT) as process:
+        try:
+            assert process.wait(timeout=120) == 3
+        finally:
+            process.kill()  # its workers notice, and go too

@@ -1,5 +1,6 @@
 """The order of the rows, and preparing them as batches in worker processes."""
 
+import atexit
 import itertools
 import math
 import os
@@ -8,7 +9,7 @@ import shutil
 import signal
 import traceback
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -79,7 +80,7 @@ def load(
         )
         return iter(loader)
 
-    def contents() -> Iterator[Any]:
+    def contents() -> Generator[Any]:
         # The first batch is prepared here. Its size says how many of the others may wait.
         rest = iter(order)
         first = next(parcels(itertools.islice(rest, 1), waiting=0), None)
@@ -91,11 +92,17 @@ def load(
         for parcel in others:
             yield parcel.content
 
+    # An error elsewhere keeps this loader alive in its traceback. Python's exit would then send the
+    # workers the SIGTERM that they ignore, and wait for them for ever.
+    prepared = contents()
+    atexit.register(prepared.close)
     try:
-        yield from contents()
+        yield from prepared
     except Exception as error:
         traceback.clear_frames(error.__traceback__)  # frees the loader, which stops its workers
         raise
+    finally:
+        atexit.unregister(prepared.close)
 
 
 def step_order(
