@@ -22,7 +22,8 @@ FEW_ROWS = 32  # no device takes that long over these
 FEW_TOKENS = 100  # an image with no more is about as small as its model takes it
 
 # How much of its rate for large matrix products a device reaches in a run. Only a CPU's is known.
-CPU_EFFICIENCY = 0.4
+# Products in fp32 are so slow that they take most of the time.
+EFFICIENCY = {("cpu", "fp32"): 0.8, ("cpu", "bf16"): 0.4}
 OTHER_EFFICIENCY = 0.2
 
 
@@ -102,9 +103,10 @@ class Forecast:
         sizes_of: Callable[[], Sizes],
         train: Sequence[Sample],
         rows: int,
-        val_rows: int,
+        val: Sequence[Sample],
+        evaluations: int,
     ) -> None:
-        """For a run over so many rows of `train`, and so many more in all its evaluations."""
+        """For a run over so many rows of `train`, which evaluates on `val` so many times."""
         opts = self.opts
         if rows <= FEW_ROWS:
             return
@@ -114,16 +116,17 @@ class Forecast:
         # Rows about one image share its tokens, and a frozen tower sees it only once.
         rows_per_image = len(train) / len(group_by_image(train))
         together = min(rows_per_image, opts.group_size) if opts.share_prefix else 1
-        in_decoder = (rows + val_rows) * (typical.text_tokens + typical.image_tokens / together)
-        in_tower = (rows + val_rows) / together * typical.image_tokens
+        all_rows = rows + evaluations * len(val)
+        in_decoder = all_rows * (typical.text_tokens + typical.image_tokens / together)
+        in_tower = all_rows / together * typical.image_tokens
         if prompter.cache.folder:
-            images = (min(rows, len(train)) + min(val_rows, len(train))) / rows_per_image
+            images = min(rows, len(train)) / rows_per_image + len(group_by_image(val))
             in_tower = images * typical.uncached_tokens
 
         # A weight costs a token 2 FLOP forward, 2 backward, and 2 more if it trains.
         flop = in_decoder * sizes.decoder.weights * (6 if opts.tune == "full" else 4)
         flop += in_tower * sizes.patches * sizes.tower.weights * (2 if opts.frozen_tower else 6)
-        efficiency = CPU_EFFICIENCY if opts.device == "cpu" else OTHER_EFFICIENCY
+        efficiency = EFFICIENCY.get((opts.device, opts.dtype), OTHER_EFFICIENCY)
         self.warn(flop / (efficiency * product_rate(opts) * world_size()), self.steps)
 
     def warn(self, seconds: float, steps: int) -> None:

@@ -126,10 +126,10 @@ class Run:
 
         left = self.steps - self.step
         evaluations = 3 + (left // opts.eval_every if opts.eval_every else 0)
-        val_rows = evaluations * len(self.data.val.samples)
         self.forecast = forecast.Forecast(opts, left)
         sizes = partial(self.script.Model.sizes, self.prompter)
-        self.forecast.count(self.prompter, sizes, train, left * rows, val_rows)
+        val = self.data.val.samples
+        self.forecast.count(self.prompter, sizes, train, left * rows, val, evaluations)
 
     def fill_cache(self) -> None:
         """The tower's first pass, as a phase of its own. So the steps all take about as long."""
