@@ -230,8 +230,9 @@ def token_budget(rows: Sequence[Row], opts: Options) -> int:
         return opts.pack_tokens
     if opts.device != "cpu":
         return 4096
-    # About one image at a time. A CPU gains little from more, and it would need more memory.
-    return max([512, *(len(row.ids) + 256 for row in rows)])
+    # Every pass has a fixed cost, so a usual step of short rows should fit in one. A CPU gains
+    # little from more, and it would need more memory.
+    return max([640, *(len(row.ids) + 256 for row in rows)])
 
 
 def room_wanted(rows: Sequence[Row], added: list[int]) -> list[int]:
