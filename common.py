@@ -64,9 +64,8 @@ def parameter_groups(
 
         is_matrix = parameter.ndim > 1
         group = groups.setdefault((part, is_matrix), {"params": []})
-        group["params"].append(
-            getattr(parameter, "local_shard", parameter)
-        )  # with --shard, a slice
+        own = getattr(parameter, "local_shard", parameter)  # with --shard, a slice
+        group["params"].append(own)
         rate = rates.get(part.removesuffix(" adapter"))
         group["base_lr"] = lr if rate is None else rate
         if not is_matrix:

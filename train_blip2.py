@@ -449,8 +449,8 @@ def without(pattern: str, tensors: dict[str, Any]) -> dict[str, Tensor]:
 
 def from_bert(name: str, own: dict[str, Tensor]) -> dict[str, Tensor]:
     """BERT's tensors for those of ours that it has."""
-    files = pretrained.weight_files(pretrained.model_folder(name, weights=True))
-    bert = renamed(pretrained.read_tensors(*files))
+    paths = pretrained.weight_files(pretrained.model_folder(name, weights=True))
+    bert = renamed(pretrained.read_tensors(*paths))
     taken = {}
     for key, fresh in own.items():
         source = bert.get(key.replace("_query.", "."))  # queries start with the text's feed-forward
@@ -494,8 +494,8 @@ def load_parts(model: Model, initial: dict[str, Tensor]) -> None:
     stored = {}
     if not opts.vision_model:
         folder = pretrained.model_folder(opts.model, opts.revision, weights=True)
-        files = [*pretrained.weight_files(folder), *folder.glob(HEAD_FILE)]
-        stored = pretrained.read_tensors(*files)
+        paths = [*pretrained.weight_files(folder), *folder.glob(HEAD_FILE)]
+        stored = pretrained.read_tensors(*paths)
         stored = {current_name(config, name): tensor for name, tensor in stored.items()}
     tower = take_part(opts.vision_model, "vision_model.", stored)
     text = take_part(opts.text_model, "language_model.", stored)

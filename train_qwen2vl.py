@@ -142,9 +142,10 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 
 
 class RMSNorm(nn.RMSNorm):
+    eps: float
+
     def forward(self, x: Tensor) -> Tensor:
-        """In fp32, whatever the type of the input."""
-        return F.rms_norm(x.float(), self.normalized_shape, self.weight, self.eps).to(x.dtype)
+        return api.rms_norm(x, self.weight, self.eps)
 
 
 class MLP(nn.Module):
@@ -674,9 +675,8 @@ def without_experts(tensors: dict[str, Tensor], opts: Options) -> dict[str, Tens
         cue = tensors[f"{layer}.lora_experts.tasks.weight"][task_of(opts, 0)]
         weighting = (tensors[f"{layer}.lora_experts.gate.weight"] @ cue).softmax(-1)
         up = plain[f"{layer}.lora_B.weight"]
-        plain[f"{layer}.lora_B.weight"] = up * weighting.repeat_interleave(
-            up.shape[1] // len(weighting)
-        )
+        rank = up.shape[1] // len(weighting)  # of one expert
+        plain[f"{layer}.lora_B.weight"] = up * weighting.repeat_interleave(rank)
     return plain
 
 

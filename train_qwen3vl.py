@@ -271,7 +271,7 @@ class RMSNorm(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         gain = 1 + self.weight if self.less_one else self.weight
-        return F.rms_norm(x.float(), gain.shape, gain, self.eps).to(x.dtype)
+        return api.rms_norm(x, gain, self.eps)
 
 
 class Attention(nn.Module):

@@ -174,10 +174,10 @@ def rotate(x: Tensor, angles: Tensor) -> Tensor:
 
 
 class RMSNorm(nn.RMSNorm):
+    eps: float
+
     def forward(self, x: Tensor) -> Tensor:
-        """In fp32, whatever the types of the input and the weight."""
-        output = F.rms_norm(x.float(), self.normalized_shape, self.weight.float(), self.eps)
-        return output.to(x.dtype)
+        return api.rms_norm(x, self.weight.float(), self.eps)
 
 
 class Attention(nn.Module):

@@ -13,7 +13,7 @@ from torch._subclasses import FakeTensorMode
 from torch.utils.checkpoint import checkpoint
 
 from tools import random_model, real_sizes
-from vltune import options
+from vltune import kernels, options
 from vltune.data import dataset
 from vltune.model import memory
 from vltune.run import config_merge
@@ -83,7 +83,7 @@ def test_the_estimate_is_within_a_fifth_of_the_count(name, flags, data, tmp_path
     pack = packing.merge_rows([prompter.row(own) for own in samples[::5]], opts.share_prefix)
 
     # As on a GPU: the tower's features are cached, attention keeps only its inputs,
-    # and dropout's mask takes a byte.
+    # the norms are torch's own, and dropout's mask takes a byte.
     width = sizes_of(script, opts).feature_width
     for i, picture in enumerate(pack.pictures):
         features = torch.zeros(picture.tokens, width, dtype=torch.bfloat16)
@@ -93,6 +93,7 @@ def test_the_estimate_is_within_a_fifth_of_the_count(name, flags, data, tmp_path
         return checkpoint(lambda q, k, v: q * k.mean() * v.mean(), q, k, v, use_reentrant=False)
 
     monkeypatch.setattr(trees.EagerTree, "attend", as_flash)
+    monkeypatch.setattr(kernels, "cpu_has_bf16", lambda: False)
     monkeypatch.setattr(F, "dropout", lambda x, p, *_: torch.native_dropout(x, p, True)[0])
 
     weights, kept = counted_bytes(script, opts, pack, prompter)

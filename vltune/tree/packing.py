@@ -154,9 +154,8 @@ def shared_length(rows: Sequence[Row], tokens: list[list[int]], a: int, b: int) 
         if ours < 0:
             after_image = length
 
-    if length < max(
-        rows[a].prefix_lm_length, rows[b].prefix_lm_length
-    ):  # its tokens depend on what comes after
+    read_both_ways = max(rows[a].prefix_lm_length, rows[b].prefix_lm_length)
+    if length < read_both_ways:  # those tokens depend on what comes after
         return 0
     if length - after_image < rows[b].least_shared:
         return after_image
