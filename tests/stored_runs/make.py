@@ -2,7 +2,8 @@
 
 cd CHECKOUT_OF_A_RELEASE && PYTHONPATH=. python THIS_FILE FOLDER
 
-It ran on the commit that released format 3. What it wrote is never edited.
+It ran on the commit that released format 4. What it wrote is never edited. The repository keeps four
+of each format's runs, chosen so that together they meet every migration.
 """
 
 import importlib
@@ -19,6 +20,7 @@ ROOT = Path(__file__).resolve().parents[2]
 DATA = ROOT / "tests/stored_runs/data"  # pictures of one colour, which every Pillow resizes alike
 LORA = "--tune lora --lora-rank 2 --lora-dropout 0 --lr 1e-2"
 ROWS = f"--data {DATA}/rows.jsonl"
+COPIES = f"--data {DATA}/copies.jsonl"  # each image at two sizes, which format 4 splits apart
 TASKS = f"--data {DATA}/rows.jsonl {DATA}/other.jsonl"
 VAL_TASKS = TASKS.replace("--data", "--val-data")
 REWARD = f"--reward {DATA}/reward.py:variety"
@@ -26,6 +28,7 @@ REWARD = f"--reward {DATA}/reward.py:variety"
 # The program, the checkpoint, the ranks and the flags. k and v have one shape, so a mix-up of
 # their moments would load.
 RUNS = {
+    "copies": ("train_smolvlm", "smolvlm", 1, f"{COPIES} {LORA} --val-fraction 0.3 --best loss"),
     "qwen2vl": ("train_qwen2vl", "qwen2vl", 1, f"{ROWS} {LORA}"),
     "qwen2_5": ("train_qwen2vl", "qwen2vl/qwen2_5", 1, f"{ROWS} {LORA} --system Hello."),
     "qwen3vl": ("train_qwen3vl", "qwen3vl", 1, f"{ROWS} {LORA} --train-projector"),
@@ -108,7 +111,7 @@ def store(name, folder):
 def store_joined_export(folder):
     """The one of the format before, trained on and exported again."""
     main, scratch = importlib.import_module("train_internvl").main, Path(tempfile.mkdtemp())
-    earlier, export = ROOT / "tests/stored_runs/format_2/joined-export", folder / "joined-export"
+    earlier, export = ROOT / "tests/stored_runs/format_3/joined-export", folder / "joined-export"
     main(f"{SHORT} {ROWS} {LORA} --model {earlier} --out {scratch}/run".split())
     main(f"--mode export --init {scratch}/run --out {export}".split())
     main(f"--mode eval {ROWS} --model {export} --out {scratch}/eval".split())

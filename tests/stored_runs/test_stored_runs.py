@@ -15,7 +15,8 @@ from recipes import dpo, grpo
 from tools import report
 
 HERE = ROOT / "tests/stored_runs"
-LOSSES = {n: read_json(HERE / f"format_{n}/losses.json") for n in (1, 2, 3)}
+LOSSES = {n: read_json(HERE / f"format_{n}/losses.json") for n in (1, 2, 3, 4)}
+RUNS = [(n, name) for n in LOSSES for name in LOSSES[n] if (HERE / f"format_{n}" / name).exists()]
 ROWS = HERE / "data/rows.jsonl"
 
 
@@ -50,7 +51,7 @@ def resume(script, run):
         plain_run(script, "--resume", "--out", run)
 
 
-@pytest.mark.parametrize(("version", "name"), [(n, name) for n in LOSSES for name in LOSSES[n]])
+@pytest.mark.parametrize(("version", "name"), RUNS)
 def test_a_stored_run_evaluates_exports_and_resumes_with_its_own_recipe(version, name, tmp_path):
     if version == 1 and int(PIL.__version__.split(".")[0]) < 13:
         pytest.skip("its numbers are from Pillow 13, and earlier ones resize a little otherwise")
@@ -128,7 +129,7 @@ def test_a_stored_export_opens_trains_on_and_exports(version, tmp_path):
 
 
 def test_a_run_of_a_later_format_is_refused(tmp_path):
-    run, script = stored(2, "qwen2vl", tmp_path)
+    run, script = stored(2, "qwen3vl", tmp_path)
     config = read_json(run / "config.json") | {"format_version": 99}
     (run / "config.json").write_text(json.dumps(config))
     assert "newer vltune" in refusal(resume, script, run)
