@@ -1,8 +1,8 @@
-"""One trainer on one work, in a process of its own. The peers are set up to be as fast as they can.
+"""One trainer on one workload, in a process of its own. The peers get their fastest settings.
 
-All train LoRA of rank 16 on the decoder's projections, and none checkpoints activations.
-All compute in bf16, but on a CPU that lacks it, where that would take days, in fp32.
-Each trainer is imported on use, as Unsloth has to come before transformers.
+All train LoRA of rank 16 on the decoder's projections, without gradient checkpointing.
+All compute in bf16, or in fp32 on a CPU without bf16 instructions.
+Each trainer is imported on use, as Unsloth has to be imported before transformers.
 """
 
 import argparse
@@ -10,14 +10,13 @@ import importlib
 import random
 import resource
 import time
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
-from unittest.mock import patch
 
 import torch
 from PIL import Image
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from vltune import files
 from vltune.kernels import cpu_has_bf16
@@ -34,7 +33,8 @@ class Work(NamedTuple):
     tokens: int = 0  # in a generated answer
 
 
-# The released SmolVLM's works suit any device. The Qwens have random weights, and need a GPU.
+# The released SmolVLM's workloads suit any device. The Qwens have random weights, and need a GPU.
+# They train for 160 steps, which is long enough for vltune to compile by default.
 WORKS = {
     "smolvlm": {
         "shared": Work("shared", 128, 16, epochs=3),
@@ -42,8 +42,8 @@ WORKS = {
         "answers": Work("shared", 128, 32, tokens=32),
     },
     "qwen3vl": {
-        "shared": Work("shared", 640, 16, epochs=2),
-        "distinct": Work("pages", 216, 9),
+        "shared": Work("shared", 640, 16, epochs=4),
+        "distinct": Work("pages", 1440, 9),
         "answers": Work("pages", 128, 64, tokens=128),
         "grpo": Work("distinct", 20, 4, tokens=256),
     },
@@ -52,12 +52,6 @@ HAS_GPU = torch.cuda.is_available()
 DTYPE = "bf16" if HAS_GPU or cpu_has_bf16() else "fp32"
 ONE_TILE = 512  # SmolVLM's longest edge
 SAMPLES = 8  # GRPO's answers to a question
-
-
-def now() -> float:
-    if HAS_GPU:
-        torch.cuda.synchronize()
-    return time.perf_counter()
 
 
 @dataclass
@@ -69,7 +63,6 @@ class Job:
     out: Path
     flags: list[str]  # for vltune
     peer_batch: int  # the rows in one of a peer's training passes, or 0 for a whole batch
-    figures: dict[str, Any] = field(default_factory=dict)
 
 
 def reward(answer: str, _row: object = None) -> float:
@@ -81,11 +74,8 @@ def reward(answer: str, _row: object = None) -> float:
 
 
 def ours(job: Job, name: str) -> None:
-    """The command as a user gives it. The clocks only watch."""
+    """The command as a user gives it."""
     script = importlib.import_module(f"vltune.train_{job.family}")
-    from vltune.model.feature_cache import FeatureCache
-    from vltune.run.protocol import Run
-
     work = job.work
     flags: list[object] = ["--model", job.model, "--data", job.data, "--out", job.out, *job.flags]
     if job.family == "smolvlm":
@@ -96,39 +86,13 @@ def ours(job: Job, name: str) -> None:
         script.main(["--mode", "predict", *flags, "--dtype", DTYPE])
         return
 
-    # The tower's time and its images' tokens, and each step's without the tower's.
-    tower: Any = job.figures.setdefault("tower", {"seconds": 0, "tokens": 0})
-    steps = job.figures.setdefault("steps", [])
-    features, batches = FeatureCache.features, Run.steps_left
-
-    def timed_features(cache: Any, pictures: Any, encode: Any, device: str) -> Any:
-        def timed(some: Any) -> Any:
-            began = now()
-            parts = encode(some)
-            tower["seconds"] += now() - began
-            tower["tokens"] += sum(part.shape[:-1].numel() for part in parts)
-            return parts
-
-        return features(cache, pictures, timed, device)
-
-    def timed_batches(run: Run, *ways: Any) -> Iterator[Any]:
-        for step, batch in batches(run, *ways):
-            began = now() - tower["seconds"]
-            yield step, batch
-            tokens = sum(len(pack.ids) for pack in batch.packs)
-            steps.append({"seconds": now() - tower["seconds"] - began, "tokens": tokens})
-
     flags += ["--batch-size", work.batch, "--epochs", work.epochs, "--val-fraction", 0]
     flags += ["--dtype", DTYPE]
-    with (
-        patch.object(FeatureCache, "features", timed_features),
-        patch.object(Run, "steps_left", timed_batches),
-    ):
-        if name == "grpo":
-            flags += ["--reward", f"{__file__}:reward", "--samples", SAMPLES]
-            importlib.import_module("vltune.recipes.grpo").main([job.family, *flags])
-        else:
-            script.main(flags)
+    if name == "grpo":
+        flags += ["--reward", f"{__file__}:reward", "--samples", SAMPLES]
+        importlib.import_module("vltune.recipes.grpo").main([job.family, *flags])
+    else:
+        script.main(flags)
 
 
 # ---------------------------------------------------------------------------------------- the peers
@@ -264,13 +228,25 @@ def main() -> None:
 
     # cuDNN's attention plans anew for each shape, which would slow the peers unfairly.
     torch.backends.cuda.enable_cudnn_sdp(False)
+
+    # One clock for every trainer: the time at which each optimizer step has finished.
+    step_times: list[float] = []
+
+    def note_step(*_: object) -> None:
+        if HAS_GPU:
+            torch.cuda.synchronize()
+        step_times.append(time.perf_counter())
+
+    register_optimizer_step_post_hook(note_step)
     TRAINERS[args.trainer](job, args.work)
 
     # On a GPU, what is reserved counts, as the graphs' pool is not allocated between steps.
     peak = 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     if HAS_GPU:
         peak = torch.cuda.max_memory_reserved()
-    files.write_json(args.out.with_suffix(".json"), job.figures | {"peak_gb": peak / 1e9})
+    files.write_json(
+        args.out.with_suffix(".json"), {"step_times": step_times, "peak_gb": peak / 1e9}
+    )
 
 
 if __name__ == "__main__":

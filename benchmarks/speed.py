@@ -1,32 +1,29 @@
-"""Time whole commands beside other trainers, and give each part's share of the device's rate.
+"""Time vltune's defaults beside other trainers: a steady-state step, and the whole process.
 
 python -m benchmarks.speed --vqa-rad vqa-rad --out runs/speed
-python -m benchmarks.speed --vqa-rad vqa-rad --out runs/speed --model Qwen3.5-4B --flags=--compile
+python -m benchmarks.speed --vqa-rad vqa-rad --out runs/speed --model Qwen3-VL-2B
 
 The model is the released SmolVLM, or for a GPU a Qwen of its real size with random weights.
 The peers need trl, and on a GPU perhaps unsloth. Run this with the Python that has them.
 """
 
 import argparse
-import importlib
 import importlib.util
+import itertools
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
-import torch
 import vltune.train_smolvlm as train_smolvlm
 
 from benchmarks import workloads
-from benchmarks.jobs import DTYPE, HAS_GPU, ONE_TILE, WORKS, now
+from benchmarks.jobs import WORKS
 from vltune import files
-from vltune.model import memory, pretrained
-from vltune.options import DTYPES
-from vltune.run import config_merge
+from vltune.model import pretrained
 
 PEERS = {
     "shared": ["trl", "unsloth"],
@@ -34,72 +31,46 @@ PEERS = {
     "answers": ["generate"],
     "grpo": ["trl"],
 }
-HEADER = "Work", "Trainer", "Whole process, s", "Times ours", "Peak GB", "Tower's share", "Steps'"
+HEADER = "Workload", "Trainer", "Step, ms", "Times ours", "Process, s", "Times ours", "Peak GB"
 
 
-def product_rate() -> float:
-    """The device's FLOP a second in a large product: the median at its best size."""
-    rates = []
-    for side in (4096, 8192) if HAS_GPU else (1024, 2048, 4096):
-        matrix = torch.randn(side, side, device="cuda" if HAS_GPU else "cpu").to(DTYPES[DTYPE])
-        seconds = []
-        for _ in range(9):
-            began = now()
-            torch.nn.functional.linear(matrix, matrix)
-            seconds.append(now() - began)
-        rates.append(2 * side**3 / statistics.median(seconds))
-    return max(rates)
+class Timing(NamedTuple):
+    process_seconds: float
+    step_seconds: float | None  # None for a workload that does not train
+    peak_gb: float
 
 
-def sizes_of(family: str, model: str) -> memory.Sizes:
-    script = importlib.import_module(f"vltune.train_{family}").SCRIPT
-    given: dict[str, Any] = {"mode": "ask", "model": model, "device": "cpu"}
-    if family == "smolvlm":
-        given["longest_edge"] = ONE_TILE
-    return script.Model.sizes(script.prompter_for(config_merge.resolve(script.Options, given)))
+def steady_step(step_times: list[float]) -> float | None:
+    """The median time between optimizer steps, over the second half of a run."""
+    seconds = [after - before for before, after in itertools.pairwise(step_times)]
+    return statistics.median(seconds[len(seconds) // 2 :]) if seconds else None
 
 
-def fractions(figures: dict[str, Any], sizes: memory.Sizes) -> tuple[float, float]:
-    """Of the device's rate, in the tower and in the steps. Only products that are needed count.
-
-    A frozen weight has one product forward, and in the decoder one more backward. The tower's
-    attention counts too, over an image of the largest size. The adapters and the head do not.
-    """
-    tower, steps = figures["tower"], figures["steps"]
-    in_an_image = sizes.patches * (sizes.row_tokens - memory.TEXT_TOKENS)
-    a_patch = 2 * sizes.tower.weights + 4 * sizes.tower.depth * sizes.tower.width * in_an_image
-    in_tower = a_patch * sizes.patches * tower["tokens"] / tower["seconds"]
-
-    a_token = statistics.median(step["seconds"] / max(step["tokens"], 1) for step in steps)
-    return in_tower / figures["rate"], 4 * sizes.decoder.weights / a_token / figures["rate"]
-
-
-def run_job(trainer: str, work: str, arguments: list[object], folder: Path) -> dict[str, Any]:
-    """One process, with the device's rate as it was just before and after."""
+def run_job(trainer: str, work: str, arguments: list[object], folder: Path) -> Timing:
     out = Path(tempfile.mkdtemp(prefix=f"{work}-{trainer}-", dir=folder))
     family, model, data, *more = arguments
-    words = [
-        sys.executable,
-        "-m",
-        "benchmarks.jobs",
-        trainer,
-        work,
-        family,
-        model,
-        data,
-        out,
-        *more,
-    ]
+    command = [sys.executable, "-m", "benchmarks.jobs", trainer, work]
+    command += map(str, [family, model, data, out, *more])
 
-    before = product_rate()
     began = time.perf_counter()
     with out.with_suffix(".txt").open("w") as printed:
-        status = subprocess.run(list(map(str, words)), stdout=printed, stderr=printed).returncode
+        status = subprocess.run(command, stdout=printed, stderr=printed).returncode
     seconds = time.perf_counter() - began
     if status:
         raise SystemExit(f"{trainer} failed on {work}; see {out.with_suffix('.txt')}")
-    rate = (before + product_rate()) / 2
-    return files.read_mapping(out.with_suffix(".json")) | {"seconds": seconds, "rate": rate}
+
+    figures = files.read_mapping(out.with_suffix(".json"))
+    return Timing(seconds, steady_step(figures["step_times"]), figures["peak_gb"])
+
+
+def table_row(work: str, trainer: str, timing: Timing, ours: Timing) -> str:
+    step = ["", ""]
+    if timing.step_seconds and ours.step_seconds:
+        step_ratio = timing.step_seconds / ours.step_seconds
+        step = [f"{1000 * timing.step_seconds:,.0f}", f"{step_ratio:.1f}"]
+    process_ratio = timing.process_seconds / ours.process_seconds
+    process = [f"{timing.process_seconds:.1f}", f"{process_ratio:.1f}"]
+    return "| " + " | ".join([work, trainer, *step, *process, f"{timing.peak_gb:.2f}"]) + " |"
 
 
 def main() -> None:
@@ -126,23 +97,17 @@ def main() -> None:
         model = pretrained.model_folder(train_smolvlm.Options.model, weights=True)
     elif not (model := args.out / args.model).exists():
         workloads.write_qwen(args.model, model, list(data.values()))
-    sizes = sizes_of(family, str(model))
 
     print(f"| {' | '.join(HEADER)} |\n" + "|---" * len(HEADER) + "|")
     for name in [name for name in data if name in (args.works or data)]:
         arguments = [family, model, data[name], args.peer_batch, *args.flags.split()]
         runs = [run_job("vltune", name, arguments, args.out) for _ in range(args.runs)]
-        ours = sorted(runs, key=lambda figures: figures["seconds"])[len(runs) // 2]
-        parts = " |"
-        if name in ("shared", "distinct"):
-            tower, steps = fractions(ours, sizes)
-            parts = f"{tower:.0%} | {steps:.0%} of {ours['rate'] / 1e9:,.0f} GFLOP/s"
-        print(f"| {name} | vltune | {ours['seconds']:.1f} | | {ours['peak_gb']:.2f} | {parts} |")
-
-        for peer in [peer for peer in PEERS[name] if peer in args.peers]:
-            theirs = run_job(peer, name, arguments, args.out)
-            times = f"{theirs['seconds']:.1f} | {theirs['seconds'] / ours['seconds']:.1f}"
-            print(f"| {name} | {peer} | {times} | {theirs['peak_gb']:.2f} | | |", flush=True)
+        ours = sorted(runs)[len(runs) // 2]
+        print(table_row(name, "vltune", ours, ours), flush=True)
+        for peer in PEERS[name]:
+            if peer in args.peers:
+                theirs = run_job(peer, name, arguments, args.out)
+                print(table_row(name, peer, theirs, ours), flush=True)
 
 
 if __name__ == "__main__":
