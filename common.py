@@ -116,6 +116,11 @@ class Group(nn.Module):
         def __getattr__(self, name: str) -> Any: ...
 
 
+def without_autocast(x: Tensor) -> torch.autocast:
+    """A context in which matmuls on the device of x keep the dtype of their inputs."""
+    return torch.autocast("cpu" if x.is_meta else x.device.type, enabled=False)
+
+
 def embed_patches(conv: Any, patches: Tensor) -> Tensor:
     """A convolution over whole patches is a matrix product, which has much faster kernels."""
     if not isinstance(conv, nn.Conv3d):  # another trainer's adapter has wrapped it

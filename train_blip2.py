@@ -791,8 +791,7 @@ def image_vectors(model: Any, queries: Tensor) -> Tensor:
 
 def similarity(images: Tensor, texts: Tensor) -> Tensor:
     """(images, texts): the best query's cosine. In fp32, as the temperature magnifies rounding."""
-    kind = "cpu" if images.is_meta else images.device.type
-    with torch.autocast(kind, enabled=False):
+    with common.without_autocast(images):
         return (images @ texts.T).amax(1)
 
 

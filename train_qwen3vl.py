@@ -157,6 +157,22 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     return torch.cat([a * cos - b * sin, b * cos + a * sin, rest], dim=-1).to(x.dtype)
 
 
+def interpolate(table: Tensor, rows: int, columns: int) -> Tensor:
+    """Resize (width, side, side) bilinearly, with aligned corners.
+
+    Two matmuls give what `F.interpolate` does, whose GPU kernel is slow on so many channels.
+    """
+    side, device = table.shape[-1], table.device
+
+    def weights(count: int) -> Tensor:
+        targets = torch.linspace(0, side - 1, count, device=device)
+        distances = (targets[:, None] - torch.arange(side, device=device)).abs()
+        return (1 - distances).clamp(min=0)  # (count, side)
+
+    with common.without_autocast(table):
+        return weights(rows) @ table @ weights(columns).T
+
+
 class Block(nn.Module):
     def __init__(self, config: Any) -> None:
         super().__init__()
@@ -223,13 +239,12 @@ class Tower(nn.Module):
         """
         config = self.config
         side = math.isqrt(config.num_position_embeddings)
-        table = self.pos_embed.weight.T.reshape(1, -1, side, side).float()
+        table = self.pos_embed.weight.T.reshape(-1, side, side).float()
 
         # A patch learns where it is twice: from a square table, stretched over its image, ...
         learnt, places = [], []
         for grid in grids:
-            stretched = F.interpolate(table, grid, mode="bilinear", align_corners=True)
-            learnt.append(self.in_patch_order(stretched[0]))
+            learnt.append(self.in_patch_order(interpolate(table, *grid)))
             places.append(self.in_patch_order(torch.tensor(np.indices(grid))))
         x = common.embed_patches(self.patch_embed.proj, patches)  # (patches, width)
         x = x + torch.cat(learnt).to(x.dtype)
@@ -286,13 +301,13 @@ class Attention(nn.Module):
         self.k_proj = nn.Linear(width, keys, bias)
         self.v_proj = nn.Linear(width, keys, bias)
         self.o_proj = nn.Linear(queries, width, bias)
+        self.qkv = api.FusedMatmul()
         self.q_norm = RMSNorm(self.size, config)
         self.k_norm = RMSNorm(self.size, config)
 
     def forward(self, x: Tensor, cos: Tensor, sin: Tensor, tree: Tree) -> Tensor:
-        q = self.q_proj(x).unflatten(1, (-1, self.size))  # (tokens, heads, size)
-        k = self.k_proj(x).unflatten(1, (-1, self.size))
-        v = self.v_proj(x).unflatten(1, (-1, self.size))
+        q, k, v = self.qkv(x, self.q_proj, self.k_proj, self.v_proj)  # as one matmul
+        q, k, v = (t.unflatten(1, (-1, self.size)) for t in (q, k, v))  # (tokens, heads, head_dim)
         if self.is_gated:
             q, gate = q[:, 0::2], q[:, 1::2]
 
@@ -303,7 +318,7 @@ class Attention(nn.Module):
         seen = tree.attend(self, q, k, v)
         if self.is_gated:
             seen = seen * gate.sigmoid()
-        return self.o_proj(seen.flatten(1))
+        return api.linear(self.o_proj, seen.flatten(1))
 
 
 class GatedDeltaNet(nn.Module):
@@ -316,40 +331,44 @@ class GatedDeltaNet(nn.Module):
         width = config.hidden_size
         keys = self.key_heads * config.linear_key_head_dim
         values = self.heads * config.linear_value_head_dim
-        self.widths = [keys, keys, values]
+        self.widths = [2 * keys, values]
         channels = sum(self.widths)
 
         self.in_proj_qkv = nn.Linear(width, channels, bias=False)
         self.in_proj_z = nn.Linear(width, values, bias=False)
         self.in_proj_a = nn.Linear(width, self.heads, bias=False)
         self.in_proj_b = nn.Linear(width, self.heads, bias=False)
+        self.in_proj = api.FusedMatmul()
         self.A_log = nn.Parameter(torch.empty(self.heads))
         self.dt_bias = nn.Parameter(torch.empty(self.heads))
         self.conv1d = nn.Conv1d(channels, channels, self.taps, groups=channels, bias=False)
         self.norm = RMSNorm(config.linear_value_head_dim, config, less_one=False)
         self.out_proj = nn.Linear(values, width, bias=False)
 
-    def as_heads(self, x: Tensor) -> Tensor:
-        """Queries and keys have length 1, and each serves several heads."""
-        x = x.unflatten(1, (self.key_heads, -1))
-        length = (x.float().square().sum(-1, keepdim=True) + 1e-6).sqrt()
-        return (x / length).to(x.dtype).repeat_interleave(self.heads // self.key_heads, dim=1)
+    def queries_and_keys(self, qk: Tensor) -> Sequence[Tensor]:
+        """Both are L2-normalised, and each of their heads serves several value heads."""
+        qk = qk.unflatten(1, (2 * self.key_heads, -1))
+        qk = (qk * (qk.float().square().sum(-1, keepdim=True) + 1e-6).rsqrt()).to(qk.dtype)
+        return qk.repeat_interleave(self.heads // self.key_heads, dim=1).chunk(2, dim=1)
 
     def forward(self, x: Tensor, tree: Tree) -> Tensor:
+        projections = self.in_proj_qkv, self.in_proj_a, self.in_proj_b, self.in_proj_z
+        qkv, a, b, z = self.in_proj(x, *projections)  # as one matmul
+
         # A convolution mixes each token's query, key and value with the last few in its row.
-        recent = tree.recent(self, self.in_proj_qkv(x), self.taps)
+        recent = tree.recent(self, qkv, self.taps)
         weights = self.conv1d.weight[:, 0].float().T  # (taps, channels)
         mixed: Any = sum(tap * weight for tap, weight in zip(recent, weights, strict=True))
-        q, k, v = F.silu(mixed).to(recent[0].dtype).split(self.widths, dim=1)
-        q, k = self.as_heads(q), self.as_heads(k)  # (tokens, heads, size)
+        qk, v = F.silu(mixed).to(qkv.dtype).split(self.widths, dim=1)
+        q, k = self.queries_and_keys(qk)  # (tokens, heads, head_dim)
         v = v.unflatten(1, (self.heads, -1))
 
-        log_decay = -self.A_log.exp() * F.softplus(self.in_proj_a(x).float() + self.dt_bias)
-        beta = self.in_proj_b(x).sigmoid()  # (tokens, heads)
+        log_decay = -self.A_log.exp() * F.softplus(a.float() + self.dt_bias)
+        beta = b.sigmoid()  # (tokens, heads)
         read = tree.delta_rule(self, q / math.sqrt(q.shape[-1]), k, v, log_decay, beta)
 
-        gate = F.silu(self.in_proj_z(x)).view_as(read)
-        return self.out_proj((self.norm(read) * gate).flatten(1))
+        gate = F.silu(z.contiguous())  # as a view, z would keep the whole fused output alive
+        return api.linear(self.out_proj, self.norm(read).flatten(1) * gate)
 
 
 class MLP(nn.Module):
@@ -358,9 +377,11 @@ class MLP(nn.Module):
         self.gate_proj = nn.Linear(width, inner, bias=False)
         self.up_proj = nn.Linear(width, inner, bias=False)
         self.down_proj = nn.Linear(inner, width, bias=False)
+        self.gate_up = api.FusedMatmul()
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.down_proj(F.silu(self.gate_proj(x)) * self.up_proj(x))
+        gate, up = self.gate_up(x, self.gate_proj, self.up_proj)
+        return api.linear(self.down_proj, F.silu(gate) * up)
 
 
 class Experts(nn.Module):

@@ -168,15 +168,15 @@ class Attention(nn.Module):
         self.k_proj = nn.Linear(width, config.num_key_value_heads * self.size, bias=False)
         self.v_proj = nn.Linear(width, config.num_key_value_heads * self.size, bias=False)
         self.o_proj = nn.Linear(config.num_attention_heads * self.size, width, bias=False)
+        self.qkv = api.FusedMatmul()
 
     def forward(self, x: Tensor, cos: Tensor, sin: Tensor, tree: Tree) -> Tensor:
-        q = self.q_proj(x).unflatten(1, (-1, self.size))  # (tokens, heads, size)
-        k = self.k_proj(x).unflatten(1, (-1, self.size))
-        v = self.v_proj(x).unflatten(1, (-1, self.size))
+        q, k, v = self.qkv(x, self.q_proj, self.k_proj, self.v_proj)  # as one matmul
+        q, k, v = (t.unflatten(1, (-1, self.size)) for t in (q, k, v))  # (tokens, heads, head_dim)
 
         # softmax(q k^T / sqrt(size)) v, over each token and those before it in its own row.
         seen = tree.attend(self, rotate(q, cos, sin), rotate(k, cos, sin), v)
-        return self.o_proj(seen.flatten(1))
+        return api.linear(self.o_proj, seen.flatten(1))
 
 
 class MLP(nn.Module):
@@ -185,9 +185,11 @@ class MLP(nn.Module):
         self.gate_proj = nn.Linear(width, inner, bias=False)
         self.up_proj = nn.Linear(width, inner, bias=False)
         self.down_proj = nn.Linear(inner, width, bias=False)
+        self.gate_up = api.FusedMatmul()
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.down_proj(F.silu(self.gate_proj(x)) * self.up_proj(x))
+        gate, up = self.gate_up(x, self.gate_proj, self.up_proj)
+        return api.linear(self.down_proj, F.silu(gate) * up)
 
 
 class Layer(nn.Module):

@@ -127,8 +127,8 @@ class Layer(common.Group):
         return self.attention.dense(attend(q, k, v, self.heads))
 
     def feed_forward(self, x: Tensor, approximate: str = "none") -> Tensor:
-        inner = F.gelu(self.mlp.dense_h_to_4h(x), approximate=approximate)
-        return self.mlp.dense_4h_to_h(inner)
+        inner = F.gelu(api.linear(self.mlp.dense_h_to_4h, x), approximate=approximate)
+        return api.linear(self.mlp.dense_4h_to_h, inner)
 
 
 class ViTLayer(Layer):
@@ -180,10 +180,10 @@ class GLMLayer(Layer):
 
     def masked_attention(self, x: Tensor, angles: Tensor, tree: Tree) -> Tensor:
         # Unlike the image side, the checkpoint keeps each head's query, key and value together.
-        fused = self.attention.query_key_value(x).view(len(x), self.heads, 3, -1)
+        fused = api.linear(self.attention.query_key_value, x).view(len(x), self.heads, 3, -1)
         q, k, v = fused.unbind(2)  # each (tokens, heads, size)
         seen = tree.attend(self, rotate(q, angles), rotate(k, angles), v)
-        return self.attention.dense(seen.flatten(1))
+        return api.linear(self.attention.dense, seen.flatten(1))
 
     def forward(self, x: Tensor, angles: Tensor, gain: float, tree: Tree) -> Tensor:
         x = self.input_layernorm(x)  # (tokens, width)

@@ -156,14 +156,17 @@ def partial_lora(inputs: int, outputs: int, config: Any, bias: bool = False) -> 
     return layer
 
 
-def project(layer: Any, x: Tensor, image: Tensor | None) -> Tensor:
-    """W x, and at the image tokens W x + B A x."""
-    output = layer(x)
+def add_partial_lora(output: Tensor, layer: Any, x: Tensor, image: Tensor | None) -> Tensor:
+    """From a layer's output W x to W x + B A x, at the image tokens only."""
     if image is None:
         return output
-    own = getattr(layer, "base_layer", layer)  # under peft's wrapper
-    middle = own.Plora_A(own.plora_dropout(x))  # (tokens, rank)
-    return output + own.Plora_B(middle * image)
+    base = getattr(layer, "base_layer", layer)  # under peft's wrapper
+    low_rank = base.Plora_A(base.plora_dropout(x))  # (tokens, rank)
+    return output + base.Plora_B(low_rank * image)
+
+
+def project(layer: Any, x: Tensor, image: Tensor | None) -> Tensor:
+    return add_partial_lora(api.linear(layer, x), layer, x, image)
 
 
 def rotate(x: Tensor, angles: Tensor) -> Tensor:
@@ -207,11 +210,18 @@ class FeedForward(nn.Module):
         self.w1 = partial_lora(width, inner, config)
         self.w3 = partial_lora(width, inner, config)
         self.w2 = partial_lora(inner, width, config)
+        self.gate_up = api.FusedMatmul()
+        self.has_dropout = config.plora_dropout > 0
 
     def forward(self, x: Tensor, image: Tensor | None) -> Tensor:
-        gate = F.silu(project(self.w1, x, image))
-        up = project(self.w3, x, image)
-        return project(self.w2, gate * up, image)
+        if self.training and self.has_dropout:  # each adapter then reads its own masked x
+            gate = project(self.w1, x, image)
+            up = project(self.w3, x, image)
+        else:
+            gate, up = self.gate_up(x, self.w1, self.w3)  # as one matmul
+            gate = add_partial_lora(gate, self.w1, x, image)
+            up = add_partial_lora(up, self.w3, x, image)
+        return project(self.w2, F.silu(gate) * up, image)
 
 
 class Layer(nn.Module):

@@ -96,11 +96,12 @@ from vltune.data import coordinates, images
 from vltune.data.samples import Sample, Turn, question, with_system
 from vltune.errors import BadRow, fail
 from vltune.files import read_mapping
-from vltune.kernels import full_attention, linear, rms_norm
+from vltune.kernels import full_attention, rms_norm
 from vltune.model import tuning, processors, prompting, quantizing, pretrained, sharding
 from vltune.model import vocabulary
 from vltune.model.devices import inference
 from vltune.model.feature_cache import FeatureCache
+from vltune.model.fusion import FusedMatmul, linear
 from vltune.model.memory import Sizes
 from vltune.model.pretrained import CLIP
 from vltune.modes import evaluating, exporting
@@ -131,6 +132,7 @@ __all__ = [
     "Script",
     # For a model's layers. These are torch's sums, but faster.
     "full_attention",  # (q, k, v), in which all see all. Each is (images, patches, heads, size)
+    "FusedMatmul",  # a module: `q, k, v = fused(x, q_proj, k_proj, v_proj)` as one matmul
     "linear",  # (layer, x, gelu=""): `layer(x)`, and then perhaps a GELU, "tanh" or "none" (exact)
     "rms_norm",  # (x, gain, eps), computed in fp32
     # The types of options, and tags to put around them, as in `Saved[Count]`.

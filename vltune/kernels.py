@@ -1,6 +1,6 @@
-"""The same sums as torch's and peft's, in fewer passes over memory and with fewer launches.
+"""Fused ops for CPUs with bf16 instructions. They compute what torch's own ops do, but faster.
 
-Each takes the usual way wherever its own does not apply. docs/performance.md has what each gains.
+On any other device, each falls back to torch. docs/performance.md says what they gain.
 """
 
 from functools import cache
@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 # Attention a head at a time repays its calls from here, until a head's scores outgrow the caches.
 FEWEST_PATCHES = 512
@@ -36,15 +36,10 @@ def suits_onednn(*tensors: Tensor) -> bool:
     return not torch.is_grad_enabled() and is_cpu_bf16(*tensors)
 
 
-def linear(layer: Any, x: Tensor, gelu: str = "") -> Tensor:
-    """`layer(x)`, and then perhaps a GELU, whose `approximate` is "tanh" or "none"."""
-    if type(layer) is not nn.Linear or not suits_onednn(x, layer.weight):
-        return F.gelu(layer(x), approximate=gelu) if gelu else layer(x)
-
-    # oneDNN adds the bias and takes the GELU before a result has left the processor's registers.
-    after = "gelu" if gelu else "none"
-    fused = torch.ops.mkldnn._linear_pointwise
-    return fused(x.contiguous(), layer.weight, layer.bias, after, [], gelu)
+def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None, gelu: str) -> Tensor:
+    """oneDNN adds the bias, and applies any GELU, while the result is still in registers."""
+    activation = "gelu" if gelu else "none"
+    return torch.ops.mkldnn._linear_pointwise(x.contiguous(), weight, bias, activation, [], gelu)
 
 
 def full_attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
@@ -85,31 +80,10 @@ def attention_by_sigmoids(q: Tensor, k: Tensor, v: Tensor) -> Tensor | None:
         return torch.stack(outputs).div_(totals).view(q.shape)
 
 
-class Adapted(torch.autograd.Function):
-    """LoRA on a frozen layer, from (tokens, inputs). Each sum is made within a product."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, down: Tensor, up: Tensor, layer: Any, scale: float) -> Tensor:
-        down, up = down.to(x.dtype), up.to(x.dtype)
-        middle = x @ down.T  # (tokens, rank)
-        ctx.save_for_backward(x, down, up, middle, layer.weight)
-        ctx.scale = scale
-
-        bias = None if layer.bias is None else layer.bias.to(x.dtype)
-        return F.linear(x, layer.weight, bias).addmm_(middle, up.T, alpha=scale)
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        x, down, up, middle, weight = ctx.saved_tensors
-        (gradient,) = gradients
-        of_middle = (gradient @ up).mul_(ctx.scale)
-        of_x = (gradient @ weight).addmm_(of_middle, down) if ctx.needs_input_grad[0] else None
-        return of_x, of_middle.T @ x, (gradient.T @ middle).mul_(ctx.scale), None, None
-
-
 def rms_norm(x: Tensor, gain: Tensor, eps: float) -> Tensor:
     """x over the root of its mean square, times `gain`. It is computed in fp32, whatever x is."""
-    if is_cpu_bf16(x) and not gain.requires_grad:  # only on a GPU has torch a kernel for it
+    # torch has a fused kernel for this only on a GPU.
+    if x.is_cpu and not (gain.requires_grad or torch.compiler.is_compiling()):
         return RMSNormed.apply(x, gain, eps)
     return F.rms_norm(x.float(), gain.shape, gain, eps).to(x.dtype)
 

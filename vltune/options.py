@@ -202,6 +202,7 @@ class Options:
     fast = False  # whether --compile, or its default, comes to the fast path
     planned_tokens = math.inf  # in the longest pack that is known to fit without checkpointing
     planned_patches = math.inf  # the same for a tower that trains
+    spare_layer_bytes = 3e7  # memory that each decoder layer may use beyond what was planned
     began_in_format = 0  # of the run that --resume goes on with
     is_settled = False
 

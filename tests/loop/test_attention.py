@@ -73,3 +73,14 @@ def test_generation_attends_rightly_where_the_products_are_huge(dtype):
         found = cache.attend("layer", q[20:], k[20:], v[20:])
     wanted = attention.by_mask(q[20:].double(), k.double(), v.double(), None)
     assert relative_error(found.double(), wanted) < 0.02
+
+
+@pytest.mark.parametrize(
+    ("device", "prefix", "tokens"),
+    [("cpu", 5, 5 + 30), ("cuda", 5, 15 + 30), ("cuda", 40, 40 + 30)],
+)
+def test_a_gpu_does_not_share_a_prefix_of_a_few_tokens(device, prefix, tokens):
+    sequences = [[0] * prefix + [row] * 10 for row in (1, 2, 3)]
+    rows = [packing.Row(Sample((), ()), ids, ids) for ids in sequences]
+    (pack,) = packing.pack_rows(rows, Options(device=device), max_rows=3)
+    assert len(pack.ids) == tokens

@@ -62,7 +62,9 @@ def test_flex_attention_equals_the_mask_on_random_trees(size, small_tiles):
 
 def test_the_tree_and_the_cache_give_the_plain_gradients(decoder, captions, gradients, tmp_path):
     flags = (*CUDA, "--dtype", "fp16", "--lora-dropout", 0, "--batch-size", 8, "--lr", 0)
-    plain = ("--cache-gb", 0, "--no-share-prefix", "--pack-tokens", 1, "--attention", "dense")
+    plain = ("--cache-gb", 0)
+    if decoder is not BLIP_2:  # it pads its rows, and refuses the flags of packing
+        plain += ("--no-share-prefix", "--pack-tokens", 1, "--attention", "dense")
     decoder.train(tmp_path / "plain", *flags, *plain, "--max-steps", 8, data=captions)
     decoder.train(tmp_path / "fast", *flags, "--max-steps", 8, data=captions)
     assert relative_error(gradients[15], gradients[7]) < 0.02  # by then fp16 has found its scale

@@ -1,5 +1,6 @@
 """All of the fast path that a CPU can run. A graph is faked by a tape of its operators."""
 
+import math
 from contextlib import nullcontext
 from functools import cache
 from unittest.mock import MagicMock
@@ -22,6 +23,7 @@ from tape import Tape
 from torch._dynamo.utils import counters
 from torch.nn.attention import flex_attention
 
+from vltune.model import fusion
 from vltune.options import Options
 from vltune.run import defaults
 from vltune.tree import attention, decoder_runner, graphs, numerics, trees
@@ -56,7 +58,9 @@ def replays(monkeypatch):
 
 
 @pytest.fixture
-def uncompiled():
+def uncompiled(monkeypatch):
+    """The compiled path's own code runs, fused projections included, but nothing is traced."""
+    monkeypatch.setattr(fusion, "is_faster_fused", lambda _x: True)
     with torch.compiler.set_stance("force_eager"):
         yield
 
@@ -141,9 +145,21 @@ def test_a_number_that_a_graph_freezes_would_show(
 def test_packs_of_many_lengths_share_their_buffers_safely(
     replays, uncompiled, captions, gradients, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(decoder_runner, "padded_length", lambda tokens: tokens + -tokens % 8)
+    monkeypatch.setattr(decoder_runner, "padded_length", lambda tokens: tokens + -tokens % 2)
     assert_same_training(QWEN_3, ("--pack-tokens", 40), captions, tmp_path, gradients)
     assert len(set(replays)) > 4
+
+
+@pytest.mark.parametrize(("free_bytes", "captures"), [(math.inf, 3), (-1, 5)], ids=["room", "full"])
+def test_a_longer_pack_drops_the_earlier_graphs_only_if_memory_is_short(
+    free_bytes, captures, replays, uncompiled, captions, gradients, tmp_path, monkeypatch
+):
+    # The start-up check pads three packs, and then each step one.
+    lengths = iter([256, 256, 256, 256, 384, 256, 512, 384])
+    monkeypatch.setattr(decoder_runner, "padded_length", lambda _tokens: next(lengths))
+    monkeypatch.setattr(graphs, "free_bytes", lambda _device: free_bytes)
+    assert_same_training(QWEN_3, (), captions, tmp_path, gradients)
+    assert len(set(replays)) == 2 * captures  # a forward and a backward graph each
 
 
 @pytest.mark.parametrize(
@@ -312,21 +328,20 @@ def test_a_run_that_trains_and_answers_captures_them_for_two_purposes(
 
 
 @pytest.mark.parametrize(
-    ("has_passed", "steps", "flags", "is_fast"),
+    ("can_compile", "steps", "flags", "compiles"),
     [
-        (False, 1000, {}, False),
-        (False, 1, {"compile": True}, True),
-        (True, 1000, {}, True),
-        (True, 10, {}, False),
+        (True, 150, {}, True),
+        (True, 149, {}, False),
         (True, 1000, {"compile": False}, False),
         (True, 1000, {"shard": True}, False),
+        (False, 1000, {}, False),
+        (False, 1, {"compile": True}, True),
     ],
 )
-def test_it_is_the_default_only_for_long_runs_and_once_it_has_passed_on_a_gpu(
-    has_passed, steps, flags, is_fast, monkeypatch
+def test_a_long_run_on_a_recent_gpu_compiles_by_default(
+    can_compile, steps, flags, compiles, monkeypatch
 ):
-    monkeypatch.setattr(graphs, "can_compile", lambda _opts: True)
-    monkeypatch.setattr(graphs, "HAS_PASSED_ON_A_GPU", has_passed)
+    monkeypatch.setattr(graphs, "can_compile", lambda _opts: can_compile)
     opts = Options(**flags)
     defaults.settle_speed(opts, steps)
-    assert opts.fast == is_fast
+    assert opts.fast == compiles

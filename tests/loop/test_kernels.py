@@ -1,6 +1,5 @@
 """Each faster way gives the sums and the gradients of the usual one."""
 
-import peft
 import pytest
 import torch
 import torch.nn.functional as F
@@ -8,7 +7,7 @@ from harness import SMOLVLM, relative_error
 from torch import nn
 
 from vltune import kernels
-from vltune.model import tuning
+from vltune.model import fusion
 
 needs_bf16 = pytest.mark.skipif(not kernels.cpu_has_bf16(), reason="this CPU has no bf16")
 
@@ -50,7 +49,9 @@ def test_a_fused_layer_is_the_layer(gelu, bias):
     layer.weight.data = layer.weight.bfloat16()
     wanted = F.linear(x.float(), layer.weight.float(), layer.bias)
     wanted = F.gelu(wanted, approximate=gelu) if gelu else wanted
-    assert relative_error(kernels.linear(layer, x, gelu).float(), wanted) < 0.005
+    assert (
+        relative_error(fusion.linear(layer.requires_grad_(False), x, gelu).float(), wanted) < 0.005
+    )
 
 
 def test_the_norm_has_torchs_gradient():
@@ -59,23 +60,6 @@ def test_the_norm_has_torchs_gradient():
     for output in (kernels.RMSNormed.apply(x, gain, 1e-2), F.rms_norm(x, (16,), gain, 1e-2)):
         results.append(torch.cat([output, *torch.autograd.grad(output, x, slopes)]))
     assert relative_error(*results) < 1e-6
-
-
-@pytest.mark.parametrize("shape", [(7, 16), (2, 7, 16)])
-def test_fused_lora_has_pefts_gradients(shape):
-    model = nn.Sequential(nn.Linear(16, 24))
-    config = peft.LoraConfig(r=4, lora_alpha=12, target_modules=["0"], init_lora_weights=False)
-    (layer,) = peft.inject_adapter_in_model(config, model)
-    x = random(*shape).requires_grad_()
-    inputs = [x, *(weight for weight in layer.parameters() if weight.requires_grad)]
-
-    results = []
-    for kind in (tuning.Linear, peft.tuners.lora.Linear):
-        layer.__class__ = kind
-        output = layer(x)
-        gradients = torch.autograd.grad(output, inputs, random(*output.shape, seed=1))
-        results.append([output, *gradients])
-    assert all(relative_error(*pair) < 1e-6 for pair in zip(*results, strict=True))
 
 
 @needs_bf16
@@ -88,7 +72,7 @@ def test_a_step_in_bf16_is_no_further_from_fp32_than_without_the_kernels(
     train("exact", "fp32")
     train("fast", "bf16")
     monkeypatch.setattr(kernels, "cpu_has_bf16", lambda: False)
-    monkeypatch.setattr(tuning.Linear, "forward", peft.tuners.lora.Linear.forward)
+    monkeypatch.setattr(fusion, "can_fuse", lambda *_: False)
     train("usual", "bf16")
     exact, fast, usual = gradients
     assert 0 < relative_error(fast, exact) < 1.5 * relative_error(usual, exact)

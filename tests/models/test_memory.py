@@ -13,9 +13,9 @@ from torch._subclasses import FakeTensorMode
 from torch.utils.checkpoint import checkpoint
 
 from tools import random_model, real_sizes
-from vltune import kernels, options
+from vltune import api, options
 from vltune.data import dataset
-from vltune.model import memory
+from vltune.model import fusion, memory
 from vltune.run import config_merge
 from vltune.tree import packing, trees
 
@@ -92,8 +92,12 @@ def test_the_estimate_is_within_a_fifth_of_the_count(name, flags, data, tmp_path
     def as_flash(_tree, _layer, q, k, v, *_):
         return checkpoint(lambda q, k, v: q * k.mean() * v.mean(), q, k, v, use_reentrant=False)
 
+    def torchs_norm(x, gain, eps):
+        return F.rms_norm(x.float(), gain.shape, gain, eps).to(x.dtype)
+
     monkeypatch.setattr(trees.EagerTree, "attend", as_flash)
-    monkeypatch.setattr(kernels, "cpu_has_bf16", lambda: False)
+    monkeypatch.setattr(api, "rms_norm", torchs_norm)
+    monkeypatch.setattr(fusion, "is_faster_fused", lambda _x: True)
     monkeypatch.setattr(F, "dropout", lambda x, p, *_: torch.native_dropout(x, p, True)[0])
 
     weights, kept = counted_bytes(script, opts, pack, prompter)

@@ -545,3 +545,11 @@ def test_the_cards_vllm_command_serves_the_model_as_it_trained(qwen, tmp_path):
     assert json.loads(value["--media-io-kwargs"]) == {"video": frames}
     assert "--enable-auto-tool-choice" in words
     assert value["--tool-call-parser"] == ("qwen3_coder" if qwen is QWEN_3_5 else "hermes")
+
+
+@pytest.mark.parametrize("size", [(2, 2), (6, 70), (48, 48), (1, 5)])
+def test_the_position_table_is_resized_as_torch_does_even_under_autocast(size):
+    table = torch.randn(5, 48, 48, generator=torch.Generator().manual_seed(0))
+    wanted = torch.nn.functional.interpolate(table[None], size, mode="bilinear", align_corners=True)
+    with torch.autocast("cpu", torch.bfloat16):
+        assert relative_error(QWEN_3.module.interpolate(table, *size), wanted[0]) < 1e-5

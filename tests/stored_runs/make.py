@@ -2,8 +2,8 @@
 
 cd CHECKOUT_OF_A_RELEASE && PYTHONPATH=. python THIS_FILE FOLDER
 
-It ran on the commit that released format 4. What it wrote is never edited. The repository keeps four
-of each format's runs, chosen so that together they meet every migration.
+It ran on the commit that released format 4. What it wrote is never edited. The repository keeps
+four of each format's runs, chosen so that together they meet every migration.
 """
 
 import importlib

@@ -23,6 +23,7 @@ from transformers.masking_utils import sdpa_mask
 from vltune.data.samples import Sample
 from vltune.errors import fail, in_brief
 from vltune.model import quantizing, tuning
+from vltune.model.fusion import FusedMatmul, linear
 from vltune.model.pretrained import (
     model_folder,
     part_config,
@@ -110,6 +111,56 @@ def attend(
 
 transformers.AttentionInterface.register("vltune", attend)
 transformers.AttentionMaskInterface.register("vltune", sdpa_mask)
+
+
+class FusedAttention(nn.Module):
+    """The attention of transformers' Llama, Qwen2 or Qwen3, with q, k and v as one matmul."""
+
+    def __init__(self, stock: Any) -> None:
+        super().__init__()
+        self.head_dim = stock.head_dim
+        self.q_proj, self.k_proj, self.v_proj = stock.q_proj, stock.k_proj, stock.v_proj
+        self.o_proj = stock.o_proj
+        self.q_norm = getattr(stock, "q_norm", nn.Identity())  # only Qwen3 has these two
+        self.k_norm = getattr(stock, "k_norm", nn.Identity())
+        self.qkv = FusedMatmul()
+
+    def forward(
+        self, hidden_states: Tensor, position_embeddings: Any, tree: Any, **_: Any
+    ) -> tuple[Tensor, None]:
+        cos, sin = (part[0, :, None] for part in position_embeddings)  # (tokens, 1, head_dim)
+
+        def rotate(x: Tensor) -> Tensor:
+            first, second = x.chunk(2, dim=-1)
+            return x * cos + torch.cat([-second, first], dim=-1) * sin
+
+        q, k, v = self.qkv(hidden_states[0], self.q_proj, self.k_proj, self.v_proj)
+        q, k, v = (part.unflatten(1, (-1, self.head_dim)) for part in (q, k, v))
+        attn_out = tree.attend(self, rotate(self.q_norm(q)), rotate(self.k_norm(k)), v)
+        return linear(self.o_proj, attn_out.flatten(1))[None], None
+
+
+class FusedMLP(nn.Module):
+    """Their gated MLP, with gate and up as one matmul."""
+
+    def __init__(self, stock: Any) -> None:
+        super().__init__()
+        self.gate_proj, self.up_proj = stock.gate_proj, stock.up_proj
+        self.down_proj, self.act_fn = stock.down_proj, stock.act_fn
+        self.gate_up = FusedMatmul()
+
+    def forward(self, x: Tensor) -> Tensor:
+        gate, up = self.gate_up(x[0], self.gate_proj, self.up_proj)
+        return linear(self.down_proj, self.act_fn(gate) * up)[None]
+
+
+def fuse_projections(model: Any) -> None:
+    """For the decoders of InternVL's checkpoints. Phi-3 stores its projections fused already."""
+    if why_not_compiled(model) or model.config.model_type == "phi3":
+        return
+    for layer in model.base_model.layers:
+        layer.self_attn = FusedAttention(layer.self_attn)
+        layer.mlp = FusedMLP(layer.mlp)
 
 
 def why_not_compiled(model: Any) -> str:
@@ -279,6 +330,7 @@ def load_decoder(
         choose_way(model, opts)
     if not vars(model).get("runs_rows_alone"):
         model.config._attn_implementation = "vltune"
+        fuse_projections(model)
     if quantize and opts.shard:
         quantizing.replace_layers(model, f"(?!{'|'.join(HEADS)})", quantize)
     return model

@@ -245,6 +245,7 @@ def fit(opts: Options, sizes_of: Callable[[], Sizes]) -> None:
         opts.planned_patches = opts.planned_tokens * sizes.patches
 
     peak = needed(opts, sizes, opts.pack_tokens, opts.grad_checkpointing, ranks)
+    opts.spare_layer_bytes = max(0.0, 0.85 * free - peak) / sizes.decoder.depth
     switch = "--grad-checkpointing" if opts.grad_checkpointing else "--no-grad-checkpointing"
     print0(
         f"chose --pack-tokens {opts.pack_tokens} {switch}, "

@@ -20,6 +20,7 @@ from torch import Tensor, nn
 from vltune.data.samples import question
 from vltune.errors import fail
 from vltune.model import pretrained, tuning
+from vltune.model.fusion import FusedMatmul
 from vltune.model.tuning import InitState
 from vltune.options import DTYPES, Options
 from vltune.ranks import all_reduce, all_reduce_ints, print0, rank, world_size
@@ -113,6 +114,9 @@ def apply_fsdp(
     tensors = init_state.tensors
     names = set(tuning.trainable_weights(model, tensors, opts.init))
     mesh = make_mesh(opts)
+    for module in model.modules():
+        if isinstance(module, FusedMatmul):
+            module.enabled = False
 
     # Norms and biases stay whole on every rank. In a layer's company they would be rounded.
     vectors = {weight for weight in model.parameters() if weight.ndim < 2}

@@ -10,7 +10,6 @@ import peft
 import torch
 from torch import Tensor, nn
 
-from vltune import kernels
 from vltune.errors import fail
 from vltune.model.pretrained import require_match
 from vltune.options import DTYPES, Options
@@ -129,28 +128,6 @@ def adapters_made_in(dtype: torch.dtype) -> Iterator[None]:
         layer_class._move_adapter_to_device_of_base_layer = usual
 
 
-class Linear(peft.tuners.lora.Linear):
-    """peft's layer, with a shorter way for its usual case: plain LoRA on a frozen weight."""
-
-    def forward(self, x: Tensor, *args: Any, **how: Any) -> Tensor:
-        base, kind = self.base_layer, x.device.type
-        is_cast = kind != "meta" and torch.is_autocast_enabled(kind)
-        dtype = torch.get_autocast_dtype(kind) if is_cast else x.dtype
-
-        drops_out = self.training and isinstance(self.lora_dropout["default"], nn.Dropout)
-        base_trains = base.weight.requires_grad or (
-            base.bias is not None and base.bias.requires_grad
-        )
-        is_other = self.lora_variant or self.disable_adapters or base.weight.dtype != dtype
-        if drops_out or base_trains or is_other or torch.compiler.is_compiling():
-            return super().forward(x, *args, **how)
-
-        down, up = self.lora_A["default"].weight, self.lora_B["default"].weight
-        tokens = x.to(dtype).flatten(0, -2)
-        output = kernels.Adapted.apply(tokens, down, up, base, self.scaling["default"])
-        return output if x.ndim == 2 else output.unflatten(0, x.shape[:-1])
-
-
 def inject(adapter: Any, model: Any, opts: Options) -> None:
     """Put peft's LoRA layers into a model."""
     targets = adapter.target_modules
@@ -172,9 +149,6 @@ def inject(adapter: Any, model: Any, opts: Options) -> None:
     for layer in model.modules():
         if isinstance(layer, peft.tuners.lora.LoraLayer) and opts.dtype in ("bf16", "fp16"):
             layer.cast_input_dtype_enabled = False  # or an input goes to fp32, and autocast back
-        is_plain = type(layer) is peft.tuners.lora.Linear and type(layer.base_layer) is nn.Linear
-        if is_plain and not adapter.lora_bias:
-            layer.__class__ = Linear
 
 
 def untie(model: Any, init_state: InitState, table: str, head: str) -> None:

@@ -169,10 +169,10 @@ def has_little_shared_memory(device: torch.device) -> bool:
     return card.shared_memory_per_block_optin < 160_000
 
 
-def small_tiles(head_bytes: int) -> Any:
+def small_tiles(head_bytes: int) -> dict[str, int]:
     """Kernel options for such cards. torch's own tiles do not fit heads as wide as Qwen3.5's."""
     if head_bytes <= 256:
-        return None
+        return {}
     side = 32 if head_bytes <= 512 else 16
     forward = {f"fwd_BLOCK_{axis}": side for axis in ("M", "N")}
     backward = {f"bwd_BLOCK_{axis}": side for axis in ("M1", "N1", "M2", "N2")}
@@ -182,9 +182,14 @@ def small_tiles(head_bytes: int) -> Any:
 def flex(
     q: Tensor, k: Tensor, v: Tensor, mask: BlockMask, scale: float | None, is_cramped: bool
 ) -> Tensor:
-    tiles = small_tiles(q.shape[-1] * q.itemsize) if is_cramped else None
+    # Every pack is padded to whole blocks. With dynamic shapes the compiler cannot know that, and
+    # would check the bounds of each load.
+    options: Any = {"IS_DIVISIBLE": True}
+    if is_cramped:
+        options |= small_tiles(q.shape[-1] * q.itemsize)
+
     q, k, v = (part.transpose(0, 1)[None] for part in (q, k, v))  # (1, heads, tokens, size)
     output: Any = compiled_flex(
-        q, k, v, block_mask=mask, scale=scale, enable_gqa=True, kernel_options=tiles
+        q, k, v, block_mask=mask, scale=scale, enable_gqa=True, kernel_options=options
     )
     return output[0].transpose(0, 1)

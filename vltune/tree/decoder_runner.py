@@ -52,7 +52,7 @@ def layout_of(pack: Pack, length: int, is_recurrent: bool) -> list[Tensor]:
     ends = torch.tensor(np.append(pack.ends, padding + 1), dtype=torch.int32)
     if not is_recurrent:
         return [starts, ends]
-    return [starts, ends, *recurrence.chunk_plan(pack.ends, length=length, grain=8)]
+    return [starts, ends, *recurrence.chunk_plan(pack.ends, length=length)]
 
 
 def local(tensor: Any) -> Tensor:
@@ -90,6 +90,7 @@ class DecoderRunner:
         self.captured_passes: dict[object, CapturedPass] = {}
         self.buffers: dict[object, Tensor] = {}  # as long as the longest, and shared by all
         self.longest = 0
+        self.pool_bytes = 0
         self.output_like = torch.empty(0)
         self.has_warmed_up = False
 
@@ -131,6 +132,7 @@ class DecoderRunner:
         self.captured_passes.clear()
         self.buffers.clear()
         self.longest = 0
+        self.pool_bytes = 0
 
     # -------------------------------------------------------------------------------- the fast path
 
@@ -179,13 +181,11 @@ class DecoderRunner:
         if key in self.captured_passes:
             return self.captured_passes[key]
 
-        # Shorter passes fit into the pool of a longer one. The other way round, it would grow.
         length = len(inputs[0])
-        if length > self.longest:
-            self.forget()
-            self.pool = GraphPool(self.opts.device, "training")
-            self.longest = length
         torch.cuda.empty_cache()  # while capturing, the allocator can free nothing for the pool
+        if length > self.longest:
+            self.make_room(length)
+        reserved = torch.cuda.memory_reserved()
 
         buffers = [part.clone() for part in layout]
         for number, part in enumerate(inputs):
@@ -198,8 +198,23 @@ class DecoderRunner:
                 raise
             captured.capture(self.pool, tensors, warm_up=True)  # it is a new kind of pass
         self.has_warmed_up = True
+        self.pool_bytes += torch.cuda.memory_reserved() - reserved
         self.captured_passes[key] = captured
         return captured
+
+    def make_room(self, length: int) -> None:
+        """Prepare the memory pool for a longer pack than any before.
+
+        A shorter pack reuses the blocks of a longer one, but a longer one needs new blocks. So the
+        earlier graphs are dropped if, and only if, the GPU may be too full to hold both.
+        """
+        needed = self.pool_bytes * length / max(self.longest, 1)
+        if not self.captured_passes or 2 * needed > graphs.free_bytes(self.opts.device):
+            self.forget()
+            self.pool = GraphPool(self.opts.device, "training")
+            torch.cuda.empty_cache()
+        self.buffers.clear()  # the earlier graphs hold on to theirs
+        self.longest = length
 
     def dropouts_in_force(self) -> list[bool]:
         return [dropout.training for dropout in self.dropouts[:1]]

@@ -5,6 +5,7 @@ A graph reads and writes fixed addresses. So inputs are copied into its buffers,
 
 import gc
 import importlib
+import math
 import os
 import shutil
 import warnings
@@ -21,8 +22,6 @@ from torch.fx.experimental import _config as shapes_config
 
 from vltune.options import Options
 
-HAS_PASSED_ON_A_GPU = False  # Until `make gpu-check` has, the fast path waits for --compile.
-
 
 def can_compile(opts: Options) -> bool:
     """Whether to try unasked. Triton wants a card from Ampere on, and a C compiler."""
@@ -34,16 +33,22 @@ def can_compile(opts: Options) -> bool:
 
 def is_default(opts: Options) -> bool:
     """Whether a long job takes the fast path without --compile."""
-    return HAS_PASSED_ON_A_GPU and opts.compile is None and not opts.shard and can_compile(opts)
+    return opts.compile is None and not opts.shard and can_compile(opts)
 
 
 def why_not(opts: Options) -> str:
-    """Why a run does not try the fast path."""
+    """Why a run does not compile its decoder."""
     if opts.compile is False:
-        return "--no-compile says"
-    if is_default(opts):
-        return "this run is too short to repay --compile"
-    return "--compile was not given"
+        return "--no-compile was given"
+    if opts.shard:
+        return "--shard compiles only with --compile"
+    if not can_compile(opts):
+        return "compiling needs an Ampere or newer GPU, Triton and a C compiler"
+    return "this run is too short to repay compilation; --compile forces it"
+
+
+def free_bytes(device: str) -> float:
+    return torch.cuda.mem_get_info(device)[0] if device.startswith("cuda") else math.inf
 
 
 @contextmanager

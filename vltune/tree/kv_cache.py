@@ -41,7 +41,7 @@ class Prefill(EagerTree):
         return self.on_device(recurrence.chunk_plan(self.pack.ends, self.pack.last.tolist()))
 
     def attend(self, layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, *more: Any) -> Tensor:  # type: ignore[override]
-        self.kept[layer] = [k.to(v.dtype), v]
+        self.kept[layer] = [k.to(v.dtype), v.contiguous()]  # a view would keep q and k alive
         return super().attend(layer, q, k, v, *more)
 
     def recent(self, layer: nn.Module, x: Tensor, count: int) -> Sequence[Tensor]:
@@ -52,8 +52,8 @@ class Prefill(EagerTree):
 
     def delta_rule(self, layer: nn.Module, *inputs: Any) -> Tensor:
         output, states = recurrence.in_chunks(*inputs, self.plan)  # type: ignore[call-arg]
-        chunks = self.plan.order.index_select(0, self.last) // recurrence.CHUNK
-        self.states[layer, "state"] = states.index_select(0, 1 + chunks)
+        chunks = self.plan.slots.index_select(0, self.last) // recurrence.CHUNK
+        self.states[layer, "state"] = states.index_select(0, self.plan.cells[chunks])
         return output
 
     def token_bytes(self) -> int:

@@ -25,6 +25,10 @@ from vltune.transfers import upload
 IGNORE = -100  # the label of a token that is not supervised
 SLOT = -1  # the id of a token that an image's features will replace
 
+# If all rows share their first few tokens, every block of queries reads the first block of keys.
+# In attention's backward pass, one CUDA thread block then works through all of them alone.
+SHORTEST_PREFIX_ON_A_GPU = 32
+
 Method = TypeVar("Method", bound=Callable[..., Any])
 
 
@@ -143,8 +147,10 @@ def number_slots(rows: Sequence[Row]) -> tuple[list[list[int]], list[Picture]]:
     return tokens, list(pictures.values())
 
 
-def shared_length(rows: Sequence[Row], tokens: list[list[int]], a: int, b: int) -> int:
-    """How many tokens at their start the rows with these two numbers have in common."""
+def shared_length(
+    rows: Sequence[Row], tokens: list[list[int]], a: int, b: int, shortest: int
+) -> int:
+    """The length of the prefix that rows a and b share, or 0 if it is under `shortest` tokens."""
     length = 0
     after_image = 0
     for ours, theirs in zip(tokens[a], tokens[b], strict=False):
@@ -158,11 +164,11 @@ def shared_length(rows: Sequence[Row], tokens: list[list[int]], a: int, b: int) 
     if length < read_both_ways:  # those tokens depend on what comes after
         return 0
     if length - after_image < rows[b].least_shared:
-        return after_image
-    return length
+        length = after_image
+    return length if length >= shortest else 0
 
 
-def merge_rows(rows: Sequence[Row], share_prefix: bool = True) -> Pack:
+def merge_rows(rows: Sequence[Row], share_prefix: bool = True, shortest_prefix: int = 1) -> Pack:
     """Lay rows out as one tree, depth first, so that a common start is computed once.
 
     rows  A B C      path  0 1 2      pack       A B C D E
@@ -183,7 +189,7 @@ def merge_rows(rows: Sequence[Row], share_prefix: bool = True) -> Pack:
         length = len(tokens[r])
         shared = 0
         if share_prefix and previous is not None:
-            shared = shared_length(rows, tokens, previous, r)
+            shared = shared_length(rows, tokens, previous, r, shortest_prefix)
 
         # Keep the shared part of the path, and append the rest of the row to the pack.
         branch = len(ids) + np.arange(length - shared)
@@ -256,12 +262,13 @@ def pack_rows(
 
     Each `together` rows stay in one pack, as the halves of a preference pair must.
     """
+    shortest_prefix = SHORTEST_PREFIX_ON_A_GPU if opts.device.startswith("cuda") else 1
     tokens, _ = number_slots(rows)
     added = [len(own) for own in tokens]  # what each row adds to a pack that holds the one before
     wanted = added
     if opts.share_prefix:
         for i in range(1, len(rows)):
-            added[i] -= shared_length(rows, tokens, i - 1, i)
+            added[i] -= shared_length(rows, tokens, i - 1, i, shortest_prefix)
         wanted = room_wanted(rows, added)
 
     budget = factor * token_budget(rows, opts)
@@ -275,7 +282,7 @@ def pack_rows(
             groups.append([])
             size = len(tokens[i]) + sum(added[i + 1 : i + together])
         groups[-1] += rows[i : i + together]
-    return [merge_rows(group, opts.share_prefix) for group in groups]
+    return [merge_rows(group, opts.share_prefix, shortest_prefix) for group in groups]
 
 
 class Batch(NamedTuple):

@@ -1,13 +1,18 @@
-"""The gated delta rule over a token tree, in shapes that depend only on its number of chunks.
+"""The gated delta rule (Gated DeltaNet) over a token tree, in its chunked form.
 
-A recurrence takes no mask. Run along a pack, it would carry one row's state into the next. So the
-tree is cut into chunks without a branch, and each chunk starts from the state of its parent.
+A recurrence takes no attention mask. Run along a pack, it would carry one row's state into the
+next. So the tree is cut into chunks without a branch, and each starts from its parent's state.
 
     pack  A B C D E      chunk    A   B   C   D   E
     ends  5 4 3 4 5      parent   -   A   B   B   A
+                         level    0   1   -   -   -
 
-What a chunk does to a state is linear: `keep @ state + add`. All chunks work out those two matrices
-side by side, and only one small product for each has to wait for its parent.
+A chunk changes the state linearly: `keep @ state + add`. All chunks compute those two matrices in
+parallel. The states are then carried down the tree with one batched matmul for each level. A chunk
+without children is in no level, as nothing reads its final state.
+
+Every gather here has a gather or a small matmul as its backward pass. torch's own is `index_add`,
+whose atomic additions are slow on a GPU.
 """
 
 import itertools
@@ -21,116 +26,237 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-CHUNK = 64
+CHUNK = 64  # tokens
+
+# ----------------------------------------------------------------------------------------- the plan
 
 
 class ChunkPlan(NamedTuple):
-    """The way through a pack. The place just after its last token stands for padding."""
+    """Indices for one pack. In each, the index just past the end stands for a row of zeros.
 
-    previous: Tensor  # (tokens + 1,): the token before each one in its own row
-    places: Tensor  # (chunks, CHUNK): the tokens of each chunk
-    parents: Tensor  # (chunks,): the chunk that each grows from, counted from 1; 0 for none
-    order: Tensor  # (tokens,): where each token stands among the chunks' places
-
-
-def chunk_plan(
-    ends: np.ndarray, row_ends: Sequence[int] = (), length: int = 0, grain: int = 1
-) -> ChunkPlan:
-    """The plan, on the host. Generation goes on from the `row_ends`, so chunks end there too.
-
-    For fixed shapes, the tokens are padded to a `length` and the chunks to a multiple of `grain`.
+    A *cell* is a place in the grid of levels, counted row by row.
     """
-    padding = max(length, len(ends))
-    branches = np.flatnonzero(np.diff(ends, prepend=-1, append=-1))
-    cuts = np.union1d(branches, np.array(row_ends, dtype=np.int64) + 1)
 
-    previous = np.full(padding + 1, padding)
-    order = np.zeros(padding, dtype=np.int64)
-    chunks: list[np.ndarray] = []
+    previous: Tensor  # (tokens,): the token before each one in its own row
+    following: Tensor  # (tokens,): the next token of the chunk, or at its end tokens + the chunk
+    children: Tensor  # (chunks, chunks): whether the second chunk grows from the first
+    tokens: Tensor  # (chunks, CHUNK): the tokens of each chunk
+    slots: Tensor  # (tokens,): the inverse of `tokens`
+    levels: Tensor  # (levels, width): the chunk in each cell. Its parent is in an earlier level
+    cells: Tensor  # (chunks,): the inverse of `levels`
+    parent_cells: Tensor  # (chunks,): the cell of each chunk's parent
+
+
+def cut_into_chunks(ends: np.ndarray, row_ends: Sequence[int]) -> tuple[list[range], list[int]]:
+    """The tokens of each chunk, and its parent, which is -1 for a root."""
+    branches = np.flatnonzero(np.diff(ends, prepend=-1, append=-1))
+    cuts = np.union1d(branches, np.array(row_ends, dtype=np.int64) + 1).tolist()
+
+    chunks: list[range] = []
     parents = []
+    chunk_ending_at: dict[int, int] = {}
     for start, stop in itertools.pairwise(cuts):
         ancestors = np.flatnonzero(ends[:start] > start)
-        previous[start] = ancestors[-1] if len(ancestors) else padding
-        previous[start + 1 : stop] = np.arange(start, stop - 1)
-
+        parent = chunk_ending_at[ancestors[-1]] if len(ancestors) else -1
         for first in range(start, stop, CHUNK):
-            tokens = np.arange(first, min(first + CHUNK, stop))
-            before = previous[first]
-            parents.append(0 if before == padding else 1 + order[before] // CHUNK)
-            order[tokens] = len(chunks) * CHUNK + np.arange(len(tokens))
-            chunks.append(np.pad(tokens, (0, CHUNK - len(tokens)), constant_values=padding))
-
-    spare = (0, -len(chunks) % grain)
-    places = np.pad(chunks, (spare, (0, 0)), constant_values=padding)
-    return ChunkPlan._make(map(torch.tensor, (previous, places, np.pad(parents, spare), order)))
+            parents.append(parent)
+            parent = len(chunks)
+            chunks.append(range(first, min(first + CHUNK, stop)))
+        chunk_ending_at[stop - 1] = parent
+    return chunks, parents
 
 
-def padded(x: Tensor) -> Tensor:
-    """(tokens, ...) with one more token, of zeros."""
-    return F.pad(x, (0, 0) * (x.ndim - 1) + (0, 1))
+def assign_levels(parents: list[int], carried: list[int], is_static: bool) -> np.ndarray:
+    """(levels, width): the `carried` chunks, each in the first level after its parent's with room.
+
+    The width is the mean over the tree's depths, so that a lopsided tree needs little padding.
+    Empty cells hold -1.
+    """
+    depths = {-1: 0}
+    for chunk in carried:
+        depths[chunk] = depths[parents[chunk]] + 1
+    width = max(1, math.ceil(len(carried) / max(1, *depths.values())))
+    if is_static:
+        width = max(2, 2 ** math.ceil(math.log2(width)))
+
+    levels: list[list[int]] = [[]]
+    level_of = {-1: -1}
+    for chunk in carried:
+        level = level_of[parents[chunk]] + 1
+        while level < len(levels) and len(levels[level]) == width:
+            level += 1
+        if level == len(levels):
+            levels.append([])
+        levels[level].append(chunk)
+        level_of[chunk] = level
+
+    if is_static:
+        levels += [[]] * (-len(levels) % 4)
+    return np.array([level + [-1] * (width - len(level)) for level in levels])
+
+
+def chunk_plan(ends: np.ndarray, row_ends: Sequence[int] = (), length: int = 0) -> ChunkPlan:
+    """The plan, on the host. Generation goes on from `row_ends`, so their states are carried too.
+
+    For a CUDA graph the tokens are padded to `length`, and the other sizes are rounded up, so that
+    many packs have the same shapes.
+    """
+    chunks, parents = cut_into_chunks(ends, row_ends)
+    carried = set(parents) - {-1}
+    carried.update(number for number, chunk in enumerate(chunks) if chunk[-1] in row_ends)
+    levels = assign_levels(parents, sorted(carried), is_static=length > 0)
+
+    token_count = max(length, len(ends))
+    chunk_count = 8 * math.ceil(len(chunks) / 8) if length else len(chunks)
+    previous = np.full(token_count, token_count)
+    following = np.full(token_count, token_count + chunk_count)
+    children = np.zeros((chunk_count, chunk_count), dtype=bool)
+    tokens = np.full((chunk_count, CHUNK), token_count)
+    slots = np.full(token_count, tokens.size)
+    cells = np.full(chunk_count, levels.size)
+    parent_cells = np.full(chunk_count, levels.size)
+
+    cells[levels[levels >= 0]] = np.flatnonzero(levels >= 0)
+    for number, (chunk, parent) in enumerate(zip(chunks, parents, strict=True)):
+        tokens[number, : len(chunk)] = chunk
+        slots[chunk] = number * CHUNK + np.arange(len(chunk))
+        previous[chunk[1:]] = chunk[:-1]
+        following[chunk] = [*chunk[1:], token_count + number]
+        if parent >= 0:
+            previous[chunk[0]] = chunks[parent][-1]
+            children[parent, number] = True
+            parent_cells[number] = cells[parent]
+    levels[levels < 0] = chunk_count
+
+    arrays = previous, following, children, tokens, slots, levels, cells, parent_cells
+    return ChunkPlan._make(map(torch.tensor, arrays))
+
+
+# ------------------------------------------------------------------------------------------ gathers
+
+
+def take(x: Tensor, index: Tensor) -> Tensor:
+    """x[index], where the index len(x) gives zeros."""
+    padded = F.pad(x, (0, 0) * (x.ndim - 1) + (0, 1))
+    return padded.index_select(0, index.flatten())
+
+
+class Rearrange(torch.autograd.Function):
+    """`take` with an index that repeats no row of x, so that its inverse gathers the gradient."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, index: Tensor, inverse: Tensor) -> Tensor:
+        ctx.save_for_backward(inverse)
+        return take(x, index)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        (inverse,) = ctx.saved_tensors
+        return take(gradients[0], inverse), None, None
+
+
+class Shift(torch.autograd.Function):
+    """From (tokens, channels) to the same at the token before each one in its row."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, plan: ChunkPlan) -> Tensor:
+        ctx.save_for_backward(plan.following, plan.children, plan.tokens)
+        return take(x, plan.previous)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        following, children, tokens = ctx.saved_tensors
+        (gradient,) = gradients
+
+        # A chunk's last token comes before the first token of each of its children.
+        from_children = children.to(gradient.dtype) @ take(gradient, tokens[:, 0])
+        return take(torch.cat([gradient, from_children.to(gradient.dtype)]), following), None
 
 
 def recent(x: Tensor, count: int, plan: ChunkPlan) -> list[Tensor]:
-    """`count` tensors like x: for each token, what came before it in its row, and last itself."""
-    source = padded(x)
-    places = plan.previous[:-1]
+    """For a causal convolution: x at each token's last `count` places, the earliest first."""
     found = [x]
     while len(found) < count:
-        found.insert(0, source.index_select(0, places))
-        places = plan.previous.index_select(0, places)
+        found.insert(0, Shift.apply(found[0], plan))
     return found
 
 
-# ----------------------------------------------------------------------- from one chunk to the next
-# These are operators of their own, so that the compiler does not unroll their loops.
+# ----------------------------------------------------------------------- from one level to the next
+# These are custom ops, so that the compiler does not unroll their loops.
 
 
 @torch.library.custom_op("vltune::carry", mutates_args=())
 def carry(keep: Tensor, add: Tensor, parents: Tensor) -> Tensor:
-    """An empty state, and then the state after each chunk: (1 + chunks, heads, keys, values)."""
-    states = torch.cat([torch.zeros_like(add[:1]), add])
-    for state, own, parent in zip(states[1:], keep, parents[:, None], strict=True):
-        state.baddbmm_(own, states.index_select(0, parent)[0])
+    """The state after each cell, and then an empty one: (cells + 1, heads, keys, values).
+
+    `keep` and `add` have a row for each cell. `parents` is (levels, width), and names cells.
+    """
+    states = F.pad(add, (0, 0) * 3 + (0, 1)).contiguous()
+    width = parents.shape[1]
+    for state, matrix, parent in zip(states.split(width), keep.split(width), parents, strict=False):
+        before = states.index_select(0, parent)
+        state.flatten(0, 1).baddbmm_(matrix.flatten(0, 1), before.flatten(0, 1))
     return states
 
 
 @torch.library.custom_op("vltune::carry_back", mutates_args=())
-def carry_back(keep: Tensor, gradients: Tensor, parents: Tensor) -> Tensor:
-    """Each state's gradient, with all that its descendants hand back to it."""
+def carry_back(keep: Tensor, gradients: Tensor, children: Tensor) -> Tensor:
+    """The gradient of each cell's state, with all that its descendants hand back to it.
+
+    `children` is (levels, width, cells): for each cell, which cells start from its state.
+    """
     gradients = gradients.clone(memory_format=torch.contiguous_format)
-    for chunk in reversed(range(len(keep))):
-        handed = keep[chunk].mT @ gradients[1 + chunk]
-        gradients.index_add_(0, parents[chunk, None], handed[None])
+    handed_back = torch.empty_like(gradients)
+    levels, width, _ = children.shape
+    for level in reversed(range(levels)):
+        start, stop = level * width, (level + 1) * width
+        gradient = gradients[start:stop]
+        if level < levels - 1:
+            gradient.flatten(1).addmm_(children[level, :, stop:], handed_back[stop:].flatten(1))
+        if level > 0:
+            torch.matmul(keep[start:stop].mT, gradient, out=handed_back[start:stop])
     return gradients
 
 
-def save_for_backward(ctx: Any, inputs: tuple[Tensor, ...], output: Tensor) -> None:
-    keep, _, parents = inputs
-    ctx.save_for_backward(keep, parents, output)
+carry.register_fake(lambda _keep, add, _parents: add.new_empty(add.shape[0] + 1, *add.shape[1:]))
+carry_back.register_fake(lambda _keep, gradients, _children: gradients.new_empty(gradients.shape))
 
 
-def carry_gradients(ctx: Any, gradients: Tensor) -> tuple[Tensor, Tensor, None]:
-    keep, parents, states = ctx.saved_tensors
-    with torch.autocast(keep.device.type, enabled=False):
-        gradients = carry_back(keep, gradients, parents)[1:]
-        return gradients @ states.index_select(0, parents).mT, gradients, None
+class StartStates(torch.autograd.Function):
+    """The state that each chunk starts from, and `carry`'s states, which get no gradient."""
 
+    @staticmethod
+    def forward(ctx: Any, keep: Tensor, add: Tensor, plan: ChunkPlan) -> tuple[Tensor, Tensor]:
+        parents = F.pad(plan.parent_cells, (0, 1), value=len(add))[plan.levels]
+        states = carry(keep, add, parents)
+        ctx.save_for_backward(keep, states, parents, plan.parent_cells)
+        ctx.mark_non_differentiable(states)
+        return states.index_select(0, plan.parent_cells), states
 
-carry.register_fake(lambda _keep, add, _parents: add.new_empty(1 + add.shape[0], *add.shape[1:]))
-carry_back.register_fake(lambda _keep, gradients, _parents: gradients.new_empty(gradients.shape))
-carry.register_autograd(carry_gradients, setup_context=save_for_backward)
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        keep, states, parents, parent_cells = ctx.saved_tensors
+        cells = torch.arange(len(keep), device=keep.device)[:, None]
+
+        # Several chunks may start from one state. A matmul with zeros and ones sums over them.
+        with torch.autocast(keep.device.type, enabled=False):
+            from_chunks = (cells == parent_cells).to(keep.dtype) @ gradients[0].flatten(1)
+            children = (cells == parents.flatten()).to(keep.dtype).unflatten(0, parents.shape)
+            of_states = carry_back(keep, from_chunks.unflatten(1, states.shape[1:]), children)
+            return of_states @ states.index_select(0, parents.flatten()).mT, of_states, None
+
 
 # ----------------------------------------------------------------------------------------- the rule
 # A head's state is a matrix from keys to values. Each token decays it, moves what it gives for the
 # token's key towards the token's value, and reads it with its query. q, k and v are (tokens, heads,
-# size), and `log_decay` and `beta` are (tokens, heads). The state has the type of `log_decay`.
+# head_dim), and `log_decay` and `beta` are (tokens, heads). The state has the dtype of `log_decay`.
 
 
 def one_token(
     q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor, state: Tensor
 ) -> Tensor:
     """The rule as it is defined, for one token of each row. It changes `state` in place."""
-    q, k, values = (x.to(state.dtype)[:, :, None] for x in (q, k, v))  # (rows, heads, 1, size)
+    q, k, values = (x.to(state.dtype)[:, :, None] for x in (q, k, v))  # (rows, heads, 1, head_dim)
     with torch.autocast(state.device.type, enabled=False):
         state *= log_decay.exp()[..., None, None]
         correction = beta[..., None, None] * (values - k @ state)
@@ -138,54 +264,85 @@ def one_token(
         return (q @ state)[:, :, 0].to(v.dtype)
 
 
+class UnitLowerInverse(torch.autograd.Function):
+    """The inverse of I + L, for the part L of a matrix that is below its diagonal.
+
+    Its backward pass is two matmuls, where torch's would be another triangular solve.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, lower: Tensor) -> Tensor:
+        identity = torch.eye(CHUNK, dtype=lower.dtype, device=lower.device).expand_as(lower)
+        inverse = torch.linalg.solve_triangular(lower, identity, upper=False, unitriangular=True)
+        ctx.save_for_backward(inverse)
+        return inverse
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> Tensor:
+        (inverse,) = ctx.saved_tensors
+        with torch.autocast(inverse.device.type, enabled=False):
+            return -(inverse.mT @ gradients[0] @ inverse.mT).tril(-1)
+
+
 def in_chunks(
     q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor, plan: ChunkPlan
 ) -> tuple[Tensor, Tensor]:
-    """The same for a whole tree. Returns the outputs, and the states of `carry`."""
-    output_type = v.dtype
+    """The rule for a whole tree. Returns the outputs, and the state after each cell."""
+    output_dtype, dtype = v.dtype, log_decay.dtype
+    key_dim, value_dim = k.shape[-1], v.shape[-1]
 
     def chunked(x: Tensor) -> Tensor:
         """(chunks, heads, CHUNK, size). Padding is all zeros, which leave a state as it is."""
-        x = padded(x).index_select(0, plan.places.flatten()).to(log_decay.dtype)
-        return x.unflatten(0, (-1, CHUNK)).transpose(1, 2)
+        x = Rearrange.apply(x, plan.tokens, plan.slots).unflatten(0, (-1, CHUNK))
+        return x.transpose(1, 2).to(dtype, memory_format=torch.contiguous_format)
 
     with torch.autocast(q.device.type, enabled=False):
         q, k, v = chunked(q), chunked(k), chunked(v)
-        beta = chunked(beta[..., None])
+        log_decay, beta = chunked(torch.stack([log_decay, beta.to(dtype)], -1)).split(1, -1)
 
         # How much has decayed since the chunk began, and between any two of its tokens.
-        log_decayed = chunked(log_decay[..., None]).cumsum(2)
+        log_decayed = log_decay.cumsum(2)
         decayed = log_decayed.exp()
-        identity = torch.eye(CHUNK, dtype=q.dtype, device=q.device)
-        is_later = torch.ones_like(identity, dtype=torch.bool).triu(1)
+        is_later = torch.ones(CHUNK, CHUNK, dtype=torch.bool, device=q.device).triu(1)
         between = (log_decayed - log_decayed.mT).masked_fill(is_later, -math.inf).exp()
 
         # A token's correction depends on those before it, which makes a triangular system.
         # Its solution is `written - erased @ state`, for the state that the chunk starts from.
-        overlap = ((beta * k) @ k.mT * between).tril(-1)
-        inverse = torch.linalg.solve_triangular(
-            overlap, identity.expand_as(overlap), upper=False, unitriangular=True
-        )
-        written = inverse @ (beta * v)
-        erased = inverse @ (beta * decayed * k)
+        inverse = UnitLowerInverse.apply(beta * (k @ k.mT) * between)
+        solved = inverse @ (beta * torch.cat([v, decayed * k], dim=-1))
+        written, erased = solved.split([value_dim, key_dim], dim=-1)
 
-        # What each chunk does to a state, and from that the state which each starts from.
-        late_keys = (k * (log_decayed[:, :, -1:] - log_decayed).exp()).mT
-        unchanged = torch.eye(k.shape[-1], dtype=q.dtype, device=q.device)
-        keep = decayed[:, :, -1:] * unchanged - late_keys @ erased
-        states = carry(keep, late_keys @ written, plan.parents)
-        state = states.index_select(0, plan.parents)
+        # What each chunk with children does to a state, and so the state that each starts from.
+        def in_levels(x: Tensor) -> Tensor:
+            return Rearrange.apply(x, plan.levels, plan.cells)
+
+        late_keys = k * (log_decayed[:, :, -1:] - log_decayed).exp()
+        add, forget = (in_levels(late_keys).mT @ in_levels(solved)).split([value_dim, key_dim], -1)
+        identity = torch.eye(key_dim, dtype=dtype, device=q.device)
+        keep = in_levels(decayed[:, :, -1:]) * identity - forget
+        state, final_states = StartStates.apply(keep, add, plan)
 
         corrections = written - erased @ state
-        outputs = (decayed * q) @ state + (q @ k.mT * between) @ corrections
-    outputs = outputs.to(output_type).transpose(1, 2).flatten(0, 1)
-    return outputs.index_select(0, plan.order), states
+        outputs = decayed * (q @ state) + (q @ k.mT * between) @ corrections
+    outputs = outputs.to(output_dtype).transpose(1, 2).flatten(0, 1)
+    return Rearrange.apply(outputs, plan.slots, plan.tokens), final_states
 
 
-def delta_rule(*inputs: Tensor, plan: ChunkPlan) -> Tensor:
-    """The outputs of `in_chunks`. What that keeps for a backward pass is too large to hold."""
+def activation_bytes(k: Tensor, v: Tensor, plan: ChunkPlan) -> int:
+    """About how much `in_chunks` keeps for its backward pass, all of it in fp32."""
+    (_, heads, key_dim), value_dim = k.shape, v.shape[-1]
+    in_a_chunk = CHUNK * (5 * key_dim + 5 * value_dim + 6 * CHUNK) + key_dim * value_dim
+    in_a_cell = CHUNK * (2 * key_dim + value_dim) + key_dim * (key_dim + value_dim)
+    return 4 * heads * (len(plan.tokens) * in_a_chunk + plan.levels.numel() * in_a_cell)
+
+
+def delta_rule(*inputs: Tensor, plan: ChunkPlan, spare_bytes: float) -> Tensor:
+    """The outputs of `in_chunks`, whose activations are recomputed if they need more memory."""
 
     def outputs(*inputs: Any) -> Tensor:
         return in_chunks(*inputs)[0]
 
+    _, k, v, *_ = inputs
+    if activation_bytes(k, v, plan) <= spare_bytes:
+        return outputs(*inputs, plan)
     return checkpoint(outputs, *inputs, plan, use_reentrant=False, preserve_rng_state=False)

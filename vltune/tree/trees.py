@@ -4,6 +4,7 @@ A layer calls `tree.attend`, or if it is recurrent `tree.recent` and `tree.delta
 layer runs on a pack as it is, on a pack of fixed shapes, and on a generation's cache.
 """
 
+import math
 from collections.abc import Sequence
 from functools import cached_property, partial
 from typing import Any
@@ -32,6 +33,7 @@ class Tree:
     plan: Any
     notes: dict[nn.Module, Any]  # what a layer leaves for itself, from a prompt to its answer
     checkpointing = False
+    spare_bytes: float = 0  # what a recurrent layer may keep for the backward pass
     draws_at_random = True  # as dropout does. A recomputation then has to draw the same
 
     def attend(
@@ -46,7 +48,8 @@ class Tree:
 
     def delta_rule(self, layer: nn.Module, *inputs: Tensor) -> Tensor:
         """From q, k, v, the log of the decay, and beta, to (tokens, heads, size)."""
-        return recurrence.delta_rule(*inputs, plan=self.plan)
+        spare_bytes = math.inf if self.checkpointing else self.spare_bytes  # once is enough
+        return recurrence.delta_rule(*inputs, plan=self.plan, spare_bytes=spare_bytes)
 
     def call(self, layer: nn.Module, *inputs: Any, **how: Any) -> Tensor:
         return layer(*inputs, **how, tree=self)
@@ -67,6 +70,7 @@ class EagerTree(Tree):
         self.pack = pack
         self.device = opts.device
         self.checkpointing = opts.checkpoints(len(pack.ends))
+        self.spare_bytes = opts.spare_layer_bytes
         self.notes = {}
 
         size = QUERY_CHUNK.get(opts.device, QUERY_CHUNK["other"])
@@ -125,6 +129,7 @@ class StaticTree(Tree):
         starts, ends, *plan = layout
         self.plan = ChunkPlan._make(plan) if plan else None
         self.checkpointing = opts.grad_checkpointing
+        self.spare_bytes = opts.spare_layer_bytes
         self.draws_at_random = draws_at_random
         self.is_cramped = attention.has_little_shared_memory(ends.device)
         self.notes = {}
