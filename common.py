@@ -7,7 +7,8 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
-# The libraries make a million objects and no garbage. Searching them for it would take seconds.
+# Importing the libraries makes a million objects and no garbage. The garbage collector would
+# spend a second on them, so it is paused.
 collects = gc.isenabled()
 gc.disable()
 try:
@@ -18,6 +19,7 @@ try:
     from torch import Tensor, nn
     from torch.utils.checkpoint import checkpoint
 
+    import vltune.api  # noqa: F401 (which imports all the other libraries)
     from vltune.data.images import open_image as open_image
     from vltune.model import memory, sharding
     from vltune.model.sharding import grad_scaler as grad_scaler
@@ -29,6 +31,8 @@ except ModuleNotFoundError as missing:
         "or install its requirements.txt and copy its folder vltune/ beside this file."
     ) from None
 finally:
+    gc.freeze()
+    gc.unfreeze()  # together, these move all objects to the oldest generation without a scan
     if collects:
         gc.enable()
 

@@ -45,10 +45,10 @@ from transformers.models.blip_2.modeling_blip_2 import Blip2TextEmbeddings
 
 from vltune import api, files, ranks
 from vltune.api import (
-    Amount,
+    NonNegativeFloat,
     Generation,
     BadRow,
-    Count,
+    PositiveInt,
     Fraction,
     FromInit,
     Grid,
@@ -56,9 +56,8 @@ from vltune.api import (
     Completion,
     Row,
 )
-from vltune.api import Sample, Saved, Whole, fail, upload
+from vltune.api import Sample, Saved, NonNegativeInt, fail, upload
 from vltune.model import any_model, feature_cache, processors, pretrained, vocabulary
-from vltune.modes import exporting
 from vltune.scores import scoring
 from vltune.tree import answers
 
@@ -80,20 +79,24 @@ class Options(api.Options):
     # stage 1: the same as --bert-model; stage 2: the language model
     text_model: FromInit[str | None] = None
     bert_model: FromInit[str | None] = None  # the BERT that a new Q-Former starts from
-    queries: FromInit[Count | None] = None  # of a new Q-Former; by default 32
-    qformer_layers: FromInit[Count | None] = None  # of a new Q-Former; by default all of BERT's
+    queries: FromInit[PositiveInt | None] = None  # of a new Q-Former; by default 32
+    qformer_layers: FromInit[PositiveInt | None] = (
+        None  # of a new Q-Former; by default all of BERT's
+    )
     out: str = "runs/blip2"  # the run folder
 
     # stage 1: texts for --mode ask to rank; stage 2: the question for rows that have none
     prompt: list[str] = api.listed()  # type: ignore[assignment]
     system: api.Free[str | None] = None  # is refused, as BLIP-2 has no such turn
-    image_size: Saved[Count | None] = None  # by default the tower's; for a --vision-model up to 224
+    image_size: Saved[PositiveInt | None] = (
+        None  # by default the tower's; for a --vision-model up to 224
+    )
     augment: api.ForTraining[bool] = False  # the authors' random crop and flip, and no cache
     # of text; it cuts captions, which by default train whole, and skips chats, by default over 512
-    max_length: Count | None = None  # type: ignore[assignment]
-    caption_length: Saved[Count | None] = None  # cut only the captions; LAVIS does at 32
+    max_length: PositiveInt | None = None  # type: ignore[assignment]
+    caption_length: Saved[PositiveInt | None] = None  # cut only the captions; LAVIS does at 32
     # in retrieval, reorder this many best matches with the matching head
-    rerank: api.ForScoring[Whole] = 0
+    rerank: api.ForScoring[NonNegativeInt] = 0
 
     tune: Literal["frozen", "lora", "full"] = "frozen"  # how the language model of stage 2 trains
     # train the Q-Former, and all else between tower and language
@@ -101,17 +104,21 @@ class Options(api.Options):
     dropout: Fraction | None = None  # in Q-Former and language model; by default as released
     lora_dropout: Fraction = 0.05  # on the adapters' input
     lora_targets: list[str] = api.listed()  # layer names; by default all linear ones
-    epochs: Count = 20  # passes over the data
-    batch_size: Count = 36  # rows per device per micro-step; stage 1 contrasts those of all ranks
-    grad_accum: Count = 1  # micro-steps in a step, which do not enlarge the contrastive batch
-    lr: Amount = 2e-5  # peak rate
+    epochs: PositiveInt = 20  # passes over the data
+    batch_size: PositiveInt = (
+        36  # rows per device per micro-step; stage 1 contrasts those of all ranks
+    )
+    grad_accum: PositiveInt = 1  # micro-steps in a step, which do not enlarge the contrastive batch
+    lr: NonNegativeFloat = 2e-5  # peak rate
     warmup: Fraction = 0.1  # fraction of the steps
-    weight_decay: Amount = 1e-4  # on matrices only
-    grad_clip: Amount = 1.0  # largest gradient norm; 0 for no limit
-    group_size: Count = 1  # rows of one image that stay together in the shuffle
-    eval_every: Whole = 1000  # steps between evaluations; 0 for only before and after
-    save_every: Whole = 1000  # steps between checkpoints; 0 for only at evaluations and the end
-    max_new_tokens: Whole = 30  # longest generated answer; 0 generates none
+    weight_decay: NonNegativeFloat = 1e-4  # on matrices only
+    grad_clip: NonNegativeFloat = 1.0  # the maximum gradient norm; 0 turns it off
+    group_size: PositiveInt = 1  # rows of one image that stay together in the shuffle
+    eval_every: NonNegativeInt = 1000  # steps between evaluations; 0 for only before and after
+    save_every: NonNegativeInt = (
+        1000  # steps between checkpoints; 0 for only at evaluations and the end
+    )
+    max_new_tokens: NonNegativeInt = 30  # longest generated answer; 0 generates none
 
     family = "blip2"
     model_types = ("blip-2", "vltune-blip-2")
@@ -120,7 +127,7 @@ class Options(api.Options):
     less_memory = "--grad-checkpointing, or a lower --batch-size, --eval-batch-size or --image-size"
 
     @property
-    def release(self) -> str | None:
+    def base_model(self) -> str | None:
         """A new language model goes on the release of stage 1."""
         usual = RELEASES[2 if self.stage == 2 and not self.text_model else 1]
         return None if self.vision_model else self.model or usual
@@ -158,7 +165,7 @@ class Options(api.Options):
         """In tokens. Captions train whole unless one of two options says otherwise."""
         return self.caption_length or self.max_length
 
-    def settle_on(self, rows: Sequence[Sample]) -> None:
+    def resolve_data_defaults(self, rows: Sequence[Sample]) -> None:
         if self.stage == 1 and rows:  # it only writes captions, whatever its rows ask
             self.classes, self.prompt_needed = (), False
             self.prompt = self.prompt if "prompt" in self.given else []
@@ -170,11 +177,11 @@ class Options(api.Options):
                 "for a large language model, use --quantize 4bit"
             )
 
-    def settle(self) -> None:
+    def resolve_defaults(self) -> None:
         """Fill in the defaults that depend on the checkpoint."""
         if self.system and "system" in self.given:
             fail("BLIP-2 has no system turn, so it takes no --system; use the question itself")
-        self.model = self.release or self.model
+        self.model = self.base_model or self.model
 
         config = release_config(self)
         has_language_model = not config.qformer_config.use_qformer_text_input
@@ -196,7 +203,7 @@ class Options(api.Options):
             fail(f"stage 2 needs a language model; {cure}")
         if self.stage == 1 and self.labels:
             fail("stage 1 takes no --labels; --mode ask ranks the texts of --prompt")
-        if self.stage == 1 and self.mode == "train" and self.batch_size * ranks.world_size() < 2:
+        if self.stage == 1 and self.is_training and self.batch_size * ranks.world_size() < 2:
             fail("stage 1 contrasts the rows of a micro-step; raise --batch-size to at least 2")
 
         tower = config.vision_config
@@ -228,6 +235,11 @@ RENAMES = {  # from LAVIS's file, from BERT's and from transformers' layout, to 
 SPARE = r"^cls\.|position_ids$|^visual_encoder\."  # tied copies, a buffer, and LAVIS's tower
 LAST_NORM = "vision_model.post_layernorm"  # of BLIP-2's own tower. It trains, as ln_vision
 
+# The modules between the vision encoder and the language model.
+BRIDGE = (
+    *("ln_vision", "query_tokens", "qformer", "language_projection", "embeddings", "temp"),
+    *("vision_projection", "text_projection", "itm_head", "caption_head", "caption_bias"),
+)
 UNQUANTISED = ["lm_head", r".*\.wo"]  # any_model.keep_t5_finite says why T5's wo is
 NOT_IN_TRANSFORMERS = r"^(caption_|temp)"  # what stage 1 trains and the stock class lacks
 HEAD_FILE = "caption_head.pt"  # where an export keeps those
@@ -244,7 +256,9 @@ class Model(api.VLM):
     LAYERS = r"language_model\.\w+\."  # all of it but the head
     QUANTISED = rf"{LAYERS}(?!.*\.wo$)"
 
-    has_plain_head: bool
+    KEEPS_VECTORS_IN_FP32 = False
+
+    has_plain_head = False  # whether the language model's logits are just its head's output
 
     def __init__(self, opts: Options) -> None:
         super().__init__(opts)
@@ -284,12 +298,16 @@ class Model(api.VLM):
 
     @staticmethod
     def part_of(name: str) -> str:
-        """The part that a weight belongs to. Each part trains or not, at its own rate."""
+        """The part that a parameter belongs to, which decides whether and how fast it trains."""
         if name.startswith("vision_model."):
             return "vision adapter" if ".lora_" in name else "vision"
         if ".lora_" in name:
             return "adapter"
-        return "language" if name.startswith("language_model.") else "projector"
+        if name.startswith("language_model."):
+            return "language"
+        if name.partition(".")[0] not in BRIDGE:
+            return "added"  # a module of your own, which the checkpoint lacks
+        return "projector"
 
     def encode_images(self, images: list[Tensor]) -> list[Tensor]:
         """From each image to (patches, width), before ln_vision."""
@@ -303,10 +321,6 @@ class Model(api.VLM):
         """(images, patches, width)."""
         return super().image_features(pictures).unflatten(0, (len(pictures), -1))
 
-    def cache_settings(self) -> object:
-        """Both stages can read one cache."""
-        return self.config.vision_config, self.opts.image_size
-
     def generate(
         self, prompter: Any, packs: Iterable[Any], _rows: int
     ) -> Iterator[tuple[Sample, Generation]]:
@@ -314,20 +328,6 @@ class Model(api.VLM):
         for pairs in packs:
             written = generate(self, prompter, pairs.to(self.opts.device))
             yield from zip(pairs.samples, written, strict=True)
-
-    def evaluate(self, prompter: "Prompter", samples: list[Sample], *_: Any) -> api.Evaluation:
-        """It runs uncompiled, or each length of answer would compile."""
-        with torch.compiler.set_stance("force_eager"):
-            if self.opts.stage == 1:
-                return stage_1_evaluate(self.eval(), prompter, samples)
-            return super().evaluate(prompter, samples)
-
-    def ask(self, prompter: "Prompter") -> str | None:
-        if self.opts.stage == 1 and self.opts.prompt:
-            return rank_texts(self, prompter)
-        if len(self.opts.prompt) > 1:
-            fail("stage 2 answers one --prompt; put it in quotes")
-        return None
 
     def load_init_state(self) -> Any:
         """What --init brings for this stage. It may be LAVIS's blip2_pretrained.pth."""
@@ -337,14 +337,15 @@ class Model(api.VLM):
         if self.opts.stage == 2:
             tensors = without(STAGE_1_ONLY, tensors)
         if is_from_lavis:
-            needed = without("^(vision_model|language)", dict(self.named_parameters()))
+            needed = only(f"^({'|'.join(BRIDGE)})", dict(self.named_parameters()))
+            needed = without("^language", needed)
             pretrained.require_match(self.opts.init, needed.keys() - tensors.keys(), [], [])
         return init_state._replace(tensors=tensors)
 
-    def load_weights(self, init_state: Any) -> None:
-        load_parts(self, init_state.tensors)
+    def load_weights(self) -> None:
+        load_parts(self, self.init_state.tensors)
         if self.opts.stage == 2:
-            any_model.untie_head(self, init_state)
+            any_model.untie_head(self, self.init_state)
 
     def peft_name(self, name: str) -> str | None:
         """Only if --model is a whole model, with a place for the tensor."""
@@ -354,27 +355,24 @@ class Model(api.VLM):
             return None
         return stock_name(self.config, name)
 
-    @classmethod
-    def sizes(cls, prompter: "Prompter") -> api.Sizes:
-        """A pass is a whole micro-batch. Without --max-length, its rows' length is a guess."""
-        opts, config = prompter.opts, prompter.config
-        model, tower, queries = cls.skeleton(opts), config.vision_config, config.num_query_tokens
-        tokens = queries + (opts.longest_caption or 64)
-        patches = 1 + (opts.image_size // tower.patch_size) ** 2
 
-        sizes = api.Sizes.of(model, cls.part_of, queries, patches / tokens)
-        sizes.is_padded = True
-        sizes.row_tokens = opts.batch_size * tokens
-        sizes.feature_width = 0 if opts.augment else patches * tower.hidden_size // queries
+def model_sizes(model: Model, prompter: "Prompter") -> api.Sizes:
+    """A pass is a whole micro-batch. Without --max-length, its rows' length is a guess."""
+    opts, config = prompter.opts, prompter.config
+    tower, queries = config.vision_config, config.num_query_tokens
+    tokens = queries + (opts.longest_caption or 64)
+    patches = 1 + (opts.image_size // tower.patch_size) ** 2
 
-        # In stage 1 each row goes through the Q-Former four times with its image, and once without.
-        in_qformer = 5 * tokens - queries if opts.stage == 1 else queries
-        layers = sizes.tower.of(model, lambda name: name.startswith("qformer."))
-        sizes.bridge = layers, opts.batch_size * in_qformer
-        return sizes
+    sizes = api.Sizes.of(model, model.part_of, queries, patches / tokens)
+    sizes.is_padded = True
+    sizes.row_tokens = opts.batch_size * tokens
+    sizes.feature_width = 0 if opts.augment else patches * tower.hidden_size // queries
 
-    def export(self, prompter: "Prompter", folder: Path) -> api.Card:
-        return export(self, prompter, folder)
+    # In stage 1 each row goes through the Q-Former four times with its image, and once without.
+    in_qformer = 5 * tokens - queries if opts.stage == 1 else queries
+    layers = sizes.tower.of(model, lambda name: name.startswith("qformer."))
+    sizes.bridge = layers, opts.batch_size * in_qformer
+    return sizes
 
 
 def release_config(opts: Options) -> Any:
@@ -487,8 +485,9 @@ def load_parts(model: Model, initial: dict[str, Tensor]) -> None:
     """
     opts, config = model.opts, load_config(model.opts)
     dtype, quantize = pretrained.storage(opts)
-    for name in [name for name, _ in model.named_children()]:
-        delattr(model, name)
+    model.vision_model = nn.Identity()  # placeholders, while the rest is loaded
+    if opts.stage == 2:
+        model.language_model = nn.Identity()
     model.make_bridge(config, opts.stage)
     fresh = model.state_dict()
     stored = {}
@@ -510,6 +509,7 @@ def load_parts(model: Model, initial: dict[str, Tensor]) -> None:
         stored = without(STAGE_1_ONLY, stored)
     if opts.text_model:
         stored |= only("^language_projection", fresh)
+    stored |= {name: tensor for name, tensor in fresh.items() if model.part_of(name) == "added"}
     pretrained.load_strictly(model.to(opts.device), stored, opts.model)
 
     # The tower. BLIP-2's own gives up its last norm, so that all which is left can be cached.
@@ -554,6 +554,7 @@ def load_model(opts: Options) -> Model:
         "projector": opts.train_projector,
         "language": opts.tune == "full",
         "adapter": opts.tune == "lora",
+        "added": True,
     }
     for name, parameter in model.named_parameters():
         parameter.requires_grad_(opts.is_training and trains[model.part_of(name)])
@@ -776,7 +777,7 @@ def stage_1_row(prompter: Prompter, sample: Sample, picture: Callable[[str], Pic
 
 def image_keys(pairs: Pairs) -> list[str]:
     """A name for each row's image, equal for equal images whether or not they are cached."""
-    return [pairs.pictures[i].key.removeprefix(feature_cache.ONCE) for i in pairs.which.tolist()]
+    return [pairs.pictures[i].source for i in pairs.which.tolist()]
 
 
 def text_vectors(model: Any, ids: Tensor, keep: Tensor) -> Tensor:
@@ -1019,7 +1020,7 @@ def describe_images(
         for pairs in batch.packs:
             paths = [sample.images[0] for sample in pairs.samples]
             if opts.max_new_tokens:
-                for sample, reply in model.answer(prompter, [pairs], len(paths)):
+                for sample, reply in api.answer(model, prompter, [pairs], len(paths)):
                     captions[sample.images[0]] = reply
             with api.inference(opts):
                 queries, _ = qformer(model, model.image_features(pairs.pictures))
@@ -1036,7 +1037,7 @@ def stage_1_evaluate(model: Any, prompter: Prompter, samples: list[Sample]) -> a
     """The three losses, a caption for each image, and recall."""
     opts = prompter.opts
     if opts.mode == "eval":  # it reads each image several times
-        model.open_cache(prompter)
+        api.open_cache(model, prompter)
 
     # The losses, on shuffled rows, so that a batch has several images to contrast.
     results, skipped, sums = [], [], torch.zeros(3)
@@ -1112,24 +1113,32 @@ def micro_steps(prompter: Any, batch: api.Batch) -> Iterator[tuple[Pairs, Any, f
             yield stand_in(prompter), keys, 0
 
 
-def stage_1_train(opts: Options, run: api.Run) -> None:
+def stage_1_train(opts: Options) -> None:
+    prompter = Prompter(opts)
+    data = api.read_data(opts, prompter)  # also splits it, and fills in defaults such as --epochs
+    api.plan_memory(opts, Model, prompter, model_sizes)  # on a GPU, chooses checkpointing
     model = load_model(opts)
-    device, dtype = torch.device(opts.device), common.DTYPES[opts.dtype]
 
-    # The optimiser, and the scaler that keeps small gradients from vanishing in fp16.
-    rates = {"vision": opts.vision_lr, "projector": opts.projector_lr}
-    groups = common.parameter_groups(model, model.part_of, opts.lr, **rates)
+    # Mixed precision: trained weights stay in fp32, and the scaler keeps fp16 from underflowing.
+    device, dtype = torch.device(opts.device), common.DTYPES[opts.dtype]
+    scaler = common.grad_scaler(opts)
+
+    learning_rates = {"vision": opts.vision_lr, "projector": opts.projector_lr}
+    groups = common.parameter_groups(model, model.part_of, opts.lr, **learning_rates)
     parameters = [parameter for group in groups for parameter in group["params"]]
     adamw = partial(torch.optim.AdamW, betas=(0.9, 0.999))
     optimizer = adamw(groups, weight_decay=opts.weight_decay, fused=device.type != "mps")
-    scaler = common.grad_scaler(opts)
     gradients = common.flat_gradients(parameters)
 
-    # From step 0, or with --resume from the last save. Between steps the run evaluates and saves.
-    for step, batch in run.batches(model, optimizer, scaler):
+    # The run folder. With --resume, this restores the weights, the optimizer and the step.
+    run = api.Run(opts, data, model, prompter, optimizer, scaler, evaluate)
+    run.cache_features()
+    run.evaluate()  # the baseline
+
+    for step, batch in run.batches():
         common.seed(opts.seed, step, ranks.rank())
 
-        # This step's rate.
+        # Set this step's learning rate.
         lr_scale = common.cosine_schedule(step, run.steps, opts.warmup)
         for group in optimizer.param_groups:
             group["lr"] = group["base_lr"] * lr_scale
@@ -1139,15 +1148,15 @@ def stage_1_train(opts: Options, run: api.Run) -> None:
 
         # Forward and backward, with all ranks in step. Nothing here waits for the device.
         total = torch.zeros(3, device=device)
-        scaler.scale(total)  # this only starts the scaler, for a step that has no rows
-        for pairs, keys, weight in micro_steps(run.prompter, batch):
-            # Autocast's cache would keep a weight that was cast without gradient, so it is off.
+        scaler.scale(total)  # this only initialises the scaler, for a step that has no rows
+        for pairs, keys, weight in micro_steps(prompter, batch):
+            # The cast cache is off, as it could keep a weight that was cast under no_grad.
             with torch.autocast(device.type, dtype, dtype != torch.float32, cache_enabled=False):
-                losses, _ = stage_1_losses(model, run.prompter, pairs.to(device), keys)
+                losses, _ = stage_1_losses(model, prompter, pairs.to(device), keys)
             scaler.scale((weight * losses).sum()).backward()
             total += weight * losses.detach()
 
-        # Sum over the ranks, in place of DDP, and clip. Reading the result is the step's one wait.
+        # All-reduce in place of DDP, and clip. Reading the result is the step's only GPU sync.
         ranks.all_reduce(gradients)
         ranks.all_reduce(total)
         scaler.unscale_(optimizer)
@@ -1155,15 +1164,25 @@ def stage_1_train(opts: Options, run: api.Run) -> None:
         itc, itm, lm, grad_norm = torch.cat([total, norm[None]]).tolist()
         step_loss = itc + itm + lm
 
-        # Update, unless the step is not finite. The run stops after several such in a row.
+        # Skip the update if the loss or gradient is not finite. Several such steps end the run.
         if micro_batches and math.isfinite(step_loss + grad_norm):
             optimizer.step()
         scaler.update()
-        optimizer.zero_grad(set_to_none=False)  # the gradients stay in their one buffer
+        optimizer.zero_grad(set_to_none=False)  # the gradients stay views of the flat buffer
         model.temp.data.clamp_(0.001, 0.5)  # BLIP-1's guard, which a healthy run never meets
 
         means = {"loss": step_loss, "loss_itc": itc, "loss_itm": itm, "loss_lm": lm}
-        run.end_step(batch, **means, lr=opts.lr * lr_scale, grad_norm=grad_norm)
+        run.log(step, **means, lr=opts.lr * lr_scale, grad_norm=grad_norm)
+
+        if run.is_due(opts.save_every):
+            run.save()
+        if run.is_due(opts.eval_every):
+            run.evaluate()
+        if run.should_stop():  # after Ctrl-C or SIGTERM, or when --patience runs out
+            break
+
+    run.save()
+    run.report()  # the final scores, the control with shuffled images, and the verdict
 
 
 # -------------------------------------------------------------------- stage 2: prompt, labels, loss
@@ -1326,24 +1345,32 @@ def stage_2_generate(model: Any, prompter: Prompter, pairs: Pairs) -> list[Gener
 # -------------------------------------------------------------------------------- stage 2: training
 
 
-def stage_2_train(opts: Options, run: api.Run) -> None:
+def stage_2_train(opts: Options) -> None:
+    prompter = Prompter(opts)
+    data = api.read_data(opts, prompter)  # also splits it, and fills in defaults such as --epochs
+    api.plan_memory(opts, Model, prompter, model_sizes)  # on a GPU, chooses checkpointing
     model = load_model(opts)
-    device, dtype = torch.device(opts.device), common.DTYPES[opts.dtype]
 
-    # The optimiser, and the scaler that keeps small gradients from vanishing in fp16.
-    rates = {"vision": opts.vision_lr, "projector": opts.projector_lr}
-    groups = common.parameter_groups(model, model.part_of, opts.lr, **rates)
+    # Mixed precision: trained weights stay in fp32, and the scaler keeps fp16 from underflowing.
+    device, dtype = torch.device(opts.device), common.DTYPES[opts.dtype]
+    scaler = common.grad_scaler(opts)
+
+    learning_rates = {"vision": opts.vision_lr, "projector": opts.projector_lr}
+    groups = common.parameter_groups(model, model.part_of, opts.lr, **learning_rates)
     parameters = [parameter for group in groups for parameter in group["params"]]
     adamw = partial(torch.optim.AdamW, betas=(0.9, 0.999))
     optimizer = adamw(groups, weight_decay=opts.weight_decay, fused=device.type != "mps")
-    scaler = common.grad_scaler(opts)
     gradients = common.flat_gradients(parameters)
 
-    # From step 0, or with --resume from the last save. Between steps the run evaluates and saves.
-    for step, batch in run.batches(model, optimizer, scaler):
+    # The run folder. With --resume, this restores the weights, the optimizer and the step.
+    run = api.Run(opts, data, model, prompter, optimizer, scaler, evaluate)
+    run.cache_features()
+    run.evaluate()  # the baseline
+
+    for step, batch in run.batches():
         common.seed(opts.seed, step, ranks.rank())
 
-        # This step's rate.
+        # Set this step's learning rate.
         lr_scale = common.cosine_schedule(step, run.steps, opts.warmup)
         for group in optimizer.param_groups:
             group["lr"] = group["base_lr"] * lr_scale
@@ -1352,38 +1379,71 @@ def stage_2_train(opts: Options, run: api.Run) -> None:
         # so the gradient is the same however the rows are split into ranks and packs.
         (supervised,) = ranks.all_reduce_ints(sum(len(pack.targets) for pack in batch.packs))
 
-        # Forward and backward, a pack at a time. Nothing here waits for the device.
+        # Accumulate gradients, one pack at a time. Nothing here synchronizes with the GPU.
         total = torch.zeros((), device=device)
-        scaler.scale(total)  # this only starts the scaler, for a rank that has no rows
+        scaler.scale(total)  # this only initialises the scaler, for a rank that has no rows
         for pack in batch.packs:
-            # Autocast's cache would keep a weight that was cast without gradient, so it is off.
+            # The cast cache is off, as it could keep a weight that was cast under no_grad.
             with torch.autocast(device.type, dtype, dtype != torch.float32, cache_enabled=False):
                 loss = token_losses(model, pack.to(device)).sum() / supervised
             if loss.requires_grad:  # rows without images have none when only the Q-Former trains
                 scaler.scale(loss).backward()
             total += loss.detach()
-            del loss  # or its graph lives on through the next forward pass
+            del loss  # or its autograd graph would outlive the next forward pass
 
-        # Sum over the ranks, in place of DDP, and clip. Reading the result is the step's one wait.
+        # All-reduce in place of DDP, and clip. Reading the result is the step's only GPU sync.
         ranks.all_reduce(gradients)
         ranks.all_reduce(total)
         scaler.unscale_(optimizer)
         norm = common.clip(gradients, parameters, opts.grad_clip)
         step_loss, grad_norm = torch.stack([total, norm]).tolist()
 
-        # Update, unless the step is not finite. The run stops after several such in a row.
+        # Skip the update if the loss or gradient is not finite. Several such steps end the run.
         if supervised and math.isfinite(step_loss + grad_norm):
             optimizer.step()
         scaler.update()
-        optimizer.zero_grad(set_to_none=False)  # the gradients stay in their one buffer
+        optimizer.zero_grad(set_to_none=False)  # the gradients stay views of the flat buffer
 
         means = {"loss": step_loss, "loss_lm": step_loss}
-        run.end_step(batch, **means, lr=opts.lr * lr_scale, grad_norm=grad_norm)
+        run.log(step, **means, lr=opts.lr * lr_scale, grad_norm=grad_norm)
+
+        if run.is_due(opts.save_every):
+            run.save()
+        if run.is_due(opts.eval_every):
+            run.evaluate()
+        if run.should_stop():  # after Ctrl-C or SIGTERM, or when --patience runs out
+            break
+
+    run.save()
+    run.report()  # the final scores, the control with shuffled images, and the verdict
 
 
-def train(opts: Options, run: api.Run) -> None:
-    own = stage_1_train if opts.stage == 1 else stage_2_train
-    own(opts, run)
+# ------------------------------------------------------------------------------------- either stage
+
+
+def train(opts: Options) -> None:
+    if opts.stage == 1:
+        stage_1_train(opts)
+    else:
+        stage_2_train(opts)
+
+
+def evaluate(model: Model, prompter: Prompter, samples: list[Sample]) -> api.Evaluation:
+    """It runs eagerly, or each length of answer would be compiled."""
+    with torch.compiler.set_stance("force_eager"):
+        if model.opts.stage == 1:
+            return stage_1_evaluate(model.eval(), prompter, samples)
+        return api.evaluate(model, prompter, samples, token_losses)
+
+
+def ask(model: Model, prompter: Prompter) -> str | None:
+    """In stage 1, --mode ask ranks the texts of --prompt."""
+    opts = model.opts
+    if opts.stage == 1 and opts.prompt:
+        return rank_texts(model, prompter)
+    if len(opts.prompt) > 1:
+        fail("stage 2 answers one --prompt; put it in quotes")
+    return None
 
 
 # ------------------------------------------------------------------------------------------- export
@@ -1393,6 +1453,8 @@ POSITION_TABLE = "vision_model.embeddings.position_embedding"
 
 def write_as_released(opts: Options, folder: Path, tensors: dict[str, Tensor]) -> None:
     """Copy --model with these tensors for its own. Each must be there, under one of its names."""
+    from vltune.modes import exporting
+
     stored = pretrained.stored_tensors(opts)
     added = only(f"^{POSITION_TABLE}$|^language_model.lm_head.weight$", tensors)  # may be new
     placed = {id(tensors[name]) for name in stored.keys() & tensors.keys()}
@@ -1405,6 +1467,8 @@ def write_as_released(opts: Options, folder: Path, tensors: dict[str, Tensor]) -
 
 def write_joined(prompter: Prompter, folder: Path, tensors: dict[str, Tensor]) -> None:
     """Write a model that was made of parts, and so has no release to follow."""
+    from vltune.modes import exporting
+
     opts, config = prompter.opts, prompter.config
     dtype = common.DTYPES.get(opts.dtype)
     settings = without("^pixels$", config.to_dict())
@@ -1446,6 +1510,8 @@ def with_image_token(prompter: Prompter, folder: Path) -> Any:
 
 def write_prompt_settings(prompter: Prompter, folder: Path) -> list[str]:
     """Make transformers prompt and stop as stage 2 did. Returns what keeps it from that."""
+    from vltune.modes import exporting
+
     tokenizer = with_image_token(prompter, folder)
     image_token = tokenizer.convert_tokens_to_ids("<image>")
 
@@ -1487,16 +1553,18 @@ def write_pixel_settings(prompter: Prompter, folder: Path) -> None:
     )
 
 
-def export(model: Model, prompter: Prompter, folder: Path) -> api.Card:
+def export(model: Model, prompter: Prompter, folder: Path) -> Any:
     """Write the model with the training merged in, and the run's settings as its own."""
+    from vltune.modes import exporting  # only this mode needs it
+
     opts, config, side = prompter.opts, prompter.config, prompter.opts.image_size
-    model.load_weights(model.init_state)
+    model.load_weights()
 
     # What is between tower and language model is built in fp32, whatever the release stores.
     stored = {}
     if not (opts.vision_model or opts.bert_model or opts.text_model):
-        stored = {current_name(config, name): own for name, own in model.stored_tensors().items()}
-    named = model.merger().merged_model(model, stored)
+        stored = {current_name(config, n): t for n, t in pretrained.stored_tensors(opts).items()}
+    named = exporting.LoraMerger(model).merged_model(model, stored)
     tensors = {stock_name(config, name): tensor for name, tensor in named.items()}
 
     # transformers interpolates the tower's positions only when asked to, so we do it for good.
@@ -1531,14 +1599,28 @@ def export(model: Model, prompter: Prompter, folder: Path) -> api.Card:
     if not has_own_tower(config):
         kind = config.vision_config.model_type
         limits = [f"Only vltune loads it: transformers' BLIP-2 cannot hold a {kind} tower."]
-    return api.Card(limits)
+    return exporting.Card(limits)
 
 
 # --------------------------------------------------------------------------------------------- main
 
-SCRIPT = api.Script(Options, Model, Prompter, load_model, token_losses, train)
-main = SCRIPT.main  # a command, also from Python: `folder = main(["--data", "train.jsonl"])`
+# The other modes and the recipes use these parts of the script.
+SCRIPT = api.Script(
+    Options, Model, Prompter, load_model, token_losses, evaluate, model_sizes, export, ask
+)
 load = SCRIPT.load  # `ask = load(folder)`, and then `ask("photo.jpg", "What is this?")`
+
+
+def main(argv: Sequence[object] | None = None) -> Path:
+    """Run a command, also from Python: `folder = main(["--data", "train.jsonl"])`."""
+    opts = api.parse_options(Options, argv)
+    with api.command(opts):  # chooses the device, and joins the other ranks under torchrun
+        if opts.mode == "train":
+            train(opts)
+        else:
+            SCRIPT.run_mode(opts)  # check, eval, predict, ask or export
+    return Path(opts.out)
+
 
 if __name__ == "__main__":
     main()

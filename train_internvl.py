@@ -38,11 +38,21 @@ from PIL import Image
 from torch import Tensor, nn
 
 from vltune import api, files, ranks
-from vltune.api import Amount, Count, Fraction, FromInit, Grid, Pack, Picture, Row, Sample, Saved
+from vltune.api import (
+    NonNegativeFloat,
+    PositiveInt,
+    Fraction,
+    FromInit,
+    Grid,
+    Pack,
+    Picture,
+    Row,
+    Sample,
+    Saved,
+)
 from vltune.api import Tree, fail
 from vltune.data import boxes
 from vltune.model import any_model, processors, pretrained, vocabulary
-from vltune.modes import exporting
 from vltune.run import migrate
 
 # ------------------------------------------------------------------------------------------ options
@@ -62,24 +72,26 @@ class Options(api.Options):
     text_model: FromInit[str | None] = None  # use this causal language model, likewise
     out: str = "runs/internvl"  # the run folder
     template: Saved[str | None] = None  # one of the script's TEMPLATES; by default the checkpoint's
-    image_size: Saved[Count | None] = None  # side of a tile; by default the checkpoint's
-    max_tiles: Saved[Count | None] = None  # in a row, plus thumbnails; by default up to 6
+    image_size: Saved[PositiveInt | None] = None  # side of a tile; by default the checkpoint's
+    max_tiles: Saved[PositiveInt | None] = None  # in a row, plus thumbnails; by default up to 6
     pool: Saved[bool | None] = None  # reduce each image to one token, the mean
-    max_length: Count = 4096  # longer rows are skipped
+    max_length: PositiveInt = 4096  # longer rows are skipped
 
     # the images to ask about, also while training
     image: api.Free[Annotated[list[str], PROBING]] = api.listed()
     weights: Annotated[list[Weight], PROBING] = api.listed()  # ask about this sum of the --image
 
     tune: Literal["lora", "full", "frozen"] = "lora"  # how the language model trains
-    lora_rank: Count = 16  # width of the adapters
+    lora_rank: PositiveInt = 16  # width of the adapters
     lora_targets: list[str] = api.listed()  # layer names; by default all projections
-    batch_size: Count | None = None  # rows per device; by default 16, and fewer for a small set
+    batch_size: PositiveInt | None = (
+        None  # rows per device; by default 16, and fewer for a small set
+    )
     # peak rate; by default 3e-4, or 3e-5 for --tune full, and 5e-4 for a fresh projector
-    lr: Amount | None = None
+    lr: NonNegativeFloat | None = None
     warmup: Fraction = 0.03  # fraction of the steps
-    weight_decay: Amount = 0.01  # on matrices only
-    grad_clip: Amount = 1.0  # largest gradient norm; 0 for no limit
+    weight_decay: NonNegativeFloat = 0.01  # on matrices only
+    grad_clip: NonNegativeFloat = 1.0  # the maximum gradient norm; 0 turns it off
 
     family = "internvl"
     model_types = ("internvl_chat", "internvl", JOINED)
@@ -87,7 +99,7 @@ class Options(api.Options):
     reads = ("objects",)
 
     @property
-    def release(self) -> str | None:
+    def base_model(self) -> str | None:
         return None if self.vision_model and self.text_model else self.model
 
     @property
@@ -98,13 +110,13 @@ class Options(api.Options):
         pixels = {f"image_{name}": config.settings[name] for name in ("mean", "std")}
         return api.Checkpoint(folder, config, pixels)
 
-    def settle(self) -> None:
+    def resolve_defaults(self) -> None:
         """Fill in the defaults that depend on the checkpoint."""
         folder, config, _ = self.checkpoint
         if self.train_vision and self.lr is None and self.vision_lr is None:
             self.vision_lr = 3e-5  # whole weights take a tenth of the adapters' rate
         if self.vision_model or self.text_model:
-            settle_joined(self, folder, config)
+            resolve_joined(self, folder, config)
         if self.lr is None:
             self.lr = 3e-5 if self.tune == "full" else 3e-4
 
@@ -304,6 +316,7 @@ class Model(api.VLM):
     LAYERS = r"language_model\.\w+\."
     EMBEDDINGS = "language_model.model.embed_tokens"
     HEAD = "language_model.lm_head"
+    KEEPS_VECTORS_IN_FP32 = False
 
     def __init__(self, opts: Options) -> None:
         super().__init__(opts)
@@ -315,7 +328,9 @@ class Model(api.VLM):
 
     @staticmethod
     def part_of(name: str) -> str:
-        """The part that a weight belongs to. Each part trains or not, at its own rate."""
+        """The part that a parameter belongs to, which decides whether and how fast it trains."""
+        if name.partition(".")[0] not in PARTS:
+            return "added"  # a module of your own, which the checkpoint lacks
         if name.startswith("vision_tower."):
             return "vision adapter" if ".lora_" in name else "vision"
         if name.startswith("multi_modal_projector."):
@@ -374,11 +389,11 @@ class Model(api.VLM):
     def decoder_layers(self) -> list[nn.Module]:
         return any_model.layers_of(self.language_model)
 
-    def load_weights(self, init_state: Any) -> None:
+    def load_weights(self) -> None:
         """transformers loads its two parts, from --model unless another half is asked for."""
         opts, config = self.opts, load_config(self.opts)
         dtype, quantize = pretrained.storage(opts)
-        parts = read_parts(opts) if opts.release else {}
+        parts = read_parts(opts) if opts.base_model else {}
 
         def source(other: str | None, part: str) -> dict[str, Any]:
             how = {"opts": opts, "dtype": dtype}
@@ -394,7 +409,7 @@ class Model(api.VLM):
         self.language_model = any_model.load_decoder(config.text_config, quantize=quantize, **how)
         self.why_not_compiled = any_model.why_not_compiled(self.language_model)
         if opts.mode != "export":
-            any_model.untie_head(self, init_state)
+            any_model.untie_head(self, self.init_state)
 
         projector = Projector(config)
         if not (opts.vision_model or opts.text_model):
@@ -408,9 +423,6 @@ class Model(api.VLM):
             if self.why_not_compiled:  # the others' layers are run by a tree, which does this
                 any_model.checkpoint_layers(self.language_model)
 
-    def places(self, name: str, tensor: Tensor) -> dict[str, Any]:
-        return places(name, len(tensor), self.config)
-
     def is_tied(self, _stored: dict[str, Tensor]) -> bool:
         return self.config.text_config.tie_word_embeddings
 
@@ -422,31 +434,14 @@ class Model(api.VLM):
             return name.removeprefix("language_model.")
         return "model." + name.replace("language_model.model.", "language_model.")
 
-    @classmethod
-    def sizes(cls, prompter: "Prompter") -> api.Sizes:
-        opts, tiles = prompter.opts, prompter.tiles
-        if tiles > 1:
-            tiles += 1  # the thumbnail
-        width = 4 * prompter.config.vision_config.hidden_size if opts.train_projector else None
-        tokens = tiles * prompter.side**2
-        return api.Sizes.of(cls.skeleton(opts), cls.part_of, tokens, feature_width=width)
 
-    def cache_settings(self) -> object:
-        """A cache serves any language model, if the projector trains."""
-        opts = self.opts
-        return (
-            self.config.vision_config,
-            self.config.settings["thumbnail"],
-            opts.image_size,
-            opts.pool,
-        )
-
-    def ask(self, prompter: "Prompter") -> str | None:
-        opts = self.opts
-        return ask(self, prompter, opts.image, opts.weights) if opts.weights else None
-
-    def export(self, prompter: "Prompter", folder: Path) -> api.Card:
-        return export(self, prompter, folder)
+def model_sizes(model: Model, prompter: "Prompter") -> api.Sizes:
+    """For the memory estimate."""
+    tiles = prompter.tiles
+    if tiles > 1:
+        tiles += 1  # the thumbnail
+    width = 4 * model.config.vision_config.hidden_size if model.opts.train_projector else None
+    return api.Sizes.of(model, model.part_of, tiles * prompter.side**2, feature_width=width)
 
 
 def load_model(opts: Options) -> Model:
@@ -465,6 +460,7 @@ def load_model(opts: Options) -> Model:
         "projector": opts.train_projector,
         "language": opts.tune == "full",
         "adapter": opts.tune == "lora",
+        "added": True,
     }
     for name, parameter in model.named_parameters():
         parameter.requires_grad_(opts.is_training and trains[model.part_of(name)])
@@ -542,6 +538,7 @@ class Prompter(api.Prompter):
         self.size = opts.image_size or 0  # of a tile, in pixels
         self.side = self.size // token_side(config)  # the same in tokens
         self.tiles = opts.max_tiles or 1
+        self.has_thumbnail = config.settings["thumbnail"]
         self.reach = any_model.longest(config.text_config)
         self.long_rope = any_model.long_rope_limit(config.text_config)
 
@@ -640,7 +637,7 @@ class Prompter(api.Prompter):
         width, height = like or (width, height)
         columns, rows = tile_grid(width, height, most, self.size)
         tiles = rows * columns
-        if tiles > 1 and self.settings["thumbnail"]:
+        if tiles > 1 and self.has_thumbnail:
             tiles += 1
         return Grid(rows, columns, tokens=1 if self.opts.pool else tiles * self.side**2)
 
@@ -649,7 +646,7 @@ class Prompter(api.Prompter):
         pixels = common.resize(image, grid.columns * size, grid.rows * size)
         tiles = pixels.reshape(3, grid.rows, size, grid.columns, size).permute(1, 3, 0, 2, 4)
         tiles = tiles.flatten(0, 1)  # (tiles, 3, size, size)
-        if len(tiles) > 1 and self.settings["thumbnail"]:
+        if len(tiles) > 1 and self.has_thumbnail:
             tiles = torch.cat([tiles, common.resize(image, size, size)[None]])
         return tiles
 
@@ -715,7 +712,7 @@ def token_losses(model: Model, pack: Pack, temperature: float = 1.0) -> Tensor:
 
     def loss(hidden: Tensor, targets: Tensor) -> Tensor:
         logits = model.logits(hidden)  # (supervised, vocabulary)
-        if temperature != 1:  # GRPO trains on the chances that it samples with
+        if temperature != 1:  # GRPO trains on the distribution that it samples from
             logits = logits / temperature
         return F.cross_entropy(logits, targets, reduction="none")
 
@@ -723,27 +720,41 @@ def token_losses(model: Model, pack: Pack, temperature: float = 1.0) -> Tensor:
     return common.in_chunks(loss, hidden, pack.targets)
 
 
+def evaluate(model: Model, prompter: Prompter, samples: list[Sample]) -> api.Evaluation:
+    """Each sample's loss and generated answer, from which the metrics are computed."""
+    return api.evaluate(model, prompter, samples, token_losses)
+
+
 # ----------------------------------------------------------------------------------------- training
 
 
-def train(opts: Options, run: api.Run) -> None:
+def train(opts: Options) -> None:
+    prompter = Prompter(opts)
+    data = api.read_data(opts, prompter)  # also splits it, and fills in defaults such as --epochs
+    api.plan_memory(opts, Model, prompter, model_sizes)  # on a GPU, chooses --pack-tokens
     model = load_model(opts)
-    device, dtype = torch.device(opts.device), common.DTYPES[opts.dtype]
 
-    # The optimiser, and the scaler that keeps small gradients from vanishing in fp16.
-    rates = {"vision": opts.vision_lr, "projector": opts.projector_lr}
-    groups = common.parameter_groups(model, model.part_of, opts.lr, **rates)
+    # Mixed precision: trained weights stay in fp32, and the scaler keeps fp16 from underflowing.
+    device, dtype = torch.device(opts.device), common.DTYPES[opts.dtype]
+    scaler = common.grad_scaler(opts)
+
+    learning_rates = {"vision": opts.vision_lr, "projector": opts.projector_lr}
+    groups = common.parameter_groups(model, model.part_of, opts.lr, **learning_rates)
     parameters = [parameter for group in groups for parameter in group["params"]]
     adamw = partial(torch.optim.AdamW, betas=(0.9, 0.999))
     optimizer = adamw(groups, weight_decay=opts.weight_decay, fused=device.type != "mps")
-    scaler = common.grad_scaler(opts)
     gradients = common.flat_gradients(parameters)
 
-    # From step 0, or with --resume from the last save. Between steps the run evaluates and saves.
-    for step, batch in run.batches(model, optimizer, scaler, partial(probe_too, model, run)):
+    # The run folder. With --resume, this restores the weights, the optimizer and the step.
+    run = api.Run(opts, data, model, prompter, optimizer, scaler, evaluate)
+    run.cache_features()
+    run.evaluate()  # the baseline
+    probe(model, prompter, run)
+
+    for step, batch in run.batches():
         common.seed(opts.seed, step, ranks.rank())
 
-        # This step's rate.
+        # Set this step's learning rate.
         lr_scale = common.cosine_schedule(step, run.steps, opts.warmup)
         for group in optimizer.param_groups:
             group["lr"] = group["base_lr"] * lr_scale
@@ -752,30 +763,41 @@ def train(opts: Options, run: api.Run) -> None:
         # so the gradient is the same however the rows are split into ranks and packs.
         (supervised,) = ranks.all_reduce_ints(sum(len(pack.targets) for pack in batch.packs))
 
-        # Forward and backward, a pack at a time. Nothing here waits for the device.
+        # Accumulate gradients, one pack at a time. Nothing here synchronizes with the GPU.
         total = torch.zeros((), device=device)
-        scaler.scale(total)  # this only starts the scaler, for a rank that has no rows
+        scaler.scale(total)  # this only initialises the scaler, for a rank that has no rows
         for pack in batch.packs:
-            # Autocast's cache would keep a weight that was cast without gradient, so it is off.
+            # The cast cache is off, as it could keep a weight that was cast under no_grad.
             with torch.autocast(device.type, dtype, dtype != torch.float32, cache_enabled=False):
                 loss = token_losses(model, pack.to(device)).sum() / supervised
             scaler.scale(loss).backward()
             total += loss.detach()
-            del loss  # or its graph lives on through the next forward pass
+            del loss  # or its autograd graph would outlive the next forward pass
 
-        # Sum over the ranks, in place of DDP, and clip. Reading the result is the step's one wait.
+        # All-reduce in place of DDP, and clip. Reading the result is the step's only GPU sync.
         ranks.all_reduce(gradients)
         ranks.all_reduce(total)
         scaler.unscale_(optimizer)
         norm = common.clip(gradients, parameters, opts.grad_clip)
         step_loss, grad_norm = torch.stack([total, norm]).tolist()
 
-        # Update, unless the step is not finite. The run stops after several such in a row.
+        # Skip the update if the loss or gradient is not finite. Several such steps end the run.
         if supervised and math.isfinite(step_loss + grad_norm):
             optimizer.step()
         scaler.update()
-        optimizer.zero_grad(set_to_none=False)  # the gradients stay in their one buffer
-        run.end_step(batch, loss=step_loss, lr=(opts.lr or 0) * lr_scale, grad_norm=grad_norm)
+        optimizer.zero_grad(set_to_none=False)  # the gradients stay views of the flat buffer
+        run.log(step, loss=step_loss, lr=(opts.lr or 0) * lr_scale, grad_norm=grad_norm)
+
+        if run.is_due(opts.save_every):
+            run.save()
+        if run.is_due(opts.eval_every):
+            run.evaluate()
+            probe(model, prompter, run)
+        if run.should_stop():  # after Ctrl-C or SIGTERM, or when --patience runs out
+            break
+
+    run.save()
+    run.report()  # the final scores, the control with shuffled images, and the verdict
 
 
 # ------------------------------------------------------------------------------------------- export
@@ -808,20 +830,22 @@ def chat_template(prompter: Prompter, config: Any) -> str:
 
 
 def write_tensors(model: Model, folder: Path) -> None:
-    """Copy the release a shard at a time, with all that trained merged in."""
-    stored = pretrained.stored_tensors(model.opts)
-    if any(".experts.0." in name for name in stored):
-        model.init_state = model.init_state._replace(
-            tensors=any_model.experts_apart(model.init_state.tensors)
-        )
-    merger = model.merger()
+    """Copy the checkpoint a shard at a time, with all that trained merged in."""
+    from vltune.modes import exporting
 
-    # Other software takes the tile's size from the position table, so that is stored resized.
-    (table,) = [own for name, own in stored.items() if POSITIONS in model.places(name, own)]
-    table = pretrained.resize_position_table(
-        merger.merged(POSITIONS, table)[0].float(), 2 * model.side
-    )
-    model.write_merged(folder, merger, added={POSITIONS: table[None]})
+    def places_of(name: str, tensor: Tensor) -> dict[str, Any]:
+        return places(name, len(tensor), model.config)
+
+    stored, trained = pretrained.stored_tensors(model.opts), model.init_state.tensors
+    if any(".experts.0." in name for name in stored):
+        trained = any_model.experts_apart(trained)
+    merger = exporting.LoraMerger(model, trained)
+
+    # Other software takes the tile size from the position table, so that is stored resized.
+    (table,) = [tensor for name, tensor in stored.items() if POSITIONS in places_of(name, tensor)]
+    table = merger.merged(POSITIONS, table)[0].float()
+    table = pretrained.resize_position_table(table, 2 * model.side)
+    exporting.write_merged(model, folder, merger, {POSITIONS: table[None]}, places_of)
 
 
 def write_processor(prompter: Prompter, folder: Path) -> None:
@@ -865,8 +889,10 @@ def limits_of(opts: Options, config: Any) -> list[str]:
     return []
 
 
-def export(model: Model, prompter: Prompter, folder: Path) -> api.Card:
-    """Write the release again with the training merged in, and the run's settings as its own."""
+def export(model: Model, prompter: Prompter, folder: Path) -> Any:
+    """Write the checkpoint again with the training merged in, and with the run's settings."""
+    from vltune.modes import exporting  # only this mode needs it
+
     opts, config = prompter.opts, prompter.config
     if config.joined:
         write_joined(model, prompter, folder)
@@ -880,7 +906,7 @@ def export(model: Model, prompter: Prompter, folder: Path) -> api.Card:
     settings["pieces"] = prompter.pieces
     own = {"template": opts.template, "system_message": opts.system, "vltune": settings}
     files.update_json(folder / "config.json", **own)
-    return api.Card(limits_of(opts, config), is_served=is_stock(opts))
+    return exporting.Card(limits_of(opts, config), is_served=is_stock(opts))
 
 
 # ------------------------------------------------------------- optional: probes, and sums of images
@@ -900,31 +926,33 @@ def ask(model: Model, prompter: Any, images: list[str], weights: Sequence[float]
             with api.inference(opts):
                 terms.append(weight * model.image_features([picture]))
         row.pictures = [Picture(SUM, len(terms[0]), None, torch.stack(terms).sum(0))]
-    ((_, reply),) = model.answer(prompter, prompter.packed([row.prompt()], 1), 1)
+    ((_, reply),) = api.answer(model, prompter, prompter.packed([row.prompt()], 1), 1)
     return reply
 
 
-def probe_too(model: Model, run: api.Run, samples: list[Sample]) -> api.Evaluation:
-    """A run's usual evaluation, after the probes."""
-    if run.opts.image and ranks.rank() == 0 and samples is run.data.val.samples:
-        probe(model.eval(), run)
-    return run.evaluate(model, samples)
+def ask_about_sum(model: Model, prompter: Prompter) -> str | None:
+    """--mode ask with --weights."""
+    opts = model.opts
+    return ask(model, prompter, opts.image, opts.weights) if opts.weights else None
 
 
-def probe(model: Model, run: api.Run) -> None:
+def probe(model: Model, prompter: Prompter, run: api.Run) -> None:
     """Ask about each --image, and about their sum if there are --weights."""
-    opts = run.opts
+    opts = model.opts
+    if not (opts.image and (run.step == 0 or run.is_due(opts.eval_every))):
+        return
+    model.eval()
     cases: list[tuple[list[str], list[float]]] = [([path], []) for path in opts.image]
     if opts.weights:
         cases.append((opts.image, opts.weights))
 
     probes = []
     for images, weights in cases:
-        text = ask(model, run.prompter, images, weights)
+        text = ask(model, prompter, images, weights)
         probes.append({"images": images, "weights": weights, "prompt": opts.prompt, "answer": text})
         names = " ".join(Path(path).name for path in images)
         ranks.print0(f"  probe {names} {weights or ''} -> {text!r}")
-    run.log.write(run.step, probes=probes)
+    run.logger.write(run.step, probes=probes)
 
 
 # -------------------------------------------------------- optional: another tower or language model
@@ -950,7 +978,7 @@ def joined_config(opts: Options) -> Any:
     return config
 
 
-def settle_joined(opts: Options, folder: Path, config: Any) -> None:
+def resolve_joined(opts: Options, folder: Path, config: Any) -> None:
     if opts.text_model and not opts.template:
         tokenizer = vocabulary.load_tokenizer(folder, config=config.text_config)
         opts.template = "chatml" if "<|im_end|>" in tokenizer.get_added_vocab() else "plain"
@@ -964,9 +992,10 @@ def settle_joined(opts: Options, folder: Path, config: Any) -> None:
 
 def write_joined(model: Model, prompter: Prompter, folder: Path) -> None:
     """There is no release to follow, so the tensors keep our names, under a type of their own."""
-    model.load_weights(model.init_state)
-    merger = model.merger()
-    tensors = merger.merged_model(model)
+    from vltune.modes import exporting
+
+    model.load_weights()
+    tensors = exporting.LoraMerger(model).merged_model(model)
 
     config = prompter.config
     halves = {name: getattr(config, name).to_dict() for name in ("vision_config", "text_config")}
@@ -978,9 +1007,23 @@ def write_joined(model: Model, prompter: Prompter, folder: Path) -> None:
 
 # --------------------------------------------------------------------------------------------- main
 
-SCRIPT = api.Script(Options, Model, Prompter, load_model, token_losses, train)
-main = SCRIPT.main  # a command, also from Python: `folder = main(["--data", "train.jsonl"])`
+# The other modes and the recipes use these parts of the script.
+SCRIPT = api.Script(
+    Options, Model, Prompter, load_model, token_losses, evaluate, model_sizes, export, ask_about_sum
+)
 load = SCRIPT.load  # `ask = load(folder)`, and then `ask("photo.jpg", "What is this?")`
+
+
+def main(argv: Sequence[object] | None = None) -> Path:
+    """Run a command, also from Python: `folder = main(["--data", "train.jsonl"])`."""
+    opts = api.parse_options(Options, argv)
+    with api.command(opts):  # chooses the device, and joins the other ranks under torchrun
+        if opts.mode == "train":
+            train(opts)
+        else:
+            SCRIPT.run_mode(opts)  # check, eval, predict, ask or export
+    return Path(opts.out)
+
 
 if __name__ == "__main__":
     main()

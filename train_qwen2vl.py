@@ -35,7 +35,18 @@ from PIL import Image
 from torch import Tensor, nn
 
 from vltune import api, ranks
-from vltune.api import Amount, Count, Fraction, FromInit, Grid, Pack, Row, Sample, Saved, Tree
+from vltune.api import (
+    NonNegativeFloat,
+    PositiveInt,
+    Fraction,
+    FromInit,
+    Grid,
+    Pack,
+    Row,
+    Sample,
+    Saved,
+    Tree,
+)
 from vltune.data import boxes
 from vltune.model import processors
 from vltune.run import continual
@@ -53,19 +64,23 @@ class Options(api.Options):
 
     model: str = "Qwen/Qwen2-VL-2B-Instruct"  # hub id or folder, as released
     out: str = "runs/qwen2vl"  # the run folder
-    min_pixels: Saved[Count | None] = None  # smaller images grow; by default as released
-    max_pixels: Saved[Count | None] = None  # larger ones shrink; by default so, up to 1024 tokens
+    min_pixels: Saved[PositiveInt | None] = None  # smaller images grow; by default as released
+    max_pixels: Saved[PositiveInt | None] = (
+        None  # larger ones shrink; by default so, up to 1024 tokens
+    )
     box_style: Saved[Literal["tokens", "json"] | None] = None  # by default as the authors do
 
     tune: Literal["lora", "moelora", "full", "frozen"] = "lora"  # how the language model trains
-    lora_rank: Count = 16  # width of the adapters
-    batch_size: Count | None = None  # rows per device; by default 16, and fewer for a small set
-    lr: Amount | None = None  # peak rate; by default 3e-4, or 3e-5 for --tune full
+    lora_rank: PositiveInt = 16  # width of the adapters
+    batch_size: PositiveInt | None = (
+        None  # rows per device; by default 16, and fewer for a small set
+    )
+    lr: NonNegativeFloat | None = None  # peak rate; by default 3e-4, or 3e-5 for --tune full
     warmup: Fraction = 0.03  # fraction of the steps
-    weight_decay: Amount = 0.0  # on matrices only
-    grad_clip: Amount = 1.0  # largest gradient norm; 0 for no limit
+    weight_decay: NonNegativeFloat = 0.0  # on matrices only
+    grad_clip: NonNegativeFloat = 1.0  # the maximum gradient norm; 0 turns it off
 
-    experts: FromInit[Count] = 4  # MoE-LoRA: how many experts split an adapter's rank
+    experts: FromInit[PositiveInt] = 4  # MoE-LoRA: how many experts split an adapter's rank
     gate: FromInit[Literal["task", "token"]] = "task"  # MoE-LoRA: what their weights depend on
     task: str | None = None  # whose task gate to use outside training: a name, or a number from 0
     task_names: FromInit[list[str]] = api.listed()  # by default the --data files' names
@@ -79,7 +94,7 @@ class Options(api.Options):
     image_flags = ("max_pixels",)
     reads = ("objects",)
 
-    def settle(self) -> None:
+    def resolve_defaults(self) -> None:
         """Fill in the defaults that depend on the checkpoint, and refuse another architecture."""
         folder, config, _ = self.checkpoint
         text = config.text_config
@@ -104,7 +119,7 @@ class Options(api.Options):
         area = token_side(config) ** 2
         limits = processors.pixel_limits(folder, self.min_pixels, self.max_pixels, area)
         self.min_pixels, self.max_pixels = limits
-        settle_tasks(self)
+        resolve_tasks(self)
 
     def without_effect(self) -> dict[str, str]:
         idle = super().without_effect()
@@ -189,8 +204,8 @@ class Block(nn.Module):
     def forward(self, x: Tensor, cos: Tensor, sin: Tensor, windows: VarlenAttention) -> Tensor:
         fused = self.attn.qkv(self.norm1(x)).unflatten(1, (3, self.heads, -1))
         q, k, v = fused.unbind(1)  # each (patches, heads, size)
-        seen = windows.attend(rotate(q, cos, sin), rotate(k, cos, sin), v)
-        x = x + self.attn.proj(seen.flatten(1))
+        attn_out = windows.attend(rotate(q, cos, sin), rotate(k, cos, sin), v)
+        x = x + self.attn.proj(attn_out.flatten(1))
         return x + self.mlp(self.norm2(x))
 
 
@@ -271,20 +286,22 @@ class Attention(nn.Module):
     def __init__(self, config: Any) -> None:
         super().__init__()
         width = config.hidden_size
-        self.size = width // config.num_attention_heads
+        self.head_dim = width // config.num_attention_heads
         self.q_proj = nn.Linear(width, width)
-        self.k_proj = nn.Linear(width, config.num_key_value_heads * self.size)
-        self.v_proj = nn.Linear(width, config.num_key_value_heads * self.size)
+        self.k_proj = nn.Linear(width, config.num_key_value_heads * self.head_dim)
+        self.v_proj = nn.Linear(width, config.num_key_value_heads * self.head_dim)
         self.o_proj = nn.Linear(width, width, bias=False)
         self.qkv = api.FusedMatmul()
 
     def forward(self, x: Tensor, cos: Tensor, sin: Tensor, tree: Tree) -> Tensor:
         q, k, v = self.qkv(x, self.q_proj, self.k_proj, self.v_proj)  # as one matmul
-        q, k, v = (t.unflatten(1, (-1, self.size)) for t in (q, k, v))  # (tokens, heads, head_dim)
+        q, k, v = (
+            t.unflatten(1, (-1, self.head_dim)) for t in (q, k, v)
+        )  # (tokens, heads, head_dim)
 
         # softmax(q k^T / sqrt(size)) v, over each token and those before it in its own row.
-        seen = tree.attend(self, rotate(q, cos, sin), rotate(k, cos, sin), v)
-        return api.linear(self.o_proj, seen.flatten(1))
+        attn_out = tree.attend(self, rotate(q, cos, sin), rotate(k, cos, sin), v)
+        return api.linear(self.o_proj, attn_out.flatten(1))
 
 
 class Layer(nn.Module):
@@ -323,7 +340,9 @@ class Model(api.VLM):
 
     @staticmethod
     def part_of(name: str) -> str:
-        """The part that a weight belongs to. Each part trains or not, at its own rate."""
+        """The part that a parameter belongs to, which decides whether and how fast it trains."""
+        if not name.startswith(("model.", "lm_head.")):
+            return "added"  # a module of your own, which the checkpoint lacks
         if ".visual." in name:
             if ".merger." in name:
                 return "projector"
@@ -397,12 +416,6 @@ class Model(api.VLM):
         """Stock peft has no place for a gate."""
         return None if is_expert(name) else name
 
-    def export(self, prompter: "Prompter", folder: Path) -> api.Card:
-        self.init_state = self.init_state._replace(
-            tensors=without_experts(self.init_state.tensors, self.opts)
-        )
-        return super().export(prompter, folder)
-
 
 def load_model(opts: Options) -> Model:
     model = Model.load(opts)
@@ -423,6 +436,7 @@ def load_model(opts: Options) -> Model:
         "projector": opts.train_projector,
         "language": opts.tune == "full",
         "adapter": opts.has_lora,
+        "added": True,
     }
     for name, parameter in model.named_parameters():
         parameter.requires_grad_(opts.is_training and trains[model.part_of(name)])
@@ -546,7 +560,7 @@ def token_losses(model: Model, pack: Pack, temperature: float = 1.0) -> Tensor:
 
     def loss(hidden: Tensor, targets: Tensor) -> Tensor:
         logits = model.lm_head(hidden).float()  # (supervised, vocabulary)
-        if temperature != 1:  # GRPO trains on the chances that it samples with
+        if temperature != 1:  # GRPO trains on the distribution that it samples from
             logits = logits / temperature
         return F.cross_entropy(logits, targets, reduction="none")
 
@@ -554,27 +568,42 @@ def token_losses(model: Model, pack: Pack, temperature: float = 1.0) -> Tensor:
     return common.in_chunks(loss, hidden, pack.targets)
 
 
+def evaluate(model: Model, prompter: Prompter, samples: list[Sample]) -> api.Evaluation:
+    """Each sample's loss and generated answer, from which the metrics are computed."""
+    return api.evaluate(model, prompter, samples, token_losses)
+
+
 # ----------------------------------------------------------------------------------------- training
 
 
-def train(opts: Options, run: api.Run) -> None:
+def train(opts: Options, data: api.Data | None = None) -> None:
+    """--continual calls this once for each task, with that task's data."""
+    prompter = Prompter(opts)
+    if data is None:
+        data = api.read_data(opts, prompter)  # also splits it, and fills in defaults
+    api.plan_memory(opts, Model, prompter)  # on a GPU, chooses --pack-tokens
     model = load_model(opts)
-    device, dtype = torch.device(opts.device), common.DTYPES[opts.dtype]
 
-    # The optimiser, and the scaler that keeps small gradients from vanishing in fp16.
-    rates = {"vision": opts.vision_lr, "projector": opts.projector_lr}
-    groups = common.parameter_groups(model, model.part_of, opts.lr, **rates)
+    # Mixed precision: trained weights stay in fp32, and the scaler keeps fp16 from underflowing.
+    device, dtype = torch.device(opts.device), common.DTYPES[opts.dtype]
+    scaler = common.grad_scaler(opts)
+
+    learning_rates = {"vision": opts.vision_lr, "projector": opts.projector_lr}
+    groups = common.parameter_groups(model, model.part_of, opts.lr, **learning_rates)
     parameters = [parameter for group in groups for parameter in group["params"]]
     adamw = partial(torch.optim.AdamW, betas=(0.9, 0.999))
     optimizer = adamw(groups, weight_decay=opts.weight_decay, fused=device.type != "mps")
-    scaler = common.grad_scaler(opts)
     gradients = common.flat_gradients(parameters)
 
-    # From step 0, or with --resume from the last save. Between steps the run evaluates and saves.
-    for step, batch in run.batches(model, optimizer, scaler):
+    # The run folder. With --resume, this restores the weights, the optimizer and the step.
+    run = api.Run(opts, data, model, prompter, optimizer, scaler, evaluate)
+    run.cache_features()
+    run.evaluate()  # the baseline
+
+    for step, batch in run.batches():
         common.seed(opts.seed, step, ranks.rank())
 
-        # This step's rate.
+        # Set this step's learning rate.
         lr_scale = common.cosine_schedule(step, run.steps, opts.warmup)
         for group in optimizer.param_groups:
             group["lr"] = group["base_lr"] * lr_scale
@@ -583,30 +612,40 @@ def train(opts: Options, run: api.Run) -> None:
         # so the gradient is the same however the rows are split into ranks and packs.
         (supervised,) = ranks.all_reduce_ints(sum(len(pack.targets) for pack in batch.packs))
 
-        # Forward and backward, a pack at a time. Nothing here waits for the device.
+        # Accumulate gradients, one pack at a time. Nothing here synchronizes with the GPU.
         total = torch.zeros((), device=device)
-        scaler.scale(total)  # this only starts the scaler, for a rank that has no rows
+        scaler.scale(total)  # this only initialises the scaler, for a rank that has no rows
         for pack in batch.packs:
-            # Autocast's cache would keep a weight that was cast without gradient, so it is off.
+            # The cast cache is off, as it could keep a weight that was cast under no_grad.
             with torch.autocast(device.type, dtype, dtype != torch.float32, cache_enabled=False):
                 loss = token_losses(model, pack.to(device)).sum() / supervised
             scaler.scale(loss).backward()
             total += loss.detach()
-            del loss  # or its graph lives on through the next forward pass
+            del loss  # or its autograd graph would outlive the next forward pass
 
-        # Sum over the ranks, in place of DDP, and clip. Reading the result is the step's one wait.
+        # All-reduce in place of DDP, and clip. Reading the result is the step's only GPU sync.
         ranks.all_reduce(gradients)
         ranks.all_reduce(total)
         scaler.unscale_(optimizer)
         norm = common.clip(gradients, parameters, opts.grad_clip)
         step_loss, grad_norm = torch.stack([total, norm]).tolist()
 
-        # Update, unless the step is not finite. The run stops after several such in a row.
+        # Skip the update if the loss or gradient is not finite. Several such steps end the run.
         if supervised and math.isfinite(step_loss + grad_norm):
             optimizer.step()
         scaler.update()
-        optimizer.zero_grad(set_to_none=False)  # the gradients stay in their one buffer
-        run.end_step(batch, loss=step_loss, lr=(opts.lr or 0) * lr_scale, grad_norm=grad_norm)
+        optimizer.zero_grad(set_to_none=False)  # the gradients stay views of the flat buffer
+        run.log(step, loss=step_loss, lr=(opts.lr or 0) * lr_scale, grad_norm=grad_norm)
+
+        if run.is_due(opts.save_every):
+            run.save()
+        if run.is_due(opts.eval_every):
+            run.evaluate()
+        if run.should_stop():  # after Ctrl-C or SIGTERM, or when --patience runs out
+            break
+
+    run.save()
+    run.report()  # the final scores, the control with shuffled images, and the verdict
 
 
 # ------------------------------------------------------------------------------------------- export
@@ -682,7 +721,14 @@ def without_experts(tensors: dict[str, Tensor], opts: Options) -> dict[str, Tens
     return plain
 
 
-def settle_tasks(opts: Options) -> None:
+def export(model: Model, prompter: Prompter, folder: Path) -> Any:
+    from vltune.modes import exporting  # only this mode needs it
+
+    merger = exporting.LoraMerger(model, without_experts(model.init_state.tensors, model.opts))
+    return exporting.export(model, prompter, folder, merger)
+
+
+def resolve_tasks(opts: Options) -> None:
     if opts.replay and not opts.continual:
         api.fail("--replay draws on earlier tasks; add --continual")
     if opts.continual and (opts.best or opts.patience):
@@ -717,18 +763,25 @@ def task_of(opts: Options, own: int) -> int:
     return 0
 
 
-def train_one_or_all(opts: Options, run: api.Run) -> None:
-    if opts.continual:
-        continual.train_in_turn(train, run)
-    else:
-        train(opts, run)
-
-
 # --------------------------------------------------------------------------------------------- main
 
-SCRIPT = api.Script(Options, Model, Prompter, load_model, token_losses, train_one_or_all)
-main = SCRIPT.main  # a command, also from Python: `folder = main(["--data", "train.jsonl"])`
+# The other modes and the recipes use these parts of the script.
+SCRIPT = api.Script(Options, Model, Prompter, load_model, token_losses, evaluate, export=export)
 load = SCRIPT.load  # `ask = load(folder)`, and then `ask("photo.jpg", "What is this?")`
+
+
+def main(argv: Sequence[object] | None = None) -> Path:
+    """Run a command, also from Python: `folder = main(["--data", "train.jsonl"])`."""
+    opts = api.parse_options(Options, argv)
+    with api.command(opts):  # chooses the device, and joins the other ranks under torchrun
+        if opts.mode == "train" and opts.continual:
+            continual.train_in_turn(opts, SCRIPT, train)
+        elif opts.mode == "train":
+            train(opts)
+        else:
+            SCRIPT.run_mode(opts)  # check, eval, predict, ask or export
+    return Path(opts.out)
+
 
 if __name__ == "__main__":
     main()

@@ -38,7 +38,19 @@ from PIL import Image
 from torch import Tensor, nn
 
 from vltune import api, ranks
-from vltune.api import SLOT, Amount, Count, Fraction, Grid, Pack, Picture, Row, Sample, Saved, Tree
+from vltune.api import (
+    SLOT,
+    NonNegativeFloat,
+    PositiveInt,
+    Fraction,
+    Grid,
+    Pack,
+    Picture,
+    Row,
+    Sample,
+    Saved,
+    Tree,
+)
 from vltune.data import boxes, video
 from vltune.model import chatml, processors
 from vltune.tree import recurrence
@@ -57,27 +69,35 @@ class Options(api.Options):
 
     model: str = "Qwen/Qwen3-VL-2B-Instruct"  # hub id or folder, as released
     out: str = "runs/qwen3vl"  # the run folder
-    min_pixels: Saved[Count | None] = None  # smaller images grow; by default as released
-    max_pixels: Saved[Count | None] = None  # larger ones shrink; by default so, up to 1024 tokens
-    max_frames: Saved[Count | None] = None  # of a video, at two a second; by default up to 128
-    max_video_pixels: Saved[Count | None] = None  # in all of its frames; by default 4096 tokens
+    min_pixels: Saved[PositiveInt | None] = None  # smaller images grow; by default as released
+    max_pixels: Saved[PositiveInt | None] = (
+        None  # larger ones shrink; by default so, up to 1024 tokens
+    )
+    max_frames: Saved[PositiveInt | None] = (
+        None  # of a video, at two a second; by default up to 128
+    )
+    max_video_pixels: Saved[PositiveInt | None] = (
+        None  # in all of its frames; by default 4096 tokens
+    )
     video: api.ForAsking[list[str]] = api.listed()  # the videos to ask about
     thinking: Saved[bool | None] = None  # think before answering; by default if most rows reason
 
     tune: Literal["lora", "full", "frozen"] = "lora"  # how the language model trains
-    lora_rank: Count = 16  # width of the adapters
-    batch_size: Count | None = None  # rows per device; by default 16, and fewer for a small set
-    lr: Amount | None = None  # peak rate; by default 3e-4, or 3e-5 for --tune full
+    lora_rank: PositiveInt = 16  # width of the adapters
+    batch_size: PositiveInt | None = (
+        None  # rows per device; by default 16, and fewer for a small set
+    )
+    lr: NonNegativeFloat | None = None  # peak rate; by default 3e-4, or 3e-5 for --tune full
     warmup: Fraction = 0.03  # fraction of the steps
-    weight_decay: Amount = 0.0  # on matrices only
-    grad_clip: Amount = 1.0  # largest gradient norm; 0 for no limit
+    weight_decay: NonNegativeFloat = 0.0  # on matrices only
+    grad_clip: NonNegativeFloat = 1.0  # the maximum gradient norm; 0 turns it off
 
     family = "qwen3vl"
     model_types = ("qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe")
     image_flags = ("max_pixels",)
     reads = ("objects", "videos", "reasoning", "tools")
 
-    def settle(self) -> None:
+    def resolve_defaults(self) -> None:
         """Fill in the defaults that depend on the checkpoint, and refuse another architecture."""
         folder, config, _ = self.checkpoint
         text = config.text_config
@@ -93,7 +113,8 @@ class Options(api.Options):
             if self.train_vision and self.vision_lr is None:
                 self.vision_lr = 3e-5  # whole weights take a tenth of the adapters' rate
         if self.lora_targets is None:
-            names = {name.rpartition(".")[2] for name, _ in Model.skeleton(self).named_modules()}
+            with torch.device("meta"):
+                names = {name.rpartition(".")[2] for name, _ in Model(self).named_modules()}
             self.lora_targets = [name for name in PROJECTIONS.split() if name in names]
         if config.model_type.endswith("_moe") and (self.tune == "full" or self.quantize):
             api.fail(
@@ -117,7 +138,7 @@ class Options(api.Options):
                 f"--max-frames must be at least 2, and --max-video-pixels {volume} (one token)"
             )
 
-    def settle_on(self, rows: Sequence[Sample]) -> None:
+    def resolve_data_defaults(self, rows: Sequence[Sample]) -> None:
         """Fill in those that depend on the data: the model thinks if most rows reason."""
         traits = chatml.probe_template(load_template(self))
         if "thinking" not in self.given and (self.thinking is None or self.mode == "train"):
@@ -165,7 +186,7 @@ def interpolate(table: Tensor, rows: int, columns: int) -> Tensor:
     side, device = table.shape[-1], table.device
 
     def weights(count: int) -> Tensor:
-        targets = torch.linspace(0, side - 1, count, device=device)
+        targets = torch.linspace(0, side - 1, count, device=device, dtype=table.dtype)
         distances = (targets[:, None] - torch.arange(side, device=device)).abs()
         return (1 - distances).clamp(min=0)  # (count, side)
 
@@ -188,8 +209,8 @@ class Block(nn.Module):
     def forward(self, x: Tensor, cos: Tensor, sin: Tensor, windows: VarlenAttention) -> Tensor:
         fused = self.attn.qkv(self.norm1(x)).unflatten(1, (3, self.heads, -1))
         q, k, v = fused.unbind(1)  # each (patches, heads, size)
-        seen = windows.attend(rotate(q, cos, sin), rotate(k, cos, sin), v)  # within each image
-        x = x + self.attn.proj(seen.flatten(1))
+        attn_out = windows.attend(rotate(q, cos, sin), rotate(k, cos, sin), v)  # within each image
+        x = x + self.attn.proj(attn_out.flatten(1))
 
         inner = F.gelu(self.mlp.linear_fc1(self.norm2(x)), approximate="tanh")
         return x + self.mlp.linear_fc2(inner)
@@ -292,22 +313,24 @@ class RMSNorm(nn.Module):
 class Attention(nn.Module):
     def __init__(self, config: Any) -> None:
         super().__init__()
-        self.size = config.head_dim
+        self.head_dim = config.head_dim
         self.is_gated = is_3_5(config)  # then half of each query head's numbers gate its output
         width, bias = config.hidden_size, config.attention_bias
-        queries = config.num_attention_heads * self.size
-        keys = config.num_key_value_heads * self.size
+        queries = config.num_attention_heads * self.head_dim
+        keys = config.num_key_value_heads * self.head_dim
         self.q_proj = nn.Linear(width, 2 * queries if self.is_gated else queries, bias)
         self.k_proj = nn.Linear(width, keys, bias)
         self.v_proj = nn.Linear(width, keys, bias)
         self.o_proj = nn.Linear(queries, width, bias)
         self.qkv = api.FusedMatmul()
-        self.q_norm = RMSNorm(self.size, config)
-        self.k_norm = RMSNorm(self.size, config)
+        self.q_norm = RMSNorm(self.head_dim, config)
+        self.k_norm = RMSNorm(self.head_dim, config)
 
     def forward(self, x: Tensor, cos: Tensor, sin: Tensor, tree: Tree) -> Tensor:
         q, k, v = self.qkv(x, self.q_proj, self.k_proj, self.v_proj)  # as one matmul
-        q, k, v = (t.unflatten(1, (-1, self.size)) for t in (q, k, v))  # (tokens, heads, head_dim)
+        q, k, v = (
+            t.unflatten(1, (-1, self.head_dim)) for t in (q, k, v)
+        )  # (tokens, heads, head_dim)
         if self.is_gated:
             q, gate = q[:, 0::2], q[:, 1::2]
 
@@ -315,10 +338,10 @@ class Attention(nn.Module):
         k = rotate(self.k_norm(k), cos, sin)
 
         # softmax(q k^T / sqrt(size)) v, over each token and those before it in its own row.
-        seen = tree.attend(self, q, k, v)
+        attn_out = tree.attend(self, q, k, v)
         if self.is_gated:
-            seen = seen * gate.sigmoid()
-        return api.linear(self.o_proj, seen.flatten(1))
+            attn_out = attn_out * gate.sigmoid()
+        return api.linear(self.o_proj, attn_out.flatten(1))
 
 
 class GatedDeltaNet(nn.Module):
@@ -465,7 +488,9 @@ class Model(api.VLM):
 
     @staticmethod
     def part_of(name: str) -> str:
-        """The part that a weight belongs to. Each part trains or not, at its own rate."""
+        """The part that a parameter belongs to, which decides whether and how fast it trains."""
+        if not name.startswith(("model.", "lm_head.")):
+            return "added"  # a module of your own, which the checkpoint lacks
         if ".visual." in name:  # Deepstack's own mergers go with the tower, as the authors have it
             if ".merger." in name:
                 return "projector"
@@ -534,24 +559,21 @@ class Model(api.VLM):
             deepstack = [pack.fill(torch.zeros_like(x), level) for level in levels]
         return self.run_decoder(pack, x, pack.positions.T, *deepstack, tree=tree)
 
-    @classmethod
-    def sizes(cls, prompter: "Prompter") -> api.Sizes:
-        """These layers keep more for the backward pass than the usual estimate counts."""
-        sizes = super().sizes(prompter)
 
-        # The heads' norms keep their input, in fp32 and in half: 6 bytes.
-        normed = [a for a in sizes.decoder.linears if a.name.endswith(("q_proj", "k_proj", "qkv"))]
-        sizes.also_kept = 6 * sum(linear.outputs for linear in normed)
+def model_sizes(model: Model, prompter: "Prompter") -> api.Sizes:
+    """For the memory estimate. These layers keep more activations than a Llama's."""
+    sizes = api.model_sizes(model, prompter)
 
-        # Each expert that a token picks keeps its gate, up, activation and output, in half.
-        for own in cls.skeleton(prompter.opts).modules():
-            if isinstance(own, Experts):
-                _, outputs, inner = own.experts.down_proj.shape
-                sizes.also_kept += 2 * own.picked * (3 * inner + outputs)
-        return sizes
+    # The query and key norms keep their input, in fp32 and in half precision: 6 bytes.
+    normed = [a for a in sizes.decoder.linears if a.name.endswith(("q_proj", "k_proj", "qkv"))]
+    sizes.also_kept = 6 * sum(linear.outputs for linear in normed)
 
-    def export(self, prompter: "Prompter", folder: Path) -> api.Card:
-        return super().export(prompter, folder)._replace(vllm_flags=vllm_flags(prompter))
+    # Each expert that a token picks keeps its gate, up, activation and output, in half precision.
+    for module in model.modules():
+        if isinstance(module, Experts):
+            _, outputs, inner = module.experts.down_proj.shape
+            sizes.also_kept += 2 * module.picked * (3 * inner + outputs)
+    return sizes
 
 
 def load_model(opts: Options) -> Model:
@@ -570,6 +592,7 @@ def load_model(opts: Options) -> Model:
         "projector": opts.train_projector,
         "language": opts.tune == "full",
         "adapter": opts.tune == "lora",
+        "added": True,
     }
     for name, parameter in model.named_parameters():
         parameter.requires_grad_(opts.is_training and trains[model.part_of(name)])
@@ -779,7 +802,7 @@ def token_losses(model: Model, pack: Pack, temperature: float = 1.0) -> Tensor:
 
     def loss(hidden: Tensor, targets: Tensor) -> Tensor:
         logits = model.lm_head(hidden).float()  # (supervised, vocabulary)
-        if temperature != 1:  # GRPO trains on the chances that it samples with
+        if temperature != 1:  # GRPO trains on the distribution that it samples from
             logits = logits / temperature
         return F.cross_entropy(logits, targets, reduction="none")
 
@@ -787,27 +810,40 @@ def token_losses(model: Model, pack: Pack, temperature: float = 1.0) -> Tensor:
     return common.in_chunks(loss, hidden, pack.targets)
 
 
+def evaluate(model: Model, prompter: Prompter, samples: list[Sample]) -> api.Evaluation:
+    """Each sample's loss and generated answer, from which the metrics are computed."""
+    return api.evaluate(model, prompter, samples, token_losses)
+
+
 # ----------------------------------------------------------------------------------------- training
 
 
-def train(opts: Options, run: api.Run) -> None:
+def train(opts: Options) -> None:
+    prompter = Prompter(opts)
+    data = api.read_data(opts, prompter)  # also splits it, and fills in defaults such as --epochs
+    api.plan_memory(opts, Model, prompter, model_sizes)  # on a GPU, chooses --pack-tokens
     model = load_model(opts)
-    device, dtype = torch.device(opts.device), common.DTYPES[opts.dtype]
 
-    # The optimiser, and the scaler that keeps small gradients from vanishing in fp16.
-    rates = {"vision": opts.vision_lr, "projector": opts.projector_lr}
-    groups = common.parameter_groups(model, model.part_of, opts.lr, **rates)
+    # Mixed precision: trained weights stay in fp32, and the scaler keeps fp16 from underflowing.
+    device, dtype = torch.device(opts.device), common.DTYPES[opts.dtype]
+    scaler = common.grad_scaler(opts)
+
+    learning_rates = {"vision": opts.vision_lr, "projector": opts.projector_lr}
+    groups = common.parameter_groups(model, model.part_of, opts.lr, **learning_rates)
     parameters = [parameter for group in groups for parameter in group["params"]]
     adamw = partial(torch.optim.AdamW, betas=(0.9, 0.999))
     optimizer = adamw(groups, weight_decay=opts.weight_decay, fused=device.type != "mps")
-    scaler = common.grad_scaler(opts)
     gradients = common.flat_gradients(parameters)
 
-    # From step 0, or with --resume from the last save. Between steps the run evaluates and saves.
-    for step, batch in run.batches(model, optimizer, scaler):
+    # The run folder. With --resume, this restores the weights, the optimizer and the step.
+    run = api.Run(opts, data, model, prompter, optimizer, scaler, evaluate)
+    run.cache_features()
+    run.evaluate()  # the baseline
+
+    for step, batch in run.batches():
         common.seed(opts.seed, step, ranks.rank())
 
-        # This step's rate.
+        # Set this step's learning rate.
         lr_scale = common.cosine_schedule(step, run.steps, opts.warmup)
         for group in optimizer.param_groups:
             group["lr"] = group["base_lr"] * lr_scale
@@ -816,30 +852,40 @@ def train(opts: Options, run: api.Run) -> None:
         # so the gradient is the same however the rows are split into ranks and packs.
         (supervised,) = ranks.all_reduce_ints(sum(len(pack.targets) for pack in batch.packs))
 
-        # Forward and backward, a pack at a time. Nothing here waits for the device.
+        # Accumulate gradients, one pack at a time. Nothing here synchronizes with the GPU.
         total = torch.zeros((), device=device)
-        scaler.scale(total)  # this only starts the scaler, for a rank that has no rows
+        scaler.scale(total)  # this only initialises the scaler, for a rank that has no rows
         for pack in batch.packs:
-            # Autocast's cache would keep a weight that was cast without gradient, so it is off.
+            # The cast cache is off, as it could keep a weight that was cast under no_grad.
             with torch.autocast(device.type, dtype, dtype != torch.float32, cache_enabled=False):
                 loss = token_losses(model, pack.to(device)).sum() / supervised
             scaler.scale(loss).backward()
             total += loss.detach()
-            del loss  # or its graph lives on through the next forward pass
+            del loss  # or its autograd graph would outlive the next forward pass
 
-        # Sum over the ranks, in place of DDP, and clip. Reading the result is the step's one wait.
+        # All-reduce in place of DDP, and clip. Reading the result is the step's only GPU sync.
         ranks.all_reduce(gradients)
         ranks.all_reduce(total)
         scaler.unscale_(optimizer)
         norm = common.clip(gradients, parameters, opts.grad_clip)
         step_loss, grad_norm = torch.stack([total, norm]).tolist()
 
-        # Update, unless the step is not finite. The run stops after several such in a row.
+        # Skip the update if the loss or gradient is not finite. Several such steps end the run.
         if supervised and math.isfinite(step_loss + grad_norm):
             optimizer.step()
         scaler.update()
-        optimizer.zero_grad(set_to_none=False)  # the gradients stay in their one buffer
-        run.end_step(batch, loss=step_loss, lr=(opts.lr or 0) * lr_scale, grad_norm=grad_norm)
+        optimizer.zero_grad(set_to_none=False)  # the gradients stay views of the flat buffer
+        run.log(step, loss=step_loss, lr=(opts.lr or 0) * lr_scale, grad_norm=grad_norm)
+
+        if run.is_due(opts.save_every):
+            run.save()
+        if run.is_due(opts.eval_every):
+            run.evaluate()
+        if run.should_stop():  # after Ctrl-C or SIGTERM, or when --patience runs out
+            break
+
+    run.save()
+    run.report()  # the final scores, the control with shuffled images, and the verdict
 
 
 # ------------------------------------------------------------------------------------------- export
@@ -895,11 +941,31 @@ def vllm_flags(prompter: Prompter) -> list[str]:
     return flags
 
 
+def export(model: Model, prompter: Prompter, folder: Path) -> Any:
+    from vltune.modes import exporting  # only this mode needs it
+
+    return exporting.export(model, prompter, folder)._replace(vllm_flags=vllm_flags(prompter))
+
+
 # --------------------------------------------------------------------------------------------- main
 
-SCRIPT = api.Script(Options, Model, Prompter, load_model, token_losses, train)
-main = SCRIPT.main  # a command, also from Python: `folder = main(["--data", "train.jsonl"])`
+# The other modes and the recipes use these parts of the script.
+SCRIPT = api.Script(
+    Options, Model, Prompter, load_model, token_losses, evaluate, model_sizes, export
+)
 load = SCRIPT.load  # `ask = load(folder)`, and then `ask("photo.jpg", "What is this?")`
+
+
+def main(argv: Sequence[object] | None = None) -> Path:
+    """Run a command, also from Python: `folder = main(["--data", "train.jsonl"])`."""
+    opts = api.parse_options(Options, argv)
+    with api.command(opts):  # chooses the device, and joins the other ranks under torchrun
+        if opts.mode == "train":
+            train(opts)
+        else:
+            SCRIPT.run_mode(opts)  # check, eval, predict, ask or export
+    return Path(opts.out)
+
 
 if __name__ == "__main__":
     main()

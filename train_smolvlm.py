@@ -37,7 +37,18 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from vltune import api, ranks
-from vltune.api import SLOT, Amount, Count, Fraction, Grid, Pack, Row, Sample, Saved, Tree
+from vltune.api import (
+    SLOT,
+    NonNegativeFloat,
+    PositiveInt,
+    Fraction,
+    Grid,
+    Pack,
+    Row,
+    Sample,
+    Saved,
+    Tree,
+)
 
 # ------------------------------------------------------------------------------------------ options
 
@@ -53,18 +64,20 @@ class Options(api.Options):
     longest_edge: Saved[Edge | None] = None  # of an image before tiling; by default from the data
 
     tune: Literal["lora", "full", "frozen"] = "lora"  # how the language model trains
-    lora_rank: Count = 16  # width of the adapters
-    batch_size: Count | None = None  # rows per device; by default 16, and fewer for a small set
-    lr: Amount | None = None  # peak rate; by default 1e-3, or 1e-4 for --tune full
+    lora_rank: PositiveInt = 16  # width of the adapters
+    batch_size: PositiveInt | None = (
+        None  # rows per device; by default 16, and fewer for a small set
+    )
+    lr: NonNegativeFloat | None = None  # peak rate; by default 1e-3, or 1e-4 for --tune full
     warmup: Fraction = 0.03  # fraction of the steps
-    weight_decay: Amount = 0.0  # on matrices only
-    grad_clip: Amount = 1.0  # largest gradient norm; 0 for no limit
+    weight_decay: NonNegativeFloat = 0.0  # on matrices only
+    grad_clip: NonNegativeFloat = 1.0  # the maximum gradient norm; 0 turns it off
 
     family = "smolvlm"  # change it in a copy that changes the prompt or the model
     model_types = ("smolvlm", "idefics3")
     image_flags = ("longest_edge",)
 
-    def settle(self) -> None:
+    def resolve_defaults(self) -> None:
         """Fill in the defaults that depend on other options, and refuse another architecture."""
         if self.lr is None:
             self.lr = 1e-4 if self.tune == "full" else 1e-3
@@ -80,7 +93,7 @@ class Options(api.Options):
             tile=(processor["max_image_size"]["longest_edge"], config.vision_config.image_size),
         )
 
-    def settle_on(self, rows: Sequence[Sample]) -> None:
+    def resolve_data_defaults(self, rows: Sequence[Sample]) -> None:
         """Choose the fewest tiles that keep the detail of nine images in ten.
 
         The authors' processor enlarges every image to its limit: a thumbnail would cost 17 tiles.
@@ -119,8 +132,8 @@ class Block(nn.Module):
         q = api.linear(attention.q_proj, normed).unflatten(2, (self.heads, -1))
         k = api.linear(attention.k_proj, normed).unflatten(2, (self.heads, -1))
         v = api.linear(attention.v_proj, normed).unflatten(2, (self.heads, -1))
-        seen = api.full_attention(q, k, v)  # within each tile
-        x = x + api.linear(attention.out_proj, seen.flatten(2))
+        attn_out = api.full_attention(q, k, v)  # within each tile
+        x = x + api.linear(attention.out_proj, attn_out.flatten(2))
 
         inner = api.linear(self.mlp.fc1, self.layer_norm2(x), gelu="tanh")
         return x + api.linear(self.mlp.fc2, inner)
@@ -163,20 +176,22 @@ class RMSNorm(nn.RMSNorm):
 class Attention(nn.Module):
     def __init__(self, config: Any) -> None:
         super().__init__()
-        width, self.size = config.hidden_size, config.head_dim
-        self.q_proj = nn.Linear(width, config.num_attention_heads * self.size, bias=False)
-        self.k_proj = nn.Linear(width, config.num_key_value_heads * self.size, bias=False)
-        self.v_proj = nn.Linear(width, config.num_key_value_heads * self.size, bias=False)
-        self.o_proj = nn.Linear(config.num_attention_heads * self.size, width, bias=False)
+        width, self.head_dim = config.hidden_size, config.head_dim
+        self.q_proj = nn.Linear(width, config.num_attention_heads * self.head_dim, bias=False)
+        self.k_proj = nn.Linear(width, config.num_key_value_heads * self.head_dim, bias=False)
+        self.v_proj = nn.Linear(width, config.num_key_value_heads * self.head_dim, bias=False)
+        self.o_proj = nn.Linear(config.num_attention_heads * self.head_dim, width, bias=False)
         self.qkv = api.FusedMatmul()
 
     def forward(self, x: Tensor, cos: Tensor, sin: Tensor, tree: Tree) -> Tensor:
         q, k, v = self.qkv(x, self.q_proj, self.k_proj, self.v_proj)  # as one matmul
-        q, k, v = (t.unflatten(1, (-1, self.size)) for t in (q, k, v))  # (tokens, heads, head_dim)
+        q, k, v = (
+            t.unflatten(1, (-1, self.head_dim)) for t in (q, k, v)
+        )  # (tokens, heads, head_dim)
 
         # softmax(q k^T / sqrt(size)) v, over each token and those before it in its own row.
-        seen = tree.attend(self, rotate(q, cos, sin), rotate(k, cos, sin), v)
-        return api.linear(self.o_proj, seen.flatten(1))
+        attn_out = tree.attend(self, rotate(q, cos, sin), rotate(k, cos, sin), v)
+        return api.linear(self.o_proj, attn_out.flatten(1))
 
 
 class MLP(nn.Module):
@@ -228,7 +243,9 @@ class Model(api.VLM):
 
     @staticmethod
     def part_of(name: str) -> str:
-        """The part that a weight belongs to. Each part trains or not, at its own rate."""
+        """The part that a parameter belongs to, which decides whether and how fast it trains."""
+        if not name.startswith(("model.", "lm_head.")):
+            return "added"  # a module of your own, which the checkpoint lacks
         if ".vision_model." in name:
             return "vision adapter" if ".lora_" in name else "vision"
         if ".connector." in name:
@@ -286,6 +303,7 @@ def load_model(opts: Options) -> Model:
         "projector": opts.train_projector,
         "language": opts.tune == "full",
         "adapter": opts.tune == "lora",
+        "added": True,
     }
     for name, parameter in model.named_parameters():
         parameter.requires_grad_(opts.is_training and trains[model.part_of(name)])
@@ -418,7 +436,7 @@ def token_losses(model: Model, pack: Pack, temperature: float = 1.0) -> Tensor:
 
     def loss(hidden: Tensor, targets: Tensor) -> Tensor:
         logits = model.lm_head(hidden).float()  # (supervised, vocabulary)
-        if temperature != 1:  # GRPO trains on the chances that it samples with
+        if temperature != 1:  # GRPO trains on the distribution that it samples from
             logits = logits / temperature
         return F.cross_entropy(logits, targets, reduction="none")
 
@@ -426,27 +444,40 @@ def token_losses(model: Model, pack: Pack, temperature: float = 1.0) -> Tensor:
     return common.in_chunks(loss, hidden, pack.targets)
 
 
+def evaluate(model: Model, prompter: Prompter, samples: list[Sample]) -> api.Evaluation:
+    """Each sample's loss and generated answer, from which the metrics are computed."""
+    return api.evaluate(model, prompter, samples, token_losses)
+
+
 # ----------------------------------------------------------------------------------------- training
 
 
-def train(opts: Options, run: api.Run) -> None:
+def train(opts: Options) -> None:
+    prompter = Prompter(opts)
+    data = api.read_data(opts, prompter)  # also splits it, and fills in defaults such as --epochs
+    api.plan_memory(opts, Model, prompter)  # on a GPU, chooses --pack-tokens
     model = load_model(opts)
-    device, dtype = torch.device(opts.device), common.DTYPES[opts.dtype]
 
-    # The optimiser, and the scaler that keeps small gradients from vanishing in fp16.
-    rates = {"vision": opts.vision_lr, "projector": opts.projector_lr}
-    groups = common.parameter_groups(model, model.part_of, opts.lr, **rates)
+    # Mixed precision: trained weights stay in fp32, and the scaler keeps fp16 from underflowing.
+    device, dtype = torch.device(opts.device), common.DTYPES[opts.dtype]
+    scaler = common.grad_scaler(opts)
+
+    learning_rates = {"vision": opts.vision_lr, "projector": opts.projector_lr}
+    groups = common.parameter_groups(model, model.part_of, opts.lr, **learning_rates)
     parameters = [parameter for group in groups for parameter in group["params"]]
     adamw = partial(torch.optim.AdamW, betas=(0.9, 0.999))
     optimizer = adamw(groups, weight_decay=opts.weight_decay, fused=device.type != "mps")
-    scaler = common.grad_scaler(opts)
     gradients = common.flat_gradients(parameters)
 
-    # From step 0, or with --resume from the last save. Between steps the run evaluates and saves.
-    for step, batch in run.batches(model, optimizer, scaler):
+    # The run folder. With --resume, this restores the weights, the optimizer and the step.
+    run = api.Run(opts, data, model, prompter, optimizer, scaler, evaluate)
+    run.cache_features()
+    run.evaluate()  # the baseline
+
+    for step, batch in run.batches():
         common.seed(opts.seed, step, ranks.rank())
 
-        # This step's rate.
+        # Set this step's learning rate.
         lr_scale = common.cosine_schedule(step, run.steps, opts.warmup)
         for group in optimizer.param_groups:
             group["lr"] = group["base_lr"] * lr_scale
@@ -455,37 +486,59 @@ def train(opts: Options, run: api.Run) -> None:
         # so the gradient is the same however the rows are split into ranks and packs.
         (supervised,) = ranks.all_reduce_ints(sum(len(pack.targets) for pack in batch.packs))
 
-        # Forward and backward, a pack at a time. Nothing here waits for the device.
+        # Accumulate gradients, one pack at a time. Nothing here synchronizes with the GPU.
         total = torch.zeros((), device=device)
-        scaler.scale(total)  # this only starts the scaler, for a rank that has no rows
+        scaler.scale(total)  # this only initialises the scaler, for a rank that has no rows
         for pack in batch.packs:
-            # Autocast's cache would keep a weight that was cast without gradient, so it is off.
+            # The cast cache is off, as it could keep a weight that was cast under no_grad.
             with torch.autocast(device.type, dtype, dtype != torch.float32, cache_enabled=False):
                 loss = token_losses(model, pack.to(device)).sum() / supervised
             scaler.scale(loss).backward()
             total += loss.detach()
-            del loss  # or its graph lives on through the next forward pass
+            del loss  # or its autograd graph would outlive the next forward pass
 
-        # Sum over the ranks, in place of DDP, and clip. Reading the result is the step's one wait.
+        # All-reduce in place of DDP, and clip. Reading the result is the step's only GPU sync.
         ranks.all_reduce(gradients)
         ranks.all_reduce(total)
         scaler.unscale_(optimizer)
         norm = common.clip(gradients, parameters, opts.grad_clip)
         step_loss, grad_norm = torch.stack([total, norm]).tolist()
 
-        # Update, unless the step is not finite. The run stops after several such in a row.
+        # Skip the update if the loss or gradient is not finite. Several such steps end the run.
         if supervised and math.isfinite(step_loss + grad_norm):
             optimizer.step()
         scaler.update()
-        optimizer.zero_grad(set_to_none=False)  # the gradients stay in their one buffer
-        run.end_step(batch, loss=step_loss, lr=(opts.lr or 0) * lr_scale, grad_norm=grad_norm)
+        optimizer.zero_grad(set_to_none=False)  # the gradients stay views of the flat buffer
+        run.log(step, loss=step_loss, lr=(opts.lr or 0) * lr_scale, grad_norm=grad_norm)
+
+        if run.is_due(opts.save_every):
+            run.save()
+        if run.is_due(opts.eval_every):
+            run.evaluate()
+        if run.should_stop():  # after Ctrl-C or SIGTERM, or when --patience runs out
+            break
+
+    run.save()
+    run.report()  # the final scores, the control with shuffled images, and the verdict
 
 
 # --------------------------------------------------------------------------------------------- main
 
-SCRIPT = api.Script(Options, Model, Prompter, load_model, token_losses, train)
-main = SCRIPT.main  # a command, also from Python: `folder = main(["--data", "train.jsonl"])`
+# The other modes and the recipes use these parts of the script.
+SCRIPT = api.Script(Options, Model, Prompter, load_model, token_losses, evaluate)
 load = SCRIPT.load  # `ask = load(folder)`, and then `ask("photo.jpg", "What is this?")`
+
+
+def main(argv: Sequence[object] | None = None) -> Path:
+    """Run a command, also from Python: `folder = main(["--data", "train.jsonl"])`."""
+    opts = api.parse_options(Options, argv)
+    with api.command(opts):  # chooses the device, and joins the other ranks under torchrun
+        if opts.mode == "train":
+            train(opts)
+        else:
+            SCRIPT.run_mode(opts)  # check, eval, predict, ask or export
+    return Path(opts.out)
+
 
 if __name__ == "__main__":
     main()

@@ -20,7 +20,7 @@ else:  # as vltune.train_visualglm, in a program that may have a `common` of its
 
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -36,7 +36,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from vltune import api, ranks
-from vltune.api import Amount, Count, Fraction, Grid, Pack, Row, Sample, Tree
+from vltune.api import NonNegativeFloat, PositiveInt, Fraction, Grid, Pack, Row, Sample, Tree
 from vltune.model import vocabulary
 
 # ------------------------------------------------------------------------------------------ options
@@ -49,21 +49,21 @@ class Options(api.Options):
     model: str = "THUDM/visualglm-6b"  # hub id or folder, as released
     out: str = "runs/visualglm"  # the run folder
     prompt: str = "描述这张图片。"  # for an image without a question; by default the data's
-    max_length: Count = 2048  # longer rows are skipped
+    max_length: PositiveInt = 2048  # longer rows are skipped
 
     tune: Literal["lora", "full", "frozen"] = "lora"  # how the language model trains
-    lora_rank: Count = 16  # width of the adapters
+    lora_rank: PositiveInt = 16  # width of the adapters
     # the names of the layers that get adapters
     lora_targets: list[str] = field(default_factory=lambda: ["query_key_value", "dense"])
     # the decoder's layers to adapt, from 0; by default all
-    lora_layers: api.ForTraining[list[api.Whole]] = api.listed()
-    batch_size: Count = 4  # rows per device; it is --pack-tokens that bounds the memory
-    lr: Amount | None = None  # peak rate; by default 1e-4, or 1e-5 for --tune full
+    lora_layers: api.ForTraining[list[api.NonNegativeInt]] = api.listed()
+    batch_size: PositiveInt = 4  # rows per device; it is --pack-tokens that bounds the memory
+    lr: NonNegativeFloat | None = None  # peak rate; by default 1e-4, or 1e-5 for --tune full
     # annealing is MindFormers' AnnealingLR
     schedule: api.ForTraining[Literal["cosine", "annealing"]] = "cosine"
     warmup: Fraction = 0.02  # fraction of the steps
-    weight_decay: Amount = 0.01  # on matrices only
-    grad_clip: Amount = 0.1  # largest gradient norm; 0 for no limit
+    weight_decay: NonNegativeFloat = 0.01  # on matrices only
+    grad_clip: NonNegativeFloat = 0.1  # the maximum gradient norm; 0 turns it off
 
     family = "visualglm"
 
@@ -84,7 +84,7 @@ class Options(api.Options):
         config.qformer_config = SimpleNamespace(**config.qformer_config)
         return api.Checkpoint(self.model_folder, config, processor={})
 
-    def settle(self) -> None:
+    def resolve_defaults(self) -> None:
         """Fill in the defaults that depend on the checkpoint."""
         depth = self.checkpoint.config.num_layers
         if self.lr is None:
@@ -101,8 +101,8 @@ class Options(api.Options):
 def attend(q: Tensor, k: Tensor, v: Tensor, heads: int) -> Tensor:
     """Attention without a mask, on the image side. All are (images, tokens, width)."""
     q, k, v = (part.unflatten(-1, (heads, -1)).transpose(1, 2) for part in (q, k, v))
-    seen = F.scaled_dot_product_attention(q, k, v)  # (images, heads, tokens, size)
-    return seen.transpose(1, 2).flatten(2)
+    attn_out = F.scaled_dot_product_attention(q, k, v)  # (images, heads, tokens, size)
+    return attn_out.transpose(1, 2).flatten(2)
 
 
 class Layer(common.Group):
@@ -182,8 +182,8 @@ class GLMLayer(Layer):
         # Unlike the image side, the checkpoint keeps each head's query, key and value together.
         fused = api.linear(self.attention.query_key_value, x).view(len(x), self.heads, 3, -1)
         q, k, v = fused.unbind(2)  # each (tokens, heads, size)
-        seen = tree.attend(self, rotate(q, angles), rotate(k, angles), v)
-        return api.linear(self.attention.dense, seen.flatten(1))
+        attn_out = tree.attend(self, rotate(q, angles), rotate(k, angles), v)
+        return api.linear(self.attention.dense, attn_out.flatten(1))
 
     def forward(self, x: Tensor, angles: Tensor, gain: float, tree: Tree) -> Tensor:
         x = self.input_layernorm(x)  # (tokens, width)
@@ -239,7 +239,9 @@ class Model(api.VLM):
 
     @staticmethod
     def part_of(name: str) -> str:
-        """The part that a weight belongs to. Each part trains or not, at its own rate."""
+        """The part that a parameter belongs to, which decides whether and how fast it trains."""
+        if not name.startswith(("image_encoder.", "transformer.", "lm_head.")):
+            return "added"  # a module of your own, which the checkpoint lacks
         if ".lora_" in name:
             return "vision adapter" if ".vit." in name else "adapter"
         if name.startswith("image_encoder."):
@@ -311,16 +313,6 @@ class Model(api.VLM):
         """In the authors' class, only the decoder's LoRA is sure to load."""
         return name if name.startswith("transformer.layers.") and ".lora_" in name else None
 
-    def export(self, prompter: "Prompter", folder: Path) -> api.Card:
-        self.write_merged(folder, self.merger(), added={})
-        if not self.opts.system:
-            return api.Card()
-        limit = (
-            "The authors' chat() has no place for the system prompt that this was trained with. "
-            "Build the prompt yourself, with it as a line before the first question."
-        )
-        return api.Card(limits=[limit])
-
 
 def load_model(opts: Options) -> Model:
     model = Model.load(opts)
@@ -341,6 +333,7 @@ def load_model(opts: Options) -> Model:
         "projector": opts.train_projector,
         "language": opts.tune == "full",
         "adapter": opts.tune == "lora",
+        "added": True,
     }
     for name, parameter in model.named_parameters():
         parameter.requires_grad_(opts.is_training and trains[model.part_of(name)])
@@ -475,12 +468,17 @@ def token_losses(model: Model, pack: Pack, temperature: float = 1.0) -> Tensor:
 
     def loss(hidden: Tensor, targets: Tensor) -> Tensor:
         logits = model.lm_head(hidden).float()  # (supervised, vocabulary)
-        if temperature != 1:  # GRPO trains on the chances that it samples with
+        if temperature != 1:  # GRPO trains on the distribution that it samples from
             logits = logits / temperature
         return F.cross_entropy(logits, targets, reduction="none")
 
     hidden = model(pack).index_select(0, pack.logit_positions)
     return common.in_chunks(loss, hidden, pack.targets)
+
+
+def evaluate(model: Model, prompter: Prompter, samples: list[Sample]) -> api.Evaluation:
+    """Each sample's loss and generated answer, from which the metrics are computed."""
+    return api.evaluate(model, prompter, samples, token_losses)
 
 
 # ----------------------------------------------------------------------------------------- training
@@ -496,24 +494,32 @@ def annealing_schedule(step: int, steps: int, warmup: float) -> float:
     return 0.1 + 0.45 * (1 + math.cos(math.pi * (step - rising) / steps))  # down towards 10%
 
 
-def train(opts: Options, run: api.Run) -> None:
+def train(opts: Options) -> None:
+    prompter = Prompter(opts)
+    data = api.read_data(opts, prompter)  # also splits it, and fills in defaults such as --epochs
+    api.plan_memory(opts, Model, prompter)  # on a GPU, chooses --pack-tokens
     model = load_model(opts)
-    device, dtype = torch.device(opts.device), common.DTYPES[opts.dtype]
 
-    # The optimiser, and the scaler that keeps small gradients from vanishing in fp16.
-    rates = {"vision": opts.vision_lr, "projector": opts.projector_lr}
-    groups = common.parameter_groups(model, model.part_of, opts.lr, **rates)
+    # Mixed precision: trained weights stay in fp32, and the scaler keeps fp16 from underflowing.
+    device, dtype = torch.device(opts.device), common.DTYPES[opts.dtype]
+    scaler = common.grad_scaler(opts)
+
+    learning_rates = {"vision": opts.vision_lr, "projector": opts.projector_lr}
+    groups = common.parameter_groups(model, model.part_of, opts.lr, **learning_rates)
     parameters = [parameter for group in groups for parameter in group["params"]]
     adamw = partial(torch.optim.AdamW, betas=(0.9, 0.95))
     optimizer = adamw(groups, weight_decay=opts.weight_decay, fused=device.type != "mps")
-    scaler = common.grad_scaler(opts)
     gradients = common.flat_gradients(parameters)
 
-    # From step 0, or with --resume from the last save. Between steps the run evaluates and saves.
-    for step, batch in run.batches(model, optimizer, scaler):
+    # The run folder. With --resume, this restores the weights, the optimizer and the step.
+    run = api.Run(opts, data, model, prompter, optimizer, scaler, evaluate)
+    run.cache_features()
+    run.evaluate()  # the baseline
+
+    for step, batch in run.batches():
         common.seed(opts.seed, step, ranks.rank())
 
-        # This step's rate.
+        # Set this step's learning rate.
         schedule = annealing_schedule if opts.schedule == "annealing" else common.cosine_schedule
         lr_scale = schedule(step, run.steps, opts.warmup)
         for group in optimizer.param_groups:
@@ -523,37 +529,75 @@ def train(opts: Options, run: api.Run) -> None:
         # so the gradient is the same however the rows are split into ranks and packs.
         (supervised,) = ranks.all_reduce_ints(sum(len(pack.targets) for pack in batch.packs))
 
-        # Forward and backward, a pack at a time. Nothing here waits for the device.
+        # Accumulate gradients, one pack at a time. Nothing here synchronizes with the GPU.
         total = torch.zeros((), device=device)
-        scaler.scale(total)  # this only starts the scaler, for a rank that has no rows
+        scaler.scale(total)  # this only initialises the scaler, for a rank that has no rows
         for pack in batch.packs:
-            # Autocast's cache would keep a weight that was cast without gradient, so it is off.
+            # The cast cache is off, as it could keep a weight that was cast under no_grad.
             with torch.autocast(device.type, dtype, dtype != torch.float32, cache_enabled=False):
                 loss = token_losses(model, pack.to(device)).sum() / supervised
             scaler.scale(loss).backward()
             total += loss.detach()
-            del loss  # or its graph lives on through the next forward pass
+            del loss  # or its autograd graph would outlive the next forward pass
 
-        # Sum over the ranks, in place of DDP, and clip. Reading the result is the step's one wait.
+        # All-reduce in place of DDP, and clip. Reading the result is the step's only GPU sync.
         ranks.all_reduce(gradients)
         ranks.all_reduce(total)
         scaler.unscale_(optimizer)
         norm = common.clip(gradients, parameters, opts.grad_clip)
         step_loss, grad_norm = torch.stack([total, norm]).tolist()
 
-        # Update, unless the step is not finite. The run stops after several such in a row.
+        # Skip the update if the loss or gradient is not finite. Several such steps end the run.
         if supervised and math.isfinite(step_loss + grad_norm):
             optimizer.step()
         scaler.update()
-        optimizer.zero_grad(set_to_none=False)  # the gradients stay in their one buffer
-        run.end_step(batch, loss=step_loss, lr=(opts.lr or 0) * lr_scale, grad_norm=grad_norm)
+        optimizer.zero_grad(set_to_none=False)  # the gradients stay views of the flat buffer
+        run.log(step, loss=step_loss, lr=(opts.lr or 0) * lr_scale, grad_norm=grad_norm)
+
+        if run.is_due(opts.save_every):
+            run.save()
+        if run.is_due(opts.eval_every):
+            run.evaluate()
+        if run.should_stop():  # after Ctrl-C or SIGTERM, or when --patience runs out
+            break
+
+    run.save()
+    run.report()  # the final scores, the control with shuffled images, and the verdict
+
+
+# ------------------------------------------------------------------------------------------- export
+
+
+def export(model: Model, _prompter: Prompter, folder: Path) -> Any:
+    from vltune.modes import exporting  # only this mode needs it
+
+    exporting.write_merged(model, folder)
+    if not model.opts.system:
+        return exporting.Card()
+    limit = (
+        "The authors' chat() has no place for the system prompt that this was trained with. "
+        "Build the prompt yourself, with it as a line before the first question."
+    )
+    return exporting.Card(limits=[limit])
 
 
 # --------------------------------------------------------------------------------------------- main
 
-SCRIPT = api.Script(Options, Model, Prompter, load_model, token_losses, train)
-main = SCRIPT.main  # a command, also from Python: `folder = main(["--data", "train.jsonl"])`
+# The other modes and the recipes use these parts of the script.
+SCRIPT = api.Script(Options, Model, Prompter, load_model, token_losses, evaluate, export=export)
 load = SCRIPT.load  # `ask = load(folder)`, and then `ask("photo.jpg", "What is this?")`
+
+
+def main(argv: Sequence[object] | None = None) -> Path:
+    """Run a command, also from Python: `folder = main(["--data", "train.jsonl"])`."""
+    opts = api.parse_options(Options, argv)
+    with api.command(opts):  # chooses the device, and joins the other ranks under torchrun
+        if opts.mode == "train":
+            train(opts)
+        else:
+            SCRIPT.run_mode(opts)  # check, eval, predict, ask or export
+    return Path(opts.out)
+
 
 if __name__ == "__main__":
     main()

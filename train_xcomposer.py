@@ -35,7 +35,18 @@ from PIL import Image
 from torch import Tensor, nn
 
 from vltune import api, files, ranks
-from vltune.api import Amount, Count, Fraction, FromInit, Grid, Pack, Row, Sample, Saved, Tree
+from vltune.api import (
+    NonNegativeFloat,
+    PositiveInt,
+    Fraction,
+    FromInit,
+    Grid,
+    Pack,
+    Row,
+    Sample,
+    Saved,
+    Tree,
+)
 from vltune.model import any_model, pretrained, vocabulary
 from vltune.tree import attention
 
@@ -48,27 +59,31 @@ class Options(api.Options):
 
     model: str = "internlm/internlm-xcomposer2-vl-7b"  # hub id or folder, as released
     out: str = "runs/xcomposer"  # the run folder
-    image_size: Saved[Count | None] = None  # by default as released; others interpolate positions
+    image_size: Saved[PositiveInt | None] = (
+        None  # by default as released; others interpolate positions
+    )
     pad_square: Saved[bool] = False  # pad images to a square with black, and do not stretch them
-    max_length: Count = 4096  # longer rows are skipped
+    max_length: PositiveInt = 4096  # longer rows are skipped
 
     # how the language model trains; plora trains its adapters for image tokens, and its head
     tune: Literal["lora", "plora", "full", "frozen"] = "lora"
-    lora_rank: Count = 64  # width of the adapters
-    lora_alpha: Amount | None = None  # adapters are scaled by alpha / rank; by default the rank
+    lora_rank: PositiveInt = 64  # width of the adapters
+    lora_alpha: NonNegativeFloat | None = (
+        None  # adapters are scaled by alpha / rank; by default the rank
+    )
     lora_dropout: Fraction = 0.05  # on the adapters' input, Partial-LoRA's too
     # the names of the layers that get adapters
     lora_targets: list[str] = field(default_factory=lambda: ["wqkv", "wo", "w1", "w2", "w3"])
     # biases that train; all is the tower's
     lora_bias: api.ForTraining[Literal["none", "lora_only", "all"]] = "none"
-    batch_size: Count = 8  # rows per device; it is --pack-tokens that bounds the memory
-    lr: Amount | None = None  # peak rate; by default 5e-5, or 1e-5 for --tune full
+    batch_size: PositiveInt = 8  # rows per device; it is --pack-tokens that bounds the memory
+    lr: NonNegativeFloat | None = None  # peak rate; by default 5e-5, or 1e-5 for --tune full
     warmup: Fraction = 0.01  # fraction of the steps
-    weight_decay: Amount = 0.1  # on matrices only
-    grad_clip: Amount = 1.0  # largest gradient norm; 0 for no limit
+    weight_decay: NonNegativeFloat = 0.1  # on matrices only
+    grad_clip: NonNegativeFloat = 1.0  # the maximum gradient norm; 0 turns it off
 
     # the weight of ImageGuard's image-caption loss, which also trains projector and embeddings
-    caption_loss: FromInit[Amount] = 0.0
+    caption_loss: FromInit[NonNegativeFloat] = 0.0
     # a caption's vector: the mean of its tokens' embeddings, or the embedding of its largest id
     caption_pool: FromInit[Literal["mean", "eot"]] = "mean"
     vision_cross: FromInit[bool] = False  # add ImageGuard's text-to-image attention to every layer
@@ -80,7 +95,7 @@ class Options(api.Options):
     def checkpoint(self) -> api.Checkpoint:
         return api.Checkpoint(self.model_folder, load_config(self), processor={})
 
-    def settle(self) -> None:
+    def resolve_defaults(self) -> None:
         """Fill in the defaults that depend on the checkpoint."""
         config = self.checkpoint.config
         if self.lr is None:
@@ -123,6 +138,7 @@ class Options(api.Options):
             "projector": self.train_projector,
             "language": self.tune == "full",
             "adapter": self.tune == "lora",
+            "imageguard": True,
             "added": True,
         }
         return parts[Model.part_of(name)]
@@ -199,8 +215,8 @@ class Attention(nn.Module):
         q = rotate(fused[:, :, :-2].flatten(1, 2), angles)  # (tokens, heads, size)
         k = rotate(fused[:, :, -2], angles)  # (tokens, groups, size)
         v = fused[:, :, -1]
-        seen = tree.attend(self, q, k, v)
-        return project(self.wo, seen.flatten(1), image)
+        attn_out = tree.attend(self, q, k, v)
+        return project(self.wo, attn_out.flatten(1), image)
 
 
 class FeedForward(nn.Module):
@@ -250,6 +266,7 @@ class Model(api.VLM):
     STATISTICS = api.CLIP
     QUANTISED = r"model\.layers\.\d+\.(attention|feed_forward)\.\w+$"
     NESTED = True
+    PRETRAINED_PARTS = (*api.VLM.PRETRAINED_PARTS, "imageguard")
 
     def __init__(self, opts: Options) -> None:
         super().__init__(opts)
@@ -274,14 +291,18 @@ class Model(api.VLM):
 
     @staticmethod
     def part_of(name: str) -> str:
-        """The part that a weight belongs to. Each part trains or not, at its own rate."""
+        """The part that a parameter belongs to, which decides whether and how fast it trains."""
         if ".lora_" in name:
             return "vision adapter" if name.startswith("vit.") else "adapter"
         if is_cross(name) or name == "logit_scale":
-            return "added"  # by ImageGuard
+            return "imageguard"
         if name.startswith("vit."):
             return "vision"
-        return "projector" if name.startswith("vision_proj.") else "language"
+        if name.startswith("vision_proj."):
+            return "projector"
+        if not name.startswith(("model.", "output.")):
+            return "added"  # a module of your own, which the checkpoint lacks
+        return "language"
 
     def encode_images(self, images: list[Tensor]) -> list[Tensor]:
         """From each image to (patches, tower's width), without the class token."""
@@ -324,15 +345,15 @@ class Model(api.VLM):
             )
         return init_state
 
-    def load_weights(self, init_state: Any) -> None:
-        super().load_weights(init_state)
+    def load_weights(self) -> None:
+        super().load_weights()
         opts, tower = self.opts, self.get_submodule(CLIP)
         resize_positions(tower, opts)
         if opts.grad_checkpointing:
             any_model.checkpoint_layers(tower)
 
-        if opts.caption_loss or "logit_scale" in init_state.tensors:
-            scale = self.stored_tensors().get("logit_scale", math.log(1 / 0.07))
+        if opts.caption_loss or "logit_scale" in self.init_state.tensors:
+            scale = pretrained.stored_tensors(opts).get("logit_scale", math.log(1 / 0.07))
             self.logit_scale = nn.Parameter(torch.tensor(float(scale), device=opts.device))
 
     def peft_name(self, name: str) -> str | None:
@@ -340,28 +361,19 @@ class Model(api.VLM):
         is_lora = name.endswith((".lora_A.weight", ".lora_B.weight")) and not is_cross(name)
         return name if is_lora or self.part_of(name) == "projector" else None
 
-    @classmethod
-    def sizes(cls, prompter: "Prompter") -> api.Sizes:
-        opts, config = prompter.opts, prompter.config
-        model = cls.skeleton(opts)
-        add_cross_attention(model)
-        cached = config.hidden_size if opts.frozen_projector else config.tower.hidden_size
-        sizes = api.Sizes.of(model, cls.part_of, prompter.side**2, patches=1, feature_width=cached)
 
-        sizes.also_kept = sum(own.inputs for own in sizes.decoder.linears)  # Partial-LoRA's masks
-        for name, weight in model.named_parameters():
-            if opts.trains(name) and cls.part_of(name) == "language" and opts.tune != "full":
-                sizes.also_trained += weight.numel()
-        return sizes
+def model_sizes(model: Model, prompter: "Prompter") -> api.Sizes:
+    """For the memory estimate."""
+    opts, config = prompter.opts, prompter.config
+    add_cross_attention(model)
+    cached = config.hidden_size if opts.frozen_projector else config.tower.hidden_size
+    sizes = api.Sizes.of(model, model.part_of, prompter.side**2, patches=1, feature_width=cached)
 
-    def evaluate(self, prompter: "Prompter", samples: list[Sample], *ways: Any) -> api.Evaluation:
-        evaluation = super().evaluate(prompter, samples, *ways)
-        if self.opts.caption_loss and not ways:
-            evaluation.scores.update(score_captions(self, prompter, samples))
-        return evaluation
-
-    def export(self, prompter: "Prompter", folder: Path) -> api.Card:
-        return export(self, prompter, folder)
+    sizes.also_kept = sum(linear.inputs for linear in sizes.decoder.linears)  # dropout's masks
+    for name, weight in model.named_parameters():
+        if opts.trains(name) and model.part_of(name) == "language" and opts.tune != "full":
+            sizes.also_trained += weight.numel()
+    return sizes
 
 
 def load_config(opts: Options) -> Any:
@@ -545,7 +557,7 @@ def token_losses(model: Model, pack: Pack, temperature: float = 1.0) -> Tensor:
 
     def loss(hidden: Tensor, targets: Tensor) -> Tensor:
         logits = model.output(hidden).float()  # (supervised, vocabulary)
-        if temperature != 1:  # GRPO trains on the chances that it samples with
+        if temperature != 1:  # GRPO trains on the distribution that it samples from
             logits = logits / temperature
         return F.cross_entropy(logits, targets, reduction="none")
 
@@ -553,30 +565,45 @@ def token_losses(model: Model, pack: Pack, temperature: float = 1.0) -> Tensor:
     return common.in_chunks(loss, hidden, pack.targets)
 
 
+def evaluate(model: Model, prompter: Prompter, samples: list[Sample]) -> api.Evaluation:
+    """Each sample's loss and generated answer, from which the metrics are computed."""
+    evaluation = api.evaluate(model, prompter, samples, token_losses)
+    if model.opts.caption_loss:
+        evaluation.scores.update(score_captions(model, prompter, samples))
+    return evaluation
+
+
 # ----------------------------------------------------------------------------------------- training
 
 
-def train(opts: Options, run: api.Run) -> None:
+def train(opts: Options) -> None:
+    prompter = Prompter(opts)
+    data = api.read_data(opts, prompter)  # also splits it, and fills in defaults such as --epochs
     if opts.caption_loss:
-        warn_of_idle_captions(opts, run.data.train)
-        run.reads_images_twice = True
+        warn_of_idle_captions(opts, data.train)
+    api.plan_memory(opts, Model, prompter, model_sizes)  # on a GPU, chooses --pack-tokens
     model = load_model(opts)
-    device, dtype = torch.device(opts.device), common.DTYPES[opts.dtype]
 
-    # The optimiser, and the scaler that keeps small gradients from vanishing in fp16.
-    rates = {"vision": opts.vision_lr, "projector": opts.projector_lr}
-    groups = common.parameter_groups(model, model.part_of, opts.lr, **rates)
+    # Mixed precision: trained weights stay in fp32, and the scaler keeps fp16 from underflowing.
+    device, dtype = torch.device(opts.device), common.DTYPES[opts.dtype]
+    scaler = common.grad_scaler(opts)
+
+    learning_rates = {"vision": opts.vision_lr, "projector": opts.projector_lr}
+    groups = common.parameter_groups(model, model.part_of, opts.lr, **learning_rates)
     parameters = [parameter for group in groups for parameter in group["params"]]
     adamw = partial(torch.optim.AdamW, betas=(0.9, 0.95))
     optimizer = adamw(groups, weight_decay=opts.weight_decay, fused=device.type != "mps")
-    scaler = common.grad_scaler(opts)
     gradients = common.flat_gradients(parameters)
 
-    # From step 0, or with --resume from the last save. Between steps the run evaluates and saves.
-    for step, batch in run.batches(model, optimizer, scaler):
+    # The run folder. With --resume, this restores the weights, the optimizer and the step.
+    run = api.Run(opts, data, model, prompter, optimizer, scaler, evaluate)
+    run.cache_features(reads_twice=opts.caption_loss > 0)
+    run.evaluate()  # the baseline
+
+    for step, batch in run.batches():
         common.seed(opts.seed, step, ranks.rank())
 
-        # This step's rate.
+        # Set this step's learning rate.
         lr_scale = common.cosine_schedule(step, run.steps, opts.warmup)
         for group in optimizer.param_groups:
             group["lr"] = group["base_lr"] * lr_scale
@@ -585,16 +612,16 @@ def train(opts: Options, run: api.Run) -> None:
         # so the gradient is the same however the rows are split into ranks and packs.
         (supervised,) = ranks.all_reduce_ints(sum(len(pack.targets) for pack in batch.packs))
 
-        # Forward and backward, a pack at a time. Nothing here waits for the device.
+        # Accumulate gradients, one pack at a time. Nothing here synchronizes with the GPU.
         total = torch.zeros((), device=device)
-        scaler.scale(total)  # this only starts the scaler, for a rank that has no rows
+        scaler.scale(total)  # this only initialises the scaler, for a rank that has no rows
         for pack in batch.packs:
-            # Autocast's cache would keep a weight that was cast without gradient, so it is off.
+            # The cast cache is off, as it could keep a weight that was cast under no_grad.
             with torch.autocast(device.type, dtype, dtype != torch.float32, cache_enabled=False):
                 loss = token_losses(model, pack.to(device)).sum() / supervised
             scaler.scale(loss).backward()
             total += loss.detach()
-            del loss  # or its graph lives on through the next forward pass
+            del loss  # or its autograd graph would outlive the next forward pass
 
         # --caption-loss is a mean over groups of --batch-size rows. Without it there are none.
         caption_groups = caption_batches(opts, batch.rows, opts.batch_size)
@@ -602,44 +629,56 @@ def train(opts: Options, run: api.Run) -> None:
         contrast = torch.zeros_like(total)
         for rows in caption_groups:
             with torch.autocast(device.type, dtype, dtype != torch.float32, cache_enabled=False):
-                loss = caption_loss(model, run.prompter, rows) / all_groups
+                loss = caption_loss(model, prompter, rows) / all_groups
             scaler.scale(opts.caption_loss * loss).backward()
             contrast += loss.detach()
         total += opts.caption_loss * contrast
 
-        # Sum over the ranks, in place of DDP, and clip. Reading the result is the step's one wait.
+        # All-reduce in place of DDP, and clip. Reading the result is the step's only GPU sync.
         ranks.all_reduce(gradients)
         total, contrast = ranks.all_reduce(torch.stack([total, contrast]))
         scaler.unscale_(optimizer)
         norm = common.clip(gradients, parameters, opts.grad_clip)
         step_loss, step_contrast, grad_norm = torch.stack([total, contrast, norm]).tolist()
 
-        # Update, unless the step is not finite. The run stops after several such in a row.
+        # Skip the update if the loss or gradient is not finite. Several such steps end the run.
         if supervised and math.isfinite(step_loss + grad_norm):
             optimizer.step()
         scaler.update()
-        optimizer.zero_grad(set_to_none=False)  # the gradients stay in their one buffer
+        optimizer.zero_grad(set_to_none=False)  # the gradients stay views of the flat buffer
 
         losses = {"loss": step_loss}
         if opts.caption_loss:
             losses["loss_caption"] = step_contrast
-        run.end_step(batch, **losses, lr=(opts.lr or 0) * lr_scale, grad_norm=grad_norm)
+        run.log(step, **losses, lr=(opts.lr or 0) * lr_scale, grad_norm=grad_norm)
+
+        if run.is_due(opts.save_every):
+            run.save()
+        if run.is_due(opts.eval_every):
+            run.evaluate()
+        if run.should_stop():  # after Ctrl-C or SIGTERM, or when --patience runs out
+            break
+
+    run.save()
+    run.report()  # the final scores, the control with shuffled images, and the verdict
 
 
 # ------------------------------------------------------------------------------------------- export
 
 
-def export(model: Model, prompter: Any, folder: Path) -> api.Card:
+def export(model: Model, prompter: Any, folder: Path) -> Any:
     """Write the release again with the training merged in. Partial-LoRA cannot be, and stays."""
-    opts, config, merger = model.opts, model.config, model.merger()
+    from vltune.modes import exporting  # only this mode needs it
+
+    opts, config, merger = model.opts, model.config, exporting.LoraMerger(model)
 
     # What the release lacks, or has at another size.
-    added = {name: own for name, own in merger.tensors.items() if model.part_of(name) == "added"}
-    table = model.stored_tensors()[POSITIONS].float()
+    added = {name: t for name, t in merger.tensors.items() if model.part_of(name) == "imageguard"}
+    table = pretrained.stored_tensors(opts)[POSITIONS].float()
     added[POSITIONS] = pretrained.resize_position_table(table, prompter.side)
     added = {name: merger.merged(name, tensor) for name, tensor in added.items()}
-    model.write_merged(folder, merger, added)
-    api.write_generation_config(folder, prompter.stops)
+    exporting.write_merged(model, folder, merger, added)
+    exporting.write_generation_config(folder, prompter.stops)
 
     released_size = getattr(config, "released_img_size", config.img_size)
     sizes = {"img_size": prompter.size, "released_img_size": released_size}
@@ -660,7 +699,7 @@ def export(model: Model, prompter: Any, folder: Path) -> api.Card:
         limits.append("The authors' code stretches images; pad them to a black square first.")
     if opts.system:
         limits.append("Give the authors' chat() the system prompt as its meta_instruction.")
-    return api.Card(limits)
+    return exporting.Card(limits)
 
 
 # ------------------------------------------------------------- optional: ImageGuard's two additions
@@ -776,9 +815,23 @@ def score_captions(model: Model, prompter: Prompter, samples: list[Sample]) -> d
 
 # --------------------------------------------------------------------------------------------- main
 
-SCRIPT = api.Script(Options, Model, Prompter, load_model, token_losses, train)
-main = SCRIPT.main  # a command, also from Python: `folder = main(["--data", "train.jsonl"])`
+# The other modes and the recipes use these parts of the script.
+SCRIPT = api.Script(
+    Options, Model, Prompter, load_model, token_losses, evaluate, model_sizes, export
+)
 load = SCRIPT.load  # `ask = load(folder)`, and then `ask("photo.jpg", "What is this?")`
+
+
+def main(argv: Sequence[object] | None = None) -> Path:
+    """Run a command, also from Python: `folder = main(["--data", "train.jsonl"])`."""
+    opts = api.parse_options(Options, argv)
+    with api.command(opts):  # chooses the device, and joins the other ranks under torchrun
+        if opts.mode == "train":
+            train(opts)
+        else:
+            SCRIPT.run_mode(opts)  # check, eval, predict, ask or export
+    return Path(opts.out)
+
 
 if __name__ == "__main__":
     main()

@@ -12,6 +12,7 @@ from typing import Any
 
 from vltune.tools import random_model, real_sizes
 
+from vltune import cli
 from vltune.model import memory
 from vltune.run import config_merge
 
@@ -32,8 +33,9 @@ def defaults_for(name: str, folder: Path) -> tuple[Any, memory.Sizes]:
         model = real_sizes.write(family, shape, folder / "model", [data], "meta")
     script = importlib.import_module(f"vltune.{random_model.script_of(family)}")
     given = {"mode": "check", "model": str(model), "data": [str(data)], "device": "cpu"}
-    prompter = script.SCRIPT.prompter_for(config_merge.resolve(script.Options, given))
-    return prompter.opts, script.Model.sizes(prompter)
+    opts = config_merge.resolve(script.Options, given)
+    cli.resolve_options(opts)
+    return opts, memory.measure(script.Model, script.Prompter(opts), script.SCRIPT.model_sizes)
 
 
 def main() -> None:

@@ -28,7 +28,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from vltune import api, recipe_loader, ranks
-from vltune.api import Amount, BadRow, Batch, Count, Pack, Row, Sample
+from vltune.api import NonNegativeFloat, BadRow, Batch, PositiveInt, Pack, Row, Sample
 from vltune.data import boxes
 
 # ------------------------------------------------------------------------------------------ options
@@ -38,9 +38,9 @@ from vltune.data import boxes
 class Options:
     """These join the script's own. A row of --batch-size is a pair."""
 
-    beta: Amount = 0.1  # the higher, the closer the model stays to where it began
-    epochs: Count = 1  # passes over the data
-    lr: Amount = 1e-6  # peak rate
+    beta: NonNegativeFloat = 0.1  # the higher, the closer the model stays to where it began
+    epochs: PositiveInt = 1  # passes over the data
+    lr: NonNegativeFloat = 1e-6  # peak rate
 
     objective = "dpo"
     reads = ("pairs",)
@@ -108,14 +108,14 @@ def pair_losses(margins: Tensor) -> Tensor:
     return -F.logsigmoid(margins)
 
 
-def score_reference(model: Any, batches: Iterable[Batch]) -> Reference:
+def score_reference(script: Any, model: Any, batches: Iterable[Batch]) -> Reference:
     """One number a pair is all that DPO needs of its reference, so there is no second model."""
     opts = model.opts
     own: Reference = {}
     for batch in batches:
         for pack in batch.packs:
             with api.inference(opts):
-                losses = model.token_losses(pack.to(opts.device))
+                losses = script.token_losses(model, pack.to(opts.device))
             indices = [sample.index for sample in pack.samples[0::2]]
             own.update(zip(indices, log_odds(pack, losses).tolist(), strict=True))
     return {
@@ -123,29 +123,38 @@ def score_reference(model: Any, batches: Iterable[Batch]) -> Reference:
     }
 
 
-def training_reference(model: Any, run: api.Run) -> dict[str, Reference]:
-    """Of the pairs that the run trains on."""
-    ranks.print0("scoring the pairs under the model as it is now, which is the reference")
-    return {"log_odds": score_reference(model, run.first_epoch(partial(prepare, run.prompter)))}
-
-
 # --------------------------------------------------------------------------------------- evaluation
 
 
+def validation_reference(
+    script: Any, model: Any, prompter: Any, data: api.Data
+) -> dict[object, float]:
+    """The log odds of each validation pair, with its own images and with shuffled ones."""
+    known: dict[object, float] = {}
+    for samples in (data.val.samples, data.control.samples):
+        batches = prompter.eval_batches(samples, partial(prepare, prompter))
+        scored = score_reference(script, model, batches)
+        known |= {(s.index, s.media): scored[s.index] for s in samples if s.index in scored}
+    return known
+
+
 def evaluate(
-    model: Any, prompter: Any, references: dict[int, Reference], samples: list[Sample]
+    script: Any, known: dict[object, float], model: Any, prompter: Any, samples: list[Sample]
 ) -> api.Evaluation:
     """DPO's loss, margin and accuracy, and generated answers scored against the chosen ones."""
-    opts, reference = prompter.opts, references[id(samples)]
+    keys = {sample.index: (sample.index, sample.media) for sample in samples}
+    reference = {index: known[key] for index, key in keys.items() if key in known}
     own_margins = []
 
-    def token_losses(pack: Pack) -> Tensor:
-        losses = model.token_losses(pack)
-        own_margins.extend(margins_of(pack, losses, reference, opts.beta).tolist())
+    def pair_token_losses(model: Any, pack: Pack) -> Tensor:
+        losses = script.token_losses(model, pack)
+        own_margins.extend(margins_of(pack, losses, reference, model.opts.beta).tolist())
         return losses
 
     pairs = partial(prepare, prompter, scored=reference)
-    evaluation = model.evaluate(prompter, samples, pairs, token_losses)
+    evaluation = api.evaluate(
+        model, prompter, samples, script.token_losses, pairs, pair_token_losses
+    )
 
     margins = torch.tensor(
         [margin for of_rank in ranks.all_gather_object(own_margins) for margin in of_rank]
@@ -159,36 +168,42 @@ def evaluate(
 # ----------------------------------------------------------------------------------------- training
 
 
-def train(script: Any, opts: Any, run: api.Run) -> None:
-    model, prompter = script.load_model(opts), run.prompter
-    device, dtype = torch.device(opts.device), common.DTYPES[opts.dtype]
+def train(script: Any, opts: Any) -> None:
+    prompter = script.Prompter(opts)
+    data = api.read_data(opts, prompter, partial(chosen_row, prompter))  # also splits it
+    api.plan_memory(opts, script.Model, prompter, script.model_sizes)
+    model = script.load_model(opts)
 
-    # The optimiser, and the scaler that keeps small gradients from vanishing in fp16.
-    rates = {"vision": opts.vision_lr, "projector": opts.projector_lr}
-    groups = common.parameter_groups(model, model.part_of, opts.lr, **rates)
+    # Mixed precision: trained weights stay in fp32, and the scaler keeps fp16 from underflowing.
+    device, dtype = torch.device(opts.device), common.DTYPES[opts.dtype]
+    scaler = common.grad_scaler(opts)
+
+    learning_rates = {"vision": opts.vision_lr, "projector": opts.projector_lr}
+    groups = common.parameter_groups(model, model.part_of, opts.lr, **learning_rates)
     parameters = [parameter for group in groups for parameter in group["params"]]
     adamw = partial(torch.optim.AdamW, betas=(0.9, 0.999))
     optimizer = adamw(groups, weight_decay=opts.weight_decay, fused=device.type != "mps")
-    scaler = common.grad_scaler(opts)
     gradients = common.flat_gradients(parameters)
 
-    # The reference is the model as the run found it, so it is scored before --resume changes that.
-    run.reads_images_twice = True
-    run.open_cache(model)
-    references = {}
-    for samples in (run.data.val.samples, run.data.control.samples):
-        batches = prompter.eval_batches(samples, partial(prepare, prompter))
-        references[id(samples)] = score_reference(model, batches)
+    # The reference is the initial model, so it is scored before --resume restores any weights.
+    api.open_cache(model, prompter)
+    known = validation_reference(script, model, prompter, data)
+    run = api.Run(opts, data, model, prompter, optimizer, scaler, partial(evaluate, script, known))
+    run.cache_features(reads_twice=True)
 
-    # From step 0, or with --resume from the last save. Between steps the run evaluates and saves.
-    run.start(optimizer, scaler)
-    reference = run.kept("reference", partial(training_reference, model, run))["log_odds"]
-    pairs = partial(prepare, prompter, scored=reference)
-    for step, batch in run.steps_left(pairs, partial(evaluate, model, prompter, references)):
+    def training_reference() -> dict[str, Reference]:
+        ranks.print0("scoring the training pairs under the reference model")
+        batches = run.first_epoch(partial(prepare, prompter))
+        return {"log_odds": score_reference(script, model, batches)}
+
+    reference = run.computed_once("reference", training_reference)["log_odds"]
+    run.evaluate()  # the baseline
+
+    for step, batch in run.batches(partial(prepare, prompter, scored=reference)):
         recipe_loader.without_dropout(model)
         common.seed(opts.seed, step, ranks.rank())
 
-        # This step's rate.
+        # Set this step's learning rate.
         lr_scale = common.cosine_schedule(step, run.steps, opts.warmup)
         for group in optimizer.param_groups:
             group["lr"] = group["base_lr"] * lr_scale
@@ -197,12 +212,12 @@ def train(script: Any, opts: Any, run: api.Run) -> None:
         # so the gradient is the same however they are split into ranks and packs.
         (count,) = ranks.all_reduce_ints(len(batch.rows))
 
-        # Forward and backward, a pack at a time. Nothing here waits for the device.
+        # Accumulate gradients, one pack at a time. Nothing here synchronizes with the GPU.
         means = scaler.scale(torch.zeros(3, device=device))  # starts the scaler, even with no rows
         for pack in batch.packs:
-            # Autocast's cache would keep a weight that was cast without gradient, so it is off.
+            # The cast cache is off, as it could keep a weight that was cast under no_grad.
             with torch.autocast(device.type, dtype, dtype != torch.float32, cache_enabled=False):
-                losses = model.token_losses(pack.to(device))
+                losses = script.token_losses(model, pack.to(device))
             margins = margins_of(pack, losses, reference, opts.beta)  # (pairs,)
             loss = pair_losses(margins).sum() / count
             scaler.scale(loss).backward()
@@ -217,14 +232,24 @@ def train(script: Any, opts: Any, run: api.Run) -> None:
         norm = common.clip(gradients, parameters, opts.grad_clip)
         step_loss, margin, accuracy, grad_norm = torch.stack([*means, norm]).tolist()
 
-        # Update, unless the step is not finite. The run stops after several such in a row.
+        # Skip the update if the loss or gradient is not finite. Several such steps end the run.
         if count and math.isfinite(step_loss + grad_norm):
             optimizer.step()
         scaler.update()
-        optimizer.zero_grad(set_to_none=False)  # the gradients stay in their one buffer
+        optimizer.zero_grad(set_to_none=False)  # the gradients stay views of the flat buffer
 
         scores = {"loss": step_loss, "margin": margin, "accuracy": accuracy}
-        run.end_step(batch, **scores, lr=opts.lr * lr_scale, grad_norm=grad_norm)
+        run.log(step, **scores, lr=opts.lr * lr_scale, grad_norm=grad_norm)
+
+        if run.is_due(opts.save_every):
+            run.save()
+        if run.is_due(opts.eval_every):
+            run.evaluate()
+        if run.should_stop():  # after Ctrl-C or SIGTERM, or when --patience runs out
+            break
+
+    run.save()
+    run.report()  # the final scores, the control with shuffled images, and the verdict
 
 
 # --------------------------------------------------------------------------------------------- main
@@ -234,12 +259,13 @@ def main(argv: Sequence[object] | None = None) -> Path:
     script, opts = recipe_loader.read_command(Options, argv, __doc__)
     if opts.beta == 0:
         api.fail("with --beta 0 nothing is learnt; the usual value is 0.1")
-    return recipe_loader.run_with(script, opts, partial(train, script), chosen_row)
-
-
-def command() -> None:
-    """The same for an installed command, whose result would be its exit status."""
-    main()
+    with api.command(opts):
+        if opts.mode == "train":
+            train(script, opts)
+        else:
+            prompter = script.Prompter(opts)
+            script.run_check(prompter, partial(chosen_row, prompter))
+    return Path(opts.out)
 
 
 if __name__ == "__main__":

@@ -32,7 +32,17 @@ import torch
 from torch import Tensor
 
 from vltune import api, recipe_loader, ranks
-from vltune.api import Amount, BadRow, Batch, Count, Pack, Completion, Row, Sample, fail
+from vltune.api import (
+    NonNegativeFloat,
+    BadRow,
+    Batch,
+    PositiveInt,
+    Pack,
+    Completion,
+    Row,
+    Sample,
+    fail,
+)
 from vltune.scores import scoring
 
 # ------------------------------------------------------------------------------------------ options
@@ -44,9 +54,9 @@ class Options:
 
     reward: str | None = None  # a metric's name, or FILE.py:FUNCTION of (answer, row)
     samples: Annotated[int, 2, math.inf] = 8  # answers to each question
-    temperature: Amount = 1.0  # of those answers; evaluation is greedy
-    epochs: Count = 1  # passes over the data
-    lr: Amount = 1e-6  # peak rate
+    temperature: NonNegativeFloat = 1.0  # of those answers; evaluation is greedy
+    epochs: PositiveInt = 1  # passes over the data
+    lr: NonNegativeFloat = 1e-6  # peak rate
 
     objective = "grpo"
     reads = ("questions",)
@@ -54,7 +64,7 @@ class Options:
     trains_on_its_answers = True  # so --resume has to keep the options of decoding
 
 
-def settle(opts: Any) -> None:
+def check_options(opts: Any) -> None:
     if not opts.reward:
         fail("give --reward: a metric's name such as exact_match, or FILE.py:FUNCTION")
     file, _, function = opts.reward.rpartition(":")
@@ -167,17 +177,15 @@ def sample_answers(model: Any, prompter: Any, batch: Batch) -> list[Completion]:
     """In the order of the batch's prompts, though the short ones end first."""
     model.eval()
     indices = [sample.index for pack in batch.prompts for sample in pack.samples]
-    answered = model.answer(prompter, batch.prompts, len(indices))
+    answered = api.answer(model, prompter, batch.prompts, len(indices))
     replies = {sample.index: reply for sample, reply in answered}
     return [replies[index] for index in indices]
 
 
-def keeping_features(
-    prompter: Any, steps: Iterable[tuple[int, Batch]]
-) -> Iterator[tuple[int, Batch]]:
+def keeping_features(model: Any, steps: Iterable[tuple[int, Batch]]) -> Iterator[tuple[int, Batch]]:
     """Sampling and training need the same images, which a frozen tower then encodes only once."""
     for step in steps:
-        with prompter.cache.one_batch():
+        with model.cache.one_batch():
             yield step
 
 
@@ -207,11 +215,12 @@ def weighted_packs(
 # --------------------------------------------------------------------------------------- evaluation
 
 
-def evaluate(model: Any, prompter: Any, reward: Reward, samples: list[Sample]) -> api.Evaluation:
-    """What the script's own evaluation gives, and the mean reward of its greedy answers."""
-    greedy = copy.copy(prompter)
-    greedy.opts = prompter.opts.but(temperature=0.0)
-    evaluation = model.evaluate(greedy, samples, partial(prepare, greedy))
+def evaluate(
+    script: Any, reward: Reward, model: Any, prompter: Any, samples: list[Sample]
+) -> api.Evaluation:
+    """The usual loss and metrics, and the mean reward of the greedy answers."""
+    greedy = prompter.but(temperature=0.0)
+    evaluation = api.evaluate(model, greedy, samples, script.token_losses, partial(prepare, greedy))
 
     asked = [result.sample for result in evaluation.results]
     own = rewards_of(reward, asked, [result.prediction for result in evaluation.results])
@@ -223,27 +232,32 @@ def evaluate(model: Any, prompter: Any, reward: Reward, samples: list[Sample]) -
 # ----------------------------------------------------------------------------------------- training
 
 
-def train(script: Any, reward: Reward, opts: Any, run: api.Run) -> None:
-    model, prompter = script.load_model(opts), run.prompter
-    device, dtype = torch.device(opts.device), common.DTYPES[opts.dtype]
+def train(script: Any, reward: Reward, opts: Any) -> None:
+    prompter = script.Prompter(opts)
+    data = api.read_data(opts, prompter, partial(encode, prompter))  # also splits it
+    api.plan_memory(opts, script.Model, prompter, script.model_sizes)
+    model = script.load_model(opts)
 
-    # The optimiser, and the scaler that keeps small gradients from vanishing in fp16.
-    rates = {"vision": opts.vision_lr, "projector": opts.projector_lr}
-    groups = common.parameter_groups(model, model.part_of, opts.lr, **rates)
+    # Mixed precision: trained weights stay in fp32, and the scaler keeps fp16 from underflowing.
+    device, dtype = torch.device(opts.device), common.DTYPES[opts.dtype]
+    scaler = common.grad_scaler(opts)
+
+    learning_rates = {"vision": opts.vision_lr, "projector": opts.projector_lr}
+    groups = common.parameter_groups(model, model.part_of, opts.lr, **learning_rates)
     parameters = [parameter for group in groups for parameter in group["params"]]
     adamw = partial(torch.optim.AdamW, betas=(0.9, 0.999))
     optimizer = adamw(groups, weight_decay=opts.weight_decay, fused=device.type != "mps")
-    scaler = common.grad_scaler(opts)
     gradients = common.flat_gradients(parameters)
 
-    # From step 0, or with --resume from the last save. Between steps the run evaluates and saves.
-    run.open_cache(model)
-    run.start(optimizer, scaler)
-    steps = run.steps_left(partial(prepare, prompter), partial(evaluate, model, prompter, reward))
-    for step, batch in keeping_features(prompter, steps):
+    # The run folder. With --resume, this restores the weights, the optimizer and the step.
+    run = api.Run(opts, data, model, prompter, optimizer, scaler, partial(evaluate, script, reward))
+    run.cache_features()
+    run.evaluate()  # the baseline
+
+    for step, batch in keeping_features(model, run.batches(partial(prepare, prompter))):
         common.seed(opts.seed, step, ranks.rank())
 
-        # This step's rate.
+        # Set this step's learning rate.
         lr_scale = common.cosine_schedule(step, run.steps, opts.warmup)
         for group in optimizer.param_groups:
             group["lr"] = group["base_lr"] * lr_scale
@@ -274,9 +288,9 @@ def train(script: Any, reward: Reward, opts: Any, run: api.Run) -> None:
         recipe_loader.without_dropout(model)
         total = scaler.scale(torch.zeros((), device=device))  # starts the scaler, even with no rows
         for pack, token_advantages in packs:
-            # Autocast's cache would keep a weight that was cast without gradient, so it is off.
+            # The cast cache is off, as it could keep a weight that was cast under no_grad.
             with torch.autocast(device.type, dtype, dtype != torch.float32, cache_enabled=False):
-                losses = model.token_losses(pack.to(device), opts.temperature)
+                losses = script.token_losses(model, pack.to(device), opts.temperature)
             loss = (api.upload(token_advantages, device) * losses).sum() / tokens
             scaler.scale(loss).backward()
             total += loss.detach()
@@ -289,16 +303,16 @@ def train(script: Any, reward: Reward, opts: Any, run: api.Run) -> None:
         norm = common.clip(gradients, parameters, opts.grad_clip)
         step_loss, grad_norm = torch.stack([total, norm]).tolist()
 
-        # Update, unless the step is not finite. The run stops after several such in a row.
+        # Skip the update if the loss or gradient is not finite. Several such steps end the run.
         if tokens and math.isfinite(step_loss + grad_norm):
             optimizer.step()
         scaler.update()
-        optimizer.zero_grad(set_to_none=False)  # the gradients stay in their one buffer
+        optimizer.zero_grad(set_to_none=False)  # the gradients stay views of the flat buffer
 
         total_reward = sum(ranks.all_gather_object(sum(rewards)))
         scores = {"loss": step_loss, "reward": total_reward / max(answers, 1)}
         scores["answer_tokens"] = tokens / max(answers, 1)
-        run.end_step(batch, **scores, lr=opts.lr * lr_scale, grad_norm=grad_norm)
+        run.log(step, **scores, lr=opts.lr * lr_scale, grad_norm=grad_norm)
         if answers and not useful and ranks.rank() == 0:
             ranks.warn_once(
                 "in a step, all answers to each question got the same reward, which teaches "
@@ -306,20 +320,31 @@ def train(script: Any, reward: Reward, opts: Any, run: api.Run) -> None:
                 "A reward finds any thoughts in answer.thinking"
             )
 
+        if run.is_due(opts.save_every):
+            run.save()
+        if run.is_due(opts.eval_every):
+            run.evaluate()
+        if run.should_stop():  # after Ctrl-C or SIGTERM, or when --patience runs out
+            break
+
+    run.save()
+    run.report()  # the final scores, the control with shuffled images, and the verdict
+
 
 # --------------------------------------------------------------------------------------------- main
 
 
 def main(argv: Sequence[object] | None = None) -> Path:
     script, opts = recipe_loader.read_command(Options, argv, __doc__)
-    settle(opts)
-    loop = partial(train, script, load_reward(opts.reward))
-    return recipe_loader.run_with(script, opts, loop, encode)
-
-
-def command() -> None:
-    """The same for an installed command, whose result would be its exit status."""
-    main()
+    check_options(opts)
+    reward = load_reward(opts.reward)
+    with api.command(opts):
+        if opts.mode == "train":
+            train(script, reward, opts)
+        else:
+            prompter = script.Prompter(opts)
+            script.run_check(prompter, partial(encode, prompter))
+    return Path(opts.out)
 
 
 if __name__ == "__main__":

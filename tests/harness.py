@@ -19,7 +19,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from vltune import options
+from vltune import api, cli, options
 from vltune.data import dataset
 from vltune.data.samples import Sample
 from vltune.run import config_merge
@@ -106,7 +106,9 @@ class Script:
         return config_merge.resolve(self.module.Options, {"mode": "ask"} | given)
 
     def prompter(self, *flags):
-        return self.module.SCRIPT.prompter_for(self.options(*flags))
+        opts = self.options(*flags)
+        cli.resolve_options(opts)
+        return self.module.Prompter(opts)
 
     def loaded(self, *flags):
         prompter = self.prompter(*flags)
@@ -118,7 +120,7 @@ class Script:
             replace(row, sample=replace(row.sample, index=i)) for i, row in enumerate(prompts)
         ]
         packs = prompter.packed(prompts, len(prompts), to_generate=True)
-        found = model.answer(prompter, packs, len(prompts))
+        found = api.answer(model, prompter, packs, len(prompts))
         return [reply for _, reply in sorted(found, key=lambda pair: pair[0].index)]
 
     def rows(self, prompter, data=None):

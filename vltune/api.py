@@ -1,88 +1,108 @@
-"""The front door: all that a script inherits from vltune/ or is handed by it, on one page.
+"""Everything that a training script uses of vltune/, explained on one page.
 
-A script writes three classes (`Options`, a `VLM` and a `Prompter`) and three functions
-(`load_model`, `token_losses` and `train`). `Script` makes a command of those. Nothing here holds a
-layer, a template, a loss or a step.
+A script defines the options, the model's layers, the prompt, the loss and the training loop.
+This library reads data, packs it into batches, loads and saves weights, generates and scores.
 
-The data comes to a script in five forms. In order:
+THE DATA, in the order in which a script meets it
 
 Sample   One chat, whatever file it came from.
-    .images          The paths of its images. Each has an <image> marker in a user's turn. A marker
-                     that the data did not place stands at the start, with a newline after it.
-    .turns           (role, content, supervised) for each turn. The roles are an optional "system",
-                     and then "user" and "assistant" in turn. The last answer is empty if it is
-                     still to be generated.
+    .images          The paths of its images. Each has an <image> marker in a user turn. A marker
+                     that the data did not place stands at the start, followed by a newline.
+    .turns           (role, content, supervised) for each turn: an optional "system" turn, and then
+                     "user" and "assistant" in turn. An answer that is yet to be generated is empty.
+    .columns         The row's other columns, such as a label for your own head, or None.
 
-Row      One chat as token ids. `Prompter.row` builds it, from `Row(sample)`.
-    .add(ids, supervised=False)   Append ids. The loss is on those that are supervised.
-    .pictures        Its images, from `Prompter.picture`. Their features fill, in order, the places
-                     where the id is `SLOT`, so a row has as many of those as they have tokens.
+Picture  One image, as `Prompter.picture` returns it.
+    .tokens, .grid   How many tokens it becomes, and its (rows, columns) of tiles or of tokens.
+    .pixels, .features   One of them is None: an image comes as features if those are cached.
+    .key, .source    The first is equal for equal pixels, and the second for the same image file.
+
+Row      One chat as token ids. `Prompter.row` builds it, starting from `Row(sample)`.
+    .add(ids, supervised=False)   Append ids. The loss is taken on the supervised ones.
+    .pictures        Its images. Their features replace, in order, the ids that are `SLOT`.
     .add_picture(picture)         Append one image and all its slots.
-    .ids             The ids so far.
-    .prompt_length   Set it to where the last answer begins, before any space that opens it.
-                     Generation goes on from there.
-    .positions       (axes, tokens), if the positions are not just 0, 1, 2, ...
-    .prefix_lm_length             So many tokens at its start all see each other. The others see
-                     only backwards.
-    .checked(max_length)          The row. One that is too long, or has no loss, raises `BadRow`,
-                     and is then skipped and listed. A script may raise `BadRow("why")` too.
+    .ids, .labels    The ids so far, and their labels, which are -100 where there is no loss.
+    .prompt_length   Set it to where the last answer begins. Generation continues from there.
+    .opening         Ids that follow the prompt only in generation, such as those of "<think>".
+    .positions       (axes, tokens), if the position ids are not just 0, 1, 2, ...
+    .prefix_lm_length   So many tokens at its start attend to each other in both directions.
+    .kind            A row is packed only with rows of an equal kind.
+    .least_shared    Rows share the text after their images only if it has so many tokens.
+    .checked(max_length)   Returns the row. One that is too long or has no loss raises `BadRow`,
+                     and is skipped and listed. A script may raise `BadRow("the reason")` too.
 
-Pack     One forward pass: several rows as one sequence, with no padding and no batch axis. A start
-         that rows share, such as an image, is there only once.
-    .ids             (tokens,), negative in the images' slots.
-    .positions       (axes, tokens), as each row would have had them alone. As a rule axes is 1.
+Pack     One forward pass: several rows as one sequence, with no padding and no batch axis.
+         A prefix that rows share, such as an image, is there only once, so a pack is a tree.
+    .ids             (tokens,), negative in the image slots.
+    .positions       (axes, tokens), as each row would have had them alone. Usually axes is 1.
     .pictures        Its distinct images, for `VLM.image_features`.
-    .fill(x, features)            The embeddings x, with the images' features in their slots.
-    .logit_positions (supervised,): the places of the tokens whose output predicts ...
-    .targets         (supervised,): ... these ids. So the labels are shifted already.
-    .counts          How many of those each row has. They lie row after row.
+    .fill(x, features)   The embeddings x, with the image features in their slots.
+    .logit_positions (supervised,): the indices of the tokens whose outputs predict ...
+    .targets         (supervised,): ... these ids. So the labels are already shifted.
+    .counts          How many of those belong to each row. They are in the order of the rows.
     .samples         Each row's sample.
     .to(device)      The pack with its tensors on a device.
 
-Batch    One rank's part of a step.
+Batch    One rank's part of an optimizer step.
     .packs           Its packs, of up to --pack-tokens each. There may be none.
+    .rows            The rows in those packs.
 
-Tree     All that a decoder's layer can learn of other tokens. It keeps a pack's rows apart, and in
-         generation it is the KV cache. So one `forward` serves training and generation.
-    .attend(layer, q, k, v)       Softmax attention, scaled by 1 / sqrt(size), over each token and
-                     those before it in its row. From (tokens, heads, size) to the same. k and v
-                     may have fewer heads. `layer` is the module that asks, and names its cache.
-    .run(layer, *inputs)          `layer(*inputs, tree=tree)`, checkpointed or compiled if asked.
+Tree     What a decoder layer is given in place of an attention mask. In generation it is the KV
+         cache, so one `forward` serves both training and generation.
+    .attend(layer, q, k, v)   Causal attention within each row, scaled by 1 / sqrt(head_dim).
+                     All are (tokens, heads, head_dim), and k and v may have fewer heads.
+                     `layer` is the calling module, which identifies its KV cache.
+    .run(layer, *inputs)      `layer(*inputs, tree=tree)`, perhaps checkpointed or compiled.
+    .recent, .delta_rule      A causal convolution's inputs and Gated DeltaNet, for Qwen3.5.
+    .mask(), .notes  The whole attention mask, and a dict that lasts from a prompt to its answer.
 
-From common.py a script takes a few plain functions, which say what they do where they are called.
-`common.Group(name=module, ...)` is an `nn.Module` that nests others, or parameters, as files do.
+THE RUN, in the order of a script's `main` and `train`
 
-Two more things are handed to it:
+parse_options(Options, argv)   The options, from the flags, --config, --init and the defaults.
+command(opts)        A context that chooses the device and dtype, joins the other ranks, calls
+                     `Options.resolve_defaults` and locks --out. A user's mistake inside it ends
+                     with a short message, and any other error keeps its traceback.
+read_data(opts, prompter)      Returns `Data`, whose `.train` and `.val.samples` are lists of
+                     samples. It also fills in the defaults that depend on them, such as --epochs.
+plan_memory(opts, Model, prompter)   On a GPU, chooses --pack-tokens and --grad-checkpointing.
 
-Run      What a loop asks for its batches. It resumes, evaluates, saves and logs, and runs no step.
-    .batches(model, optimizer, scaler)
-                     Each step that is left, counted from 0, and its batch. The model is in training
-                     mode. With --resume it first restores all three. It evaluates before the first
-                     step, every --eval-every, and after the last, and then prints the scores.
-    .end_step(batch, loss=, lr=, grad_norm=, ...)
-                     Log these numbers and any others, and save if it is time. It ends the program
-                     after Ctrl-C, and after several steps in a row that were not finite.
-    .steps           The number of steps in the whole run.
-    .prompter, .data.train        The prompter, and the samples to train on.
-                     A recipe, which has its own batches, calls the three parts of `batches` itself.
-                     recipes/dpo.py shows how.
+Run(opts, data, model, prompter, optimizer, scaler, evaluate)
+         The run folder. With --resume, it restores the weights, the optimizer and the scaler.
+    .step, .steps    The number of optimizer steps that are done, and that of the whole run.
+    .cache_features()   Encode the images that are read more than once, if the encoder is frozen.
+    .batches()       Yields each remaining step, counted from 0, and its `Batch`. It puts the model
+                     in training mode, and fails after several non-finite steps in a row.
+    .log(step, loss=, lr=, grad_norm=, ...)   Log these numbers and any others.
+    .is_due(period)  True after every `period` steps, and after the last one.
+    .save()          Write the weights and a checkpoint.
+    .evaluate()      Save, then score the validation set with the script's `evaluate`, log the
+                     scores, and apply --best. It may be called after any step.
+    .should_stop()   True after Ctrl-C or SIGTERM, or when --patience has run out.
+    .report()        The last evaluation, the control with shuffled images, and the verdict. If the
+                     script never calls `.evaluate()`, this evaluates nothing either.
+    .logger.write(step, name=value)   Add a line of your own to log.jsonl.
+    .first_epoch, .computed_once      For a recipe; recipes/dpo.py shows them.
 
-Script   `Script(Options, Model, Prompter, load_model, token_losses, train)` has the six modes.
-    load_model(opts)              The model, by the four steps under "loading" in `VLM`.
-    token_losses(model, pack, temperature=1.0)
-                     (supervised,): the loss of each of `pack.targets`. Evaluation, --labels and the
-                     recipes call it too, and there `model.training` is false. Only GRPO gives a
-                     temperature.
-    train(opts, run)              The loop.
-    .main(argv=None)              Run a command. Returns the folder that it wrote to.
-    .load(folder, **options)      A function `ask(image, question)`, for a run or an export.
+evaluate(model, prompter, samples, token_losses)
+         Returns an `Evaluation`: each sample's loss and generated answer as `.results`, and an
+         empty dict `.scores`, to which a script may add its own. The model is in eval mode.
+
+Script(Options, Model, Prompter, load_model, token_losses, evaluate)
+         The parts of a script that the other modes and the recipes call.
+    .run_mode(opts)  Run --mode check, eval, predict, ask or export.
+    .load(folder, **options)   A function `ask(image, question)`, for a run or an export.
+    load_model(opts)           Returns the model; see "loading" in `VLM`.
+    token_losses(model, pack, temperature=1.0)   (supervised,): the loss of each of `pack.targets`.
+                     Evaluation, --labels and the recipes call it too, with `model.training` false.
+         An unusual model also gives any of these three by keyword.
+    model_sizes(model, prompter)      `Sizes` for the memory estimate, from a model on meta.
+    export(model, prompter, folder)   Writes the export with modes/exporting.py; returns a `Card`.
+    ask(model, prompter)              What --mode ask prints, or None for the usual answer.
 """
 
-import inspect
-import sys
+import hashlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, fields
-from functools import cached_property, partial
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, NoReturn, Self
 
@@ -91,78 +111,89 @@ from PIL import Image
 from torch import Tensor, nn
 
 from vltune import options
-from vltune.cli import Script
+from vltune.cli import Script, command, parse_options
 from vltune.data import coordinates, images
 from vltune.data.samples import Sample, Turn, question, with_system
 from vltune.errors import BadRow, fail
 from vltune.files import read_mapping
 from vltune.kernels import full_attention, rms_norm
-from vltune.model import tuning, processors, prompting, quantizing, pretrained, sharding
+from vltune.model import added, pretrained, processors, prompting, quantizing, sharding, tuning
 from vltune.model import vocabulary
+from vltune.model.cache_key import open_cache
 from vltune.model.devices import inference
 from vltune.model.feature_cache import FeatureCache
 from vltune.model.fusion import FusedMatmul, linear
-from vltune.model.memory import Sizes
+from vltune.model.memory import Sizes, model_sizes, plan_memory
 from vltune.model.pretrained import CLIP
-from vltune.modes import evaluating, exporting
-from vltune.modes.cards import Card
-from vltune.modes.exporting import write_generation_config
-from vltune.options import DTYPES, Amount, Count, Fraction, Whole
+from vltune.modes.evaluating import answer, evaluate
+from vltune.options import DTYPES, Fraction, NonNegativeFloat, NonNegativeInt, PositiveInt
 from vltune.options import ForAsking, ForScoring, ForTraining, Free, FromInit, Modes, Saved, listed
+from vltune.run.preparing import read_data
 from vltune.run.protocol import Run
+from vltune.run.validation import Data
 from vltune.run.weights import load_init_state
 from vltune.scores.scoring import Evaluation, metric
 from vltune.transfers import upload
 from vltune.tree import answers
-from vltune.tree.answers import Generation, Completion
+from vltune.tree.answers import Completion, Generation
+from vltune.tree.decoder_runner import DecoderRunner
 from vltune.tree.generation import Scheduler
 from vltune.tree.packing import SLOT, Batch, Pack, Picture, Row, once_per_batch
-from vltune.tree.decoder_runner import DecoderRunner
 from vltune.tree.trees import Tree
 
+# fmt: off
 __all__ = [
-    "Sample",
-    "Row",
-    "SLOT",
-    "BadRow",
-    "Pack",
-    "Batch",
-    "Tree",
-    "Run",
-    "Script",
-    # For a model's layers. These are torch's sums, but faster.
-    "full_attention",  # (q, k, v), in which all see all. Each is (images, patches, heads, size)
-    "FusedMatmul",  # a module: `q, k, v = fused(x, q_proj, k_proj, v_proj)` as one matmul
-    "linear",  # (layer, x, gelu=""): `layer(x)`, and then perhaps a GELU, "tanh" or "none" (exact)
-    "rms_norm",  # (x, gain, eps), computed in fp32
-    # The types of options, and tags to put around them, as in `Saved[Count]`.
-    "Count",  # a whole number from 1 up
-    "Whole",  # ... from 0 up
-    "Amount",  # a number from 0 up
-    "Fraction",  # ... from 0 to 1
-    "Saved",  # it goes with the weights, and is the default of --init and of an export
-    "FromInit",  # it comes with --init only
+    # Explained above.
+    "Sample", "Picture", "Row", "SLOT", "BadRow", "Pack", "Batch", "Tree", "parse_options",
+    "command", "read_data", "Data", "plan_memory", "Run", "evaluate", "Evaluation", "Script",
+    "model_sizes", "Sizes",
+
+    # Defined below.
+    "Options", "Checkpoint", "image_sizes", "Grid", "Prompter", "VLM",
+
+    # For a model's layers. Each computes what plain torch would, but faster.
+    "FusedMatmul",  # a module without weights: `q, k, v = fused(x, q_proj, k_proj, v_proj)`
+    "linear",  # (layer, x, gelu=""): `layer(x)`, and then a GELU if `gelu` is "tanh" or "none"
+    "full_attention",  # (q, k, v), without a mask. Each is (images, patches, heads, head_dim)
+    "rms_norm",  # (x, weight, eps), computed in fp32
+
+    # The types of options, and annotations to put around them, as in `Saved[PositiveInt]`.
+    "PositiveInt",  # a whole number from 1 up
+    "NonNegativeInt",  # a whole number from 0 up
+    "NonNegativeFloat",  # a number from 0 up
+    "Fraction",  # a number from 0 to 1
+    "Saved",  # it is saved with the weights, and so is the default under --init and in an export
+    "FromInit",  # it is inherited through --init, but not through an export
     "Free",  # it may change on --resume
     "ForTraining",  # it is refused in other modes
-    "ForScoring",  # ... in all but train and eval
-    "ForAsking",  # ... in all but ask
-    "Modes",  # the same for other modes, as in `Annotated[int, Modes("train ask")]`
-    "listed",  # (): the default of a list
-    # Small things.
+    "ForScoring",  # it is refused outside --mode train and eval
+    "ForAsking",  # it is refused outside --mode ask
+    "Modes",  # the same for any modes, as in `Annotated[int, Modes("train ask")]`
+    "listed",  # (): the default of an option that is a list
+
+    # For generating an answer yourself.
+    "question",  # (images, text): a Sample whose answer is yet to be generated
+    "answer",  # (model, prompter, packs, rows): yields each prompt's sample and `Completion`
+    "Generation",  # a list of generated ids
+    "Completion",  # a generated answer: a str, with `.ids`, `.confidence` and `.thinking`
+    "inference",  # (opts): a context with the run's autocast, and without gradients
+
+    # Small helpers.
     "fail",  # `fail("the cause; the cure")` ends a command on a user's mistake, with no traceback
     "metric",  # a decorator: `def name(prediction, references) -> float` becomes --metrics name
-    "question",  # (images, text): a Sample whose answer is still to be generated
-    "upload",  # (tensor or list, device), without waiting for the device
-    "inference",  # (opts): a context with the run's autocast, and without gradients
+    "upload",  # (tensor or list, device): a host-to-device copy that does not synchronize
+    "open_cache",  # (model, prompter): turn the feature cache on outside `Run.cache_features`
+    "load_init_state",  # (opts): what --init brings, as `.tensors` and peft's config `.adapter`
     "once_per_batch",  # a decorator for a prompter's method, whose equal calls then share a result
-    "CLIP",  # the mean and std of OpenAI's CLIP, for `VLM.STATISTICS`
+    "CLIP",  # the pixel mean and std of OpenAI's CLIP, for `VLM.STATISTICS`
 ]
+# fmt: on
 
 # ------------------------------------------------------------------------------------------ options
 
 
 class Checkpoint(NamedTuple):
-    """What the small files of --model say. They are fetched before any weights."""
+    """What the small files of --model say. They are downloaded before any weights."""
 
     folder: Path
     config: Any  # transformers' config, with its `text_config` and `vision_config`
@@ -171,21 +202,19 @@ class Checkpoint(NamedTuple):
 
 @dataclass
 class Options(options.Options):
-    """Each field is a flag, and the remark at it is its --help, which lists all that there are.
+    """Each field is a flag, and the comment beside it is its help. --help lists all of them.
 
-    A script restates those that are its recipe, and may add its own. One that shapes the model's
-    input should be `Saved`. None can change once the run has begun. Of the others it may read:
-
-    mode, seed, device, dtype       The last is "bf16", "fp16" or "fp32".
-    prompt, system, max_length      For an image without a question; for a row without a system
-                                    turn; and the most tokens in a row.
-    train_vision, train_projector, lora_vision        What trains besides the language model.
-    lora_alpha, lora_dropout, vision_lr, projector_lr Each is None or 0 unless it is given.
+    A script restates the options whose defaults it changes, and may add its own. One that shapes
+    the model's input should be `Saved`. None can change once the run has begun. Besides the flags:
 
     .is_training     Whether --mode is train, or check, which plans the same run.
-    .frozen_tower    True unless the tower or its adapters train. `.frozen_projector` is alike.
-    .checkpoints(patches=n)   Whether a tower has to recompute its activations for so many patches:
-                     with --grad-checkpointing, or if they are more than the memory was planned for.
+    .has_lora        Whether --tune puts adapters in the language model.
+    .frozen_tower    True unless the vision encoder or its adapters train. Also `.frozen_projector`.
+    .given           The names of the options that the user set.
+    .base_model      --model, or None if other options name all of the model's parts.
+    .checkpoints(patches=n)   Whether the vision encoder needs gradient checkpointing for n patches.
+    .without_effect()         The options that others make useless, each with the reason. To type
+                     one of those is an error, and a script may add to them.
     """
 
     # These are no flags. A script sets them.
@@ -193,12 +222,13 @@ class Options(options.Options):
     model_types: ClassVar[tuple[str, ...]] = ()  # of config.json. Any other --model is refused
     image_flags: ClassVar[tuple[str, ...]] = ()  # the options that set an image's size
     reads: ClassVar[tuple[str, ...]] = ()  # what else a row may hold, such as "objects" (boxes)
+    own_scores: ClassVar[tuple[str, ...]] = ()  # those of `Evaluation.scores` that --best may name
 
-    def settle(self) -> None:
+    def resolve_defaults(self) -> None:
         """Fill in the defaults that depend on the checkpoint or on other options."""
 
-    def settle_on(self, rows: Sequence[Sample]) -> None:
-        """And those that depend on the data. load() and an export have no rows."""
+    def resolve_data_defaults(self, rows: Sequence[Sample]) -> None:
+        """Fill in those that depend on the data. In load() and an export, `rows` is empty."""
 
     @property
     def model_folder(self) -> Path:
@@ -206,7 +236,7 @@ class Options(options.Options):
 
     @property
     def stored_config(self) -> dict[str, Any]:
-        """The config.json of --model as it stands."""
+        """The config.json of --model, unchanged."""
         config = read_mapping(self.model_folder / "config.json")
         if self.model_types and config.get("model_type") not in self.model_types:
             self.refuse_model(" or ".join(self.model_types))
@@ -218,22 +248,22 @@ class Options(options.Options):
 
     @property
     def checkpoint(self) -> Checkpoint:
-        """A script whose config transformers cannot read has its own."""
+        """A script overrides this if transformers cannot read its model's config."""
         folder, _ = self.model_folder, self.stored_config
         processor = pretrained.processor_settings(folder)
         if not processor:
-            fail(f"{self.model} has no preprocessor_config.json; copy it from the release")
+            fail(f"{self.model} has no preprocessor_config.json; copy it from the original model")
         return Checkpoint(folder, pretrained.read_config(folder), processor)
 
     def require(self, **choices: tuple[object, object]) -> None:
-        """Refuse a checkpoint with other layers than the script's: name=(its value, ours)."""
+        """Refuse a checkpoint of another architecture: name=(its value, the script's value)."""
         for name, (found, written) in choices.items():
             if found != written:
                 fail(f"{self.model} has {name} {found}, and the script is written for {written}")
 
 
 def image_sizes(rows: Sequence[Sample]) -> list[tuple[int, int]]:
-    """For `settle_on`: the width and height, as stored, of up to 1,000 of the rows' images."""
+    """The stored width and height of up to 1,000 of the rows' images."""
     return images.some_sizes([path for sample in rows for path in sample.images], most=1000)
 
 
@@ -241,32 +271,41 @@ def image_sizes(rows: Sequence[Sample]) -> list[tuple[int, int]]:
 
 
 class Grid(NamedTuple):
-    """How a model cuts an image up. One that takes all images at one size has 1 x 1."""
+    """How a model cuts an image up. A model that takes all images at one size has 1 x 1."""
 
     rows: int
     columns: int
-    tokens: int  # its slots in a row
+    tokens: int  # the number of its slots in a row
 
 
 class Prompter(prompting.Prompter):
-    """Turns samples into rows, in the loading processes. A script writes the first four methods.
+    """The processor and collator, which runs in DataLoader workers. A script writes four methods.
 
-    .opts, .config, .folder      The options, and the checkpoint's config and folder.
+    .opts, .config, .folder   The options, and the checkpoint's config and folder.
     .tokenizer       The checkpoint's, from transformers.
     .special         From the name of each added token to its id.
     .stops           The ids of `STOPS`.
-    .box_scale       For a model that knows boxes: from an image's size to what it counts them in.
+    .batch(samples, training)   A `Batch`. `.eval_batches(samples)` yields this rank's in order.
+    .but(temperature=0.0)       A copy with other decoding options.
+
+    An unusual model also sets or overrides some of these.
+
+    .box_scale       From an image's size to the range of the model's box coordinates.
+    .reach           The most tokens that the model can take, with a generated answer.
+    .as_written(sample)       The sample with its boxes and tool calls in the model's own syntax.
+    .training_rows(samples)   What the samples train as, if that is not one row each.
+    .packed(rows, size)       Forward passes of up to `size` rows, if those are not `Pack`s.
     """
 
     STOPS: tuple[str, ...]  # the tokens that end an answer
-    # A regex for the tokens that mark roles and images. Typed by a user they stay text, and they
-    # are dropped from answers.
+    # A regex for the tokens that mark roles and images. If a user types one it stays plain text,
+    # and if the model generates one it is dropped from the answer.
     CONTROL: str
     AUGMENTATIONS: Sequence[Callable[[Image.Image], Image.Image]] = ()  # any turns the cache off
-    BLENDS_ALPHA = True  # or a pixel that is half transparent keeps its own colour
+    BLENDS_ALPHA = True  # if false, a partly transparent pixel keeps its own colour
 
     def grid(self, width: int, height: int) -> Grid:
-        """What becomes of an image of this size."""
+        """How an image of this size is cut up, and how many tokens it becomes."""
         raise NotImplementedError
 
     def pixels(self, image: Image.Image, grid: Grid) -> Tensor:
@@ -274,11 +313,11 @@ class Prompter(prompting.Prompter):
         raise NotImplementedError
 
     def row(self, sample: Sample, training: bool = False) -> Row:
-        """The template and the label mask. `training` is to be passed on to `picture`."""
+        """The chat template and the label mask. Pass `training` on to `picture`."""
         raise NotImplementedError
 
     def save(self, folder: Path) -> None:
-        """Write what other software prompts with, by `save_processor`: for weights/ and exports."""
+        """Write the processor's files for other software, usually with `save_processor`."""
         raise NotImplementedError
 
     def __init__(self, opts: Options) -> None:
@@ -287,11 +326,11 @@ class Prompter(prompting.Prompter):
         self.load_tokenizer()
 
     def encode(self, text: str) -> list[int]:
-        """The ids of a user's text, in which control tokens stay text. It adds no start token."""
+        """Tokenise a user's text, in which control tokens stay text. No start token is added."""
         return self.added.encode(text, self.encode_plain)
 
     def markup(self, text: str) -> list[int]:
-        """The ids of the template's own text, in which control tokens count. Never for a user's."""
+        """Tokenise the template's own text, in which control tokens count. Never a user's text."""
         return self.tokenizer.encode(text, add_special_tokens=False)
 
     def decode(self, ids: list[int]) -> str:
@@ -303,22 +342,22 @@ class Prompter(prompting.Prompter):
 
     @once_per_batch
     def picture(self, path: str, training: bool = False, **how: Any) -> Picture:
-        """An image for a row: its cached features, or else its `pixels`.
-
-        Its `.tokens` and its `.grid`, as (rows, columns), are what `grid` gave, which gets `how`.
-        """
+        """An image for a row: its cached features, or else its `pixels`. `grid` gets `how`."""
         key = self.cache.key(path, how)
         if cached := self.cache.picture(key):
             return cached
 
         image = images.open_image(path, self.BLENDS_ALPHA)
-        for augment in self.AUGMENTATIONS if training else ():
-            image = augment(image)
+        if training and self.AUGMENTATIONS:
+            for augment in self.AUGMENTATIONS:
+                image = augment(image)
+            key += f"+{image.size}{hashlib.sha1(image.tobytes()).hexdigest()}"
+
         grid = self.grid(*image.size, **how)
         return Picture(key, grid.tokens, self.pixels(image, grid), None, (grid.rows, grid.columns))
 
     def save_processor(self, folder: Path, template: str, **settings: Any) -> None:
-        """The checkpoint's tokenizer and processor, with this Jinja chat template and --system.
+        """Write the checkpoint's tokenizer and processor, with this Jinja template and --system.
 
         `settings` replace those of its image processor.
         """
@@ -327,7 +366,7 @@ class Prompter(prompting.Prompter):
         template = processors.with_default_system(template, self.opts.system)
         processors.write_template(folder, template)
 
-    # An unusual model replaces some of the rest.
+    # A model with an unusual tokenizer overrides some of the rest.
 
     def load_tokenizer(self) -> None:
         """Set `tokenizer`, `stops`, and `added`, which tells control tokens from the others."""
@@ -335,21 +374,21 @@ class Prompter(prompting.Prompter):
         self.added = vocabulary.Added(vocabulary.special_tokens(self.tokenizer), self.CONTROL)
         self.special = self.tokenizer.get_added_vocab()
         if missing := [name for name in self.STOPS if name not in self.special]:
-            cure = "copy it from the release"
+            cure = "copy it from the original model"
             fail(f"the tokenizer of {self.opts.model} has no {missing[0]}; {cure}")
         self.stops = [self.special[name] for name in self.STOPS]
 
     def encode_plain(self, text: str) -> list[int]:
-        """The ids of one piece of text. Replace it if the tokenizer puts a space before each."""
+        """Tokenise one piece of text. Override it if the tokenizer puts a space before each."""
         as_text = {"add_special_tokens": False, "split_special_tokens": True, "verbose": False}
         return self.tokenizer.encode(text, **as_text)
 
     def shown(self, ids: list[int]) -> str:
-        """Generated ids as the user gets them."""
+        """Generated ids as the text that the user gets."""
         return self.decode(self.added.shown(ids)).strip()
 
     def reply(self, sample: Sample, ids: Generation, thought_tokens: int = 0) -> Completion:
-        """The text after any thoughts, with whatever it locates in the image's own pixels."""
+        """The text after any reasoning, with its boxes converted to the image's own pixels."""
         text = self.shown(ids[thought_tokens:])
         reply = Completion.of(text.lstrip("\n") if thought_tokens else text, ids, thought_tokens)
         if self.box_scale:
@@ -361,33 +400,35 @@ class Prompter(prompting.Prompter):
 
 
 class VLM(nn.Module):
-    """A tower, a projector and a decoder. A script names the parts, and writes five methods.
+    """A vision encoder (`tower` in code), a projector and a decoder. A script writes five methods.
 
     Its `__init__(self, opts)` calls this one, and then makes the modules. That happens on the meta
-    device, so it may make no buffers. Each parameter is then filled from the checkpoint's tensor of
-    the same name, and no tensor may be left over. Matrices are in --dtype, and vectors in fp32.
-    Every pass runs under autocast. The capitals below may also be set in `__init__`.
+    device, so they can have no buffers. Each parameter is then filled from the checkpoint's tensor
+    of the same name, and no tensor may be left over. Matrices are in --dtype, vectors are in fp32,
+    and every forward pass runs under autocast.
+
+    A module that the checkpoint lacks, such as a regression head, is declared in the same way. It
+    keeps its initial values, trains in fp32, and is saved and exported.
 
     .opts, .config   The options, and the checkpoint's config.
     """
 
-    TOWER: str  # the name of the tower's list of blocks, where --lora-vision puts adapters
-    LAYERS: str  # that of the decoder's list of layers, which are adapted, quantised and sharded
-    EMBEDDINGS: str  # that of the table of tokens
-    HEAD = "lm_head"  # that of the layer that gives logits. It is tied if the config says so
-    UNUSED = "$^"  # a regex, searched for in `current_name`s of stored tensors that may go unused
+    TOWER: str  # the name of the vision encoder's list of blocks, where --lora-vision puts adapters
+    LAYERS: (
+        str  # the name of the decoder's list of layers, which are adapted, quantised and sharded
+    )
+    EMBEDDINGS: str  # the name of the token embeddings
+    HEAD = "lm_head"  # the name of the layer that gives logits. It is tied if the config says so
+    UNUSED = "$^"  # a regex for the checkpoint's tensors that may go unused
     STATISTICS = pretrained.HALVES  # the pixels' "mean" and "std", if the processor states none
 
     @staticmethod
     def part_of(name: str) -> str:
-        """The part that a parameter belongs to: "vision", "projector" or "language".
-
-        A name with ".lora_" in it is a "vision adapter" in the tower, and else an "adapter".
-        """
+        """The part that a parameter belongs to: one of `PRETRAINED_PARTS`, or else "added"."""
         raise NotImplementedError
 
     def encode_images(self, images: list[Tensor]) -> list[Tensor]:
-        """The tower: from each image's `pixels`, normalised, to what `project` takes of it."""
+        """The vision encoder: from each image's normalised `pixels` to its input for `project`."""
         raise NotImplementedError
 
     def project(self, features: Tensor) -> Tensor:
@@ -395,31 +436,28 @@ class VLM(nn.Module):
         raise NotImplementedError
 
     def decoder(self, tree: Tree, x: Tensor, positions: Tensor) -> Tensor:
-        """From embeddings to the head's input, both (tokens, width). Positions are (tokens, axes).
+        """From embeddings to the final hidden states, both (tokens, width).
 
-        It runs each layer by `tree.run`. Generation calls it with one new token for each row.
+        `positions` is (tokens, axes). Each layer has to be called through `tree.run`.
         """
         raise NotImplementedError
 
     def forward(self, pack: Pack, tree: Tree | None = None) -> Tensor:
-        """Embed a pack, fill in its `image_features`, and give that to `run_decoder`."""
+        """Embed a pack, fill in its `image_features`, and pass that to `run_decoder`."""
         raise NotImplementedError
-
-    @staticmethod
-    def current_name(name: str) -> str:
-        """The model's name for a stored tensor. An export keeps the stored names, and all tensors.
-
-        Name modules as transformers does in memory, so that stock peft can load an adapter.
-        """
-        return name
 
     def __init__(self, opts: Options) -> None:
         super().__init__()
         self.opts: Any = opts
         _, self.config, processor = opts.checkpoint
         usual = self.STATISTICS.items()
-        self.statistics = {name: processor.get(f"image_{name}", own) for name, own in usual}
-        self.cache = FeatureCache()  # a run puts its own here
+        self.statistics = {name: processor.get(f"image_{name}", value) for name, value in usual}
+
+        self.cache = FeatureCache()
+        self.init_state = tuning.InitState({}, None)  # what --init brings, until `ready`
+        self.adapter: Any = None  # peft's config, if there are adapters
+        self.trainable = tuning.TrainableState({}, None, self.part_of)  # what a run saves
+        self.runner: Any = None  # `ready` sets it
 
     def image_features(self, pictures: list[Picture]) -> Tensor:
         """`encode_images` and `project`, as (all their tokens, width). What is frozen is cached."""
@@ -440,26 +478,37 @@ class VLM(nn.Module):
         return features if opts.frozen_projector else self.project(features)
 
     def run_decoder(self, pack: Pack, *inputs: Tensor, tree: Tree | None = None) -> Tensor:
-        """`decoder(tree, *inputs)`, sharded or compiled if asked. By default on the pack's tree."""
+        """`decoder(tree, *inputs)`, perhaps sharded or compiled. By default on the pack's tree."""
         return self.runner.run(pack, *inputs, tree=tree)
+
+    def train(self, mode: bool = True) -> Self:
+        """A frozen vision encoder stays in eval mode, as its features are cached."""
+        super().train(mode)
+        if mode and self.opts.frozen_tower:
+            for name, module in self.named_modules():
+                if self.part_of(f"{name}.weight").startswith("vision"):
+                    module.training = False
+        return self
 
     # -------------------------------------------------------------------------------------- loading
     # `load_model` calls `load` and `add_lora`, sets each `requires_grad`, and returns `ready()`.
     # --mode check does the same without weights, and so refuses what training would.
 
     @classmethod
-    def load(cls, opts: Options) -> Self:
-        """The checkpoint, in half precision or fewer bits."""
+    def load(cls, opts: Options, weights: bool = True) -> Self:
+        """The model with the checkpoint's weights, or without them on the meta device."""
         pretrained.storage(opts)  # for what it refuses
-        model = cls.skeleton(opts)
-        if opts.mode != "check":
-            model.load_weights(model.init_state)
+        model = added.construct(cls, opts)
+        model.init_state = model.load_init_state()
+        if weights and opts.mode != "check":
+            model.load_weights()
+            added.restore(model)
         return model
 
     def add_lora(self, config: Any, within: str = "") -> None:
-        """The adapter that --init brings, or a new one if the options ask for it.
+        """Add the adapter that --init brings, or a new one if the options ask for it.
 
-        `config` is peft's, less its targets. `within` is a regex for fewer modules than `LAYERS`.
+        `config` is peft's, without its targets. `within` is a regex that narrows `LAYERS` down.
         """
         opts, targets = self.opts, []
         if opts.has_lora and self.LAYERS:
@@ -476,124 +525,73 @@ class VLM(nn.Module):
             tuning.inject(self.adapter, self, opts)
 
     def ready(self) -> Self:
-        """With what --init has learnt. That and all that trains is in fp32, and a run saves it."""
+        """Load the weights of --init. They and all that trains are kept in fp32, and are saved."""
         opts = self.opts
         if opts.is_training:
             tuning.require_trainable(self, self.part_of, opts)
         if opts.mode == "check":
             return self
 
+        decoder: Any = self.decoder
         if opts.shard:
-            trainable = sharding.apply_fsdp(self, self.decoder_layers(), self.init_state, opts)
+            weights, decoder = sharding.apply_fsdp(self)
         else:
-            trainable = tuning.restore(self, self.init_state)
-        del self.init_state
-        self.trainable = tuning.TrainableState(
-            trainable, self.adapter, self.part_of, self.peft_name
-        )
-        decoder = partial(sharding.one_forward(type(self).decoder), self)
+            weights = tuning.restore(self, self.init_state)
+        self.init_state = tuning.InitState({}, None)  # which unmaps its files
+
+        def peft_name(name: str) -> str | None:
+            return None if added.is_added(self, name) else self.peft_name(name)
+
+        self.trainable = tuning.TrainableState(weights, self.adapter, self.part_of, peft_name)
         self.runner = DecoderRunner(self, decoder, opts, self.is_recurrent, self.why_not_compiled)
         return self.eval()
 
     # ------------------------------------------------------------------------ for an unusual model
-    # The modes call the rest. A plain model, such as SmolVLM, replaces none of it.
+    # A plain model, such as SmolVLM, overrides none of the rest.
 
+    PRETRAINED_PARTS: tuple[str, ...] = (
+        *("vision", "projector", "language"),
+        *("vision adapter", "adapter"),  # LoRA in the vision encoder, and in the language model
+    )
     QUANTISED = ""  # a regex for the modules that --quantize acts on, if they are not all `LAYERS`
-    NESTED = False  # whether the scales of 4-bit weights are quantised in turn
+    NESTED = False  # whether 4-bit weights use double quantization
+    KEEPS_VECTORS_IN_FP32 = True  # false if transformers loads the weights, all in one dtype
     is_recurrent = False  # whether layers call `tree.recent` and `tree.delta_rule`
-    why_not_compiled = ""  # why --compile cannot compile the layers
-    loss_function: Callable[..., Tensor]  # the script's `token_losses`
+    why_not_compiled = ""  # the reason, if the layers cannot be compiled
 
-    @classmethod
-    def skeleton(cls, opts: Options) -> Self:
-        """The model without weights."""
-        with torch.device("meta"):
-            return cls(opts)
+    @staticmethod
+    def current_name(name: str) -> str:
+        """The model's name for a tensor of the checkpoint. An export keeps the stored names.
 
-    @cached_property
-    def init_state(self) -> tuning.InitState:
-        return self.load_init_state()
+        Name modules as transformers does in memory, so that peft itself can load an adapter.
+        """
+        return name
+
+    def peft_name(self, name: str) -> str | None:
+        """What peft calls a trained tensor in transformers' class, or None if it has no place."""
+        return name
 
     def load_init_state(self) -> tuning.InitState:
-        """What --init brings: `.tensors` by the model's names, and peft's config as `.adapter`."""
         return load_init_state(self.opts, self.current_name)
 
-    def stored_tensors(self) -> dict[str, Tensor]:
-        """Those of --model by the model's names, mapped from their files."""
-        stored = pretrained.stored_tensors(self.opts)
-        return {self.current_name(name): tensor for name, tensor in stored.items()}
-
     def is_tied(self, stored: dict[str, Tensor]) -> bool:
+        """Whether the head shares its weight with the embeddings, given the stored tensors."""
         return pretrained.is_tied(self.config, stored, self.EMBEDDINGS, self.HEAD)
 
-    def tie(self, stored: dict[str, Tensor]) -> None:
-        if self.is_tied(stored):
-            self.get_submodule(self.HEAD).weight = self.get_submodule(self.EMBEDDINGS).weight
-
-    def load_weights(self, init_state: tuning.InitState) -> None:
-        """Fill the skeleton, strictly."""
-        opts, stored = self.opts, self.stored_tensors()
+    def load_weights(self) -> None:
+        """Replace the meta parameters by the checkpoint's tensors."""
+        opts = self.opts
+        stored = {self.current_name(n): t for n, t in pretrained.stored_tensors(opts).items()}
         pretrained.stack_experts(stored, self)
-        self.tie(stored)
+        pretrained.tie_head(self, stored)
         if opts.quantize:
-            quantizing.replace_layers(
-                self, self.QUANTISED or self.LAYERS, opts.quantize, self.NESTED
-            )
+            within = self.QUANTISED or self.LAYERS
+            quantizing.replace_layers(self, within, opts.quantize, self.NESTED)
         pretrained.load_weights(self, stored, opts, spare=self.UNUSED)
-        tuning.untie(self, init_state, self.EMBEDDINGS, self.HEAD)  # if --init trained them apart
+        tuning.untie(self, self.init_state, self.EMBEDDINGS, self.HEAD)
 
     def decoder_layers(self) -> Any:
         return self.get_submodule(self.LAYERS)
-
-    def peft_name(self, name: str) -> str | None:
-        """What stock peft calls a trained tensor, or None if it could not load it."""
-        return name
-
-    def train(self, mode: bool = True) -> Self:
-        """A frozen tower stays without dropout, as its features are cached."""
-        super().train(mode)
-        for name, module in self.named_modules() if mode and self.opts.frozen_tower else ():
-            if self.part_of(f"{name}.weight").startswith("vision"):
-                module.training = False
-        return self
-
-    @classmethod
-    def sizes(cls, prompter: Any) -> Sizes:
-        """For the estimates of memory and time. The tower runs on a large image, on meta."""
-        opts = prompter.opts.but(device="meta", fast=False)
-        model = cls.skeleton(opts)
-        model.tie({})
-
-        grid = prompter.grid(8192, 8192)
-        pixels = prompter.pixels(Image.new("RGB", (64, 64)), grid).to("meta", torch.float32)
-        shapes = []
-        first_block = next(model.get_submodule(cls.TOWER).children())
-        first_block.register_forward_pre_hook(lambda _block, given: shapes.append(given[0].shape))
-        with torch.no_grad():
-            (features,) = model.encode_images([pixels])
-            cached = model.project(features) if opts.frozen_projector else features
-        patches = sum(shape[:-1].numel() for shape in shapes) / grid.tokens
-        return Sizes.of(model, cls.part_of, grid.tokens, patches, cached.numel() // grid.tokens)
-
-    def cache_settings(self) -> object:
-        """What features may depend on, besides weights and code: the script's own options."""
-        shared = {option.name for option in fields(Options)}
-        own = [option.name for option in fields(self.opts) if option.name not in shared]
-        return self.config, {name: getattr(self.opts, name) for name in own}
-
-    def open_cache(self, prompter: Prompter) -> None:
-        """Keep a frozen tower's features, under a name for all that they may depend on."""
-        opts = self.opts
-        if not opts.frozen_tower or prompter.AUGMENTATIONS:
-            return
-        parts = ["vision", "vision adapter"]
-        if opts.frozen_projector:
-            parts.append("projector")
-        frozen = [own for name, own in self.named_parameters() if self.part_of(name) in parts]
-
-        script = sys.modules[type(self).__module__]
-        code = [inspect.getfile(own) for own in (script, getattr(script, "common", script))]
-        prompter.cache.open(opts, frozen, code, self.statistics, self.cache_settings())
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self.get_submodule(self.HEAD)(hidden)
@@ -605,67 +603,19 @@ class VLM(nn.Module):
     def generate(
         self, prompter: Prompter, packs: Iterable[Pack], rows: int
     ) -> Iterator[tuple[Sample, Generation]]:
-        """The ids of about so many answers. As rows end, those of later packs join."""
+        """Generate about so many answers, with continuous batching."""
         opts = prompter.opts
         scheduler = Scheduler(self.runner, packs, rows, opts, prompter.stops, prompter.reach)
         while scheduler.unfinished():
             for pack, tree in scheduler.prefills():  # read new prompts into the KV cache
                 scheduler.add_prefill(tree, self(pack, tree))
+
             logits = self.logits(scheduler.hidden)  # (rows, vocabulary)
-            yield from scheduler.append_tokens(
-                logits, answers.pick_tokens(logits, scheduler.answers, opts)
-            )
+            tokens = answers.pick_tokens(logits, scheduler.answers, opts)
+            yield from scheduler.append_tokens(logits, tokens)
+
             if scheduler.running:
+                sample = scheduler.running[0].sample
                 scheduler.decode_step(
-                    *self.token_inputs(
-                        scheduler.ids, scheduler.positions, scheduler.running[0].sample
-                    )
+                    *self.token_inputs(scheduler.ids, scheduler.positions, sample)
                 )
-
-    def answer(
-        self, prompter: Prompter, packs: Iterable[Pack], rows: int
-    ) -> Iterator[tuple[Sample, Completion]]:
-        """The same as text."""
-        with inference(prompter.opts):
-            for sample, ids in self.generate(prompter, packs, rows):
-                yield sample, prompter.reply(sample, ids)
-
-    def ask(self, prompter: Any) -> str | None:
-        """What --mode ask prints, if that is not the answer to --prompt."""
-        return None
-
-    def token_losses(self, pack: Any, *temperature: float) -> Tensor:
-        return self.loss_function(self, pack, *temperature)
-
-    def evaluate(
-        self, prompter: Any, samples: list[Sample], prepare: Any = None, losses: Any = None
-    ) -> Evaluation:
-        """Each row's loss and answer, and `.scores` to add to. A recipe has its own two ways."""
-        self.eval()
-        batches = prompter.eval_batches(list(map(prompter.to_score, samples)), prepare)
-        return evaluating.evaluate(
-            batches, len(samples), prompter, self, losses or self.token_losses
-        )
-
-    def merger(self) -> exporting.LoraMerger:
-        """What --init has learnt, ready to be merged into stored tensors."""
-        quantised = quantizing.linear_layers(self, self.QUANTISED or self.LAYERS)
-        return exporting.LoraMerger(self.init_state, self.opts, quantised, self.NESTED)
-
-    def places(self, name: str, _tensor: Tensor) -> dict[str, Any]:
-        """The model's names for the rows of a stored tensor, which may be several fused."""
-        return {self.current_name(name): slice(None)}
-
-    def write_merged(
-        self, folder: Path, merger: exporting.LoraMerger, added: dict[str, Tensor]
-    ) -> None:
-        """Copy the checkpoint with the training merged in, and with `added` in place of its own."""
-        tied = (self.EMBEDDINGS, self.HEAD) if self.is_tied(self.stored_tensors()) else None
-        exporting.write_merged(folder, merger, self.places, added, tied)
-
-    def export(self, prompter: Any, folder: Path) -> Card:
-        """On a skeleton: write all of an export but its model card, and return what that says."""
-        self.write_merged(folder, self.merger(), added={})
-        prompter.save(folder)
-        write_generation_config(folder, prompter.stops)
-        return Card(is_served=True)

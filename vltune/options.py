@@ -11,7 +11,6 @@ import sys
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, fields
-from functools import cache
 from pathlib import Path
 from types import NoneType
 from typing import (
@@ -34,9 +33,9 @@ from vltune.files import read_settings
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 
 # Numbers with their ranges. A plain int or float may be any finite number.
-Count = Annotated[int, 1, math.inf]
-Whole = Annotated[int, 0, math.inf]
-Amount = Annotated[float, 0, math.inf]
+PositiveInt = Annotated[int, 1, math.inf]
+NonNegativeInt = Annotated[int, 0, math.inf]
+NonNegativeFloat = Annotated[float, 0, math.inf]
 Fraction = Annotated[float, 0, 1]
 
 Mode = Literal["train", "eval", "predict", "ask", "export", "check"]
@@ -45,18 +44,18 @@ Dashboard = Literal["tensorboard", "wandb", "none"]
 
 
 class Tag(enum.Enum):
-    """What a field's type may say of it. A script that restates the field need not repeat it."""
+    """Annotations on an option's type. A script that restates the option need not repeat them."""
 
-    SAVED = "with the weights, so that it is the default of --init and of an export"
-    FROM_INIT = "it comes with --init, but not with an export"
-    RECIPE = "it comes with --init, if that run trains on in the same way"
-    FREE = "it may change on --resume. Any other option is fixed"
-    DECODING = "the same, unless generated answers are the result, as in predict and GRPO"
-    LOCAL = "it is of the machine or the place, so --resume does not recall it"
+    SAVED = "saved with the weights, and so the default under --init and in an export"
+    FROM_INIT = "inherited through --init, but not through an export"
+    RECIPE = "inherited through --init, if the same parts of the model train"
+    FREE = "may change on --resume, unlike all other options"
+    DECODING = "may change on --resume, unless generated answers are the result, as in GRPO"
+    LOCAL = "describes the machine or a location, so --resume does not restore it"
 
 
 class Modes(str):
-    """The tag for the modes in which an option is of use. Without one, it is in all."""
+    """The modes that use an option. An option without this annotation is used in all."""
 
 
 T = TypeVar("T")
@@ -80,137 +79,167 @@ def listed() -> Any:
 
 @dataclass
 class Options:
-    """Each script adds its model and its recipe. The remark at a field is its --help."""
+    """The options of all scripts. The comments here are the text of --help, with its headings."""
 
-    mode: Free[Mode] = "train"  # what to do
-    config: Free[str | None] = None  # YAML or JSON file of these options; flags win
-    model: FromInit[str] = ""  # hub id or folder, as released
-    revision: FromInit[str | None] = None  # hub branch, tag or commit of --model
-    out: Local[Annotated[str, Modes("train eval predict export")]] = "runs"  # the run folder
-    init: str | None = None  # start from the weights of this run, or of a peft adapter folder
-    # go on with the run in --out, or start it if there is none
+    # --- Command
+    # train a model, evaluate it, answer many rows (predict) or one (ask), export it, or check data
+    mode: Free[Mode] = "train"
+    config: Free[str | None] = None  # a YAML or JSON file of these options; flags override it
+    model: FromInit[str] = ""  # the pretrained checkpoint: a Hugging Face id or a folder
+    revision: FromInit[str | None] = None  # the branch, tag or commit of --model
+    out: Local[Annotated[str, Modes("train eval predict export")]] = "runs"  # the output folder
+    init: str | None = None  # load the trained weights of this run folder, or of a peft adapter
+    # continue the interrupted run in --out, or start it if there is none
     resume: Free[Annotated[bool, Modes("train predict")]] = False
-    seed: ForRunning[Whole] = 0  # of the data order, new weights, dropout and sampling
+    seed: ForRunning[NonNegativeInt] = 0  # seeds the data order, new weights, dropout and sampling
 
-    data: Free[ForRows[list[str]]] = listed()  # files, folders or hf://datasets/ORG/NAME
-    split: Free[ForRows[str | None]] = None  # the split to read from --data, if it holds several
-    image_root: Free[ForRows[str | None]] = None  # the folder that image paths start from
-    columns: Free[ForRows[list[str]]] = listed()  # unusual names, as in: image=photo
-    box_format: Free[ForRows[BoxFormat | None]] = None  # of boxes in a file that does not say
-    check_coordinates: Free[ForRows[bool]] = True  # stop if typed ones seem to be of another scale
-    # take bare numbers in answers for boxes; by default as rows do
+    # --- Data
+    data: Free[ForRows[list[str]]] = listed()  # files, folders, or hf://datasets/ORG/NAME
+    split: Free[ForRows[str | None]] = None  # the split to read from --data, if it has several
+    image_root: Free[ForRows[str | None]] = None  # the folder that image paths are relative to
+    # which column holds which field, as in: --columns image=photo answer=label
+    columns: Free[ForRows[list[str]]] = listed()
+    # the format of bounding boxes, for a file that does not state it
+    box_format: Free[ForRows[BoxFormat | None]] = None
+    # stop if coordinates written in the answers do not look like the model's scale
+    check_coordinates: Free[ForRows[bool]] = True
+    # parse bare numbers in generated answers as boxes (default: if the training answers have boxes)
     answers_locate: Free[Saved[bool]] = False
-    image: Free[ForAsking[list[str]]] = listed()  # the images to ask about
+    image: Free[ForAsking[list[str]]] = listed()  # the images to ask about in --mode ask
 
-    # for an image without a question; by default the data's
+    # --- Prompt
+    # the question for an image without one; a question that all training rows share replaces this
     prompt: Saved[str] = "Describe this image."
-    # refuse an image without a question; by default if rows ask many
+    # refuse an image without a question (default: if the training rows ask different questions)
     prompt_needed: Free[Saved[bool]] = False
-    system: Saved[str | None] = None  # the system prompt of rows that have none
-    max_length: Saved[Count] = 8192  # longer rows are skipped
+    system: Saved[str | None] = None  # the system prompt for rows that have none
+    max_length: Saved[PositiveInt] = 8192  # skip rows with more tokens than this
 
+    # --- What trains
     tune: FromInit[str] = "lora"  # how the language model trains
-    train_vision: FromInit[bool] = False  # unfreeze the tower
-    train_projector: FromInit[bool] = False  # unfreeze what is between tower and language model
-    lora_vision: ForTraining[bool] = False  # put adapters on the tower too
-    lora_rank: ForTraining[Count] = 16  # width of the adapters
-    # adapters are scaled by alpha / rank; by default 2 x rank
-    lora_alpha: ForTraining[Amount | None] = None
-    lora_dropout: ForTraining[Fraction] = 0.0  # on the adapters' input
-    # layer names; by default all the decoder's projections
+    train_vision: FromInit[bool] = False  # train all weights of the vision encoder
+    # train the projector, which maps image features to the language model's embeddings
+    train_projector: FromInit[bool] = False
+    lora_vision: ForTraining[bool] = False  # add LoRA adapters to the vision encoder too
+    lora_rank: ForTraining[PositiveInt] = 16  # the LoRA rank
+    # LoRA's output is scaled by alpha / rank (default: 2 x rank)
+    lora_alpha: ForTraining[NonNegativeFloat | None] = None
+    lora_dropout: ForTraining[Fraction] = 0.0  # dropout on the input of the LoRA adapters
+    # the layers that get LoRA adapters, such as q_proj (default: all the decoder's projections)
     lora_targets: ForTraining[list[str] | None] = None
-    # QLoRA: the frozen language model's bits
+    # QLoRA: quantize the frozen language model; `none` undoes the setting of --init
     quantize: FromInit[Literal["4bit", "8bit"] | None] = None
 
-    # passes over the data; by default several for a small set
-    epochs: ForTraining[Count | None] = None
-    max_steps: ForTraining[Count | None] = None  # or this many steps, cycling the data
-    # rows per device; by default 16, and fewer for a small set
-    batch_size: Free[ForTraining[Count | None]] = None
-    # multiplies the rows in a step; its packs are what accumulates
-    grad_accum: Free[ForTraining[Count]] = 1
-    group_size: ForTraining[Count] = 8  # rows of one image that stay together in the shuffle
-    lr: Recipe[ForTraining[Amount | None]] = None  # peak rate
-    # by default --lr; without that, some scripts give a tower that trains whole a lower one
-    vision_lr: Recipe[ForTraining[Amount | None]] = None
-    projector_lr: Recipe[ForTraining[Amount | None]] = None  # by default --lr
-    warmup: ForTraining[Fraction] = 0.03  # fraction of the steps
-    weight_decay: ForTraining[Amount] = 0.0  # on matrices only
-    grad_clip: ForTraining[Amount] = 1.0  # largest gradient norm; 0 for no limit
+    # --- Optimization
+    # passes over the data (default: 1 from 10,000 rows on, and up to 10 for a small dataset)
+    epochs: ForTraining[PositiveInt | None] = None
+    max_steps: ForTraining[PositiveInt | None] = None  # optimizer steps, in place of --epochs
+    # rows per device (default: 16, or 8 or 4 for a small dataset)
+    batch_size: Free[ForTraining[PositiveInt | None]] = None
+    # gradient accumulation steps; the effective batch is --batch-size x this x devices.
+    # To save memory, lower --pack-tokens instead
+    grad_accum: Free[ForTraining[PositiveInt]] = 1
+    # shuffle up to this many rows about one image as a group, so that they share its tokens
+    group_size: ForTraining[PositiveInt] = 8
+    lr: Recipe[ForTraining[NonNegativeFloat | None]] = None  # the peak learning rate
+    # the vision encoder's learning rate (default: --lr if you give that; otherwise some scripts
+    # choose a lower one for --train-vision)
+    vision_lr: Recipe[ForTraining[NonNegativeFloat | None]] = None
+    # the projector's learning rate (default: --lr)
+    projector_lr: Recipe[ForTraining[NonNegativeFloat | None]] = None
+    warmup: ForTraining[Fraction] = 0.03  # the fraction of the steps that is learning rate warmup
+    weight_decay: ForTraining[NonNegativeFloat] = 0.0  # AdamW weight decay, on matrices only
+    grad_clip: ForTraining[NonNegativeFloat] = 1.0  # the maximum gradient norm; 0 turns it off
 
-    val_data: Free[ForTraining[list[str]]] = listed()  # like --data, to evaluate on while training
-    # the split to evaluate on, from --val-data or else from --data
+    # --- Evaluation
+    val_data: Free[ForTraining[list[str]]] = listed()  # validation data, in any form of --data
+    # the split to validate on, from --val-data or else from --data
     val_split: Free[ForTraining[str | None]] = None
-    # or hold out this fraction of the images; by default the data's validation split, or else 0.05
+    # hold out this fraction of the images (default: the data's validation split, or else 0.05)
     val_fraction: Free[ForTraining[Fraction | None]] = None
-    val_rows: Free[ForTraining[Count | None]] = None  # evaluate on a fixed sample of this size
-    # steps between evaluations; 0 for only before and after
-    eval_every: Free[ForTraining[Whole]] = 500
-    # rows that are prepared together, and on a CPU answered together
-    eval_batch_size: Free[ForRunning[Count]] = 32
-    # the control: evaluate each row with another row's images
+    # validate on a fixed sample of this many rows
+    val_rows: Free[ForTraining[PositiveInt | None]] = None
+    # steps between evaluations; 0 evaluates only before and after training
+    eval_every: Free[ForTraining[NonNegativeInt]] = 500
+    # rows per evaluation batch; on a CPU, also the rows that are decoded together
+    eval_batch_size: Free[ForRunning[PositiveInt]] = 32
+    # in --mode eval, give each row another row's images, to test whether the model uses them
     shuffle_images: Free[Annotated[bool, Modes("eval")]] = False
-    # cider bleu4 cer vqa anls relaxed json iou map, or `none` for none of those of --init
+    # metrics besides loss, ROUGE and exact match: cider, bleu4, cer, vqa, anls, relaxed, json, iou,
+    # map; `none` drops those of --init
     metrics: Recipe[Free[ForRows[list[str]]]] = listed()
-    # keep the weights that score best on this metric in OUT/best
-    best: ForTraining[str | None] = None
-    patience: Free[ForTraining[Count | None]] = None  # stop after so many evaluations without gain
+    best: ForTraining[str | None] = (
+        None  # keep the weights that are best in this metric in OUT/best
+    )
+    # early stopping: stop after this many evaluations without an improvement
+    patience: Free[ForTraining[PositiveInt | None]] = None
 
-    # answer with the likeliest of these; `none` also keeps validation from ranking the classes
+    # --- Generation
+    # classify: answer with the most probable of these; `none` also keeps validation from ranking
+    # the classes of the data
     labels: Decoding[list[str]] = listed()
-    # longest generated answer; by default room for the data's longest; 0 evaluates the loss alone
-    max_new_tokens: Saved[Annotated[Whole, Tag.DECODING]] = 128
-    temperature: Decoding[Amount] = 0.0  # 0 is greedy
-    top_k: Decoding[Whole] = 0  # sample among the k likeliest tokens; 0 for all
-    top_p: Decoding[Fraction] = 1.0  # sample among the likeliest tokens that add up to p
+    # the longest generated answer; it is raised to fit the data's answers unless you give it.
+    # 0 evaluates only the loss
+    max_new_tokens: Saved[Annotated[NonNegativeInt, Tag.DECODING]] = 128
+    temperature: Decoding[NonNegativeFloat] = 0.0  # the sampling temperature; 0 is greedy decoding
+    top_k: Decoding[NonNegativeInt] = 0  # sample from the k most probable tokens; 0 for all
+    top_p: Decoding[Fraction] = 1.0  # nucleus sampling: the probability mass to sample from
 
-    device: Local[str] = "auto"  # any torch device; auto is cuda, else mps, else cpu
-    dtype: Literal["auto", "bf16", "fp16", "fp32"] = "auto"  # auto is the fastest on the device
-    compile: Free[ForRunning[bool | None]] = None  # the fast path: compiled layers, as CUDA graphs
-    # recompute activations; by default if memory is short
+    # --- Hardware and speed
+    device: Local[str] = "auto"  # a torch device; auto takes cuda, else mps, else cpu
+    # the dtype of mixed precision; auto takes the fastest one on the device
+    dtype: Literal["auto", "bf16", "fp16", "fp32"] = "auto"
+    # use torch.compile and CUDA graphs (default: on a recent GPU, for 150 steps or more)
+    compile: Free[ForRunning[bool | None]] = None
+    # recompute activations in the backward pass (default: if GPU memory is short)
     grad_checkpointing: Free[ForTraining[bool]] = False
-    # tokens in a forward pass; by default what fits the GPU
-    pack_tokens: Free[ForRunning[Count | None]] = None
-    share_prefix: Free[ForRunning[bool]] = True  # compute the common start of rows once
-    # auto skips the pairs that the tree hides
+    # tokens per forward pass, which sets the activation memory (default: what fits the GPU)
+    pack_tokens: Free[ForRunning[PositiveInt | None]] = None
+    # compute a prefix that several rows share, such as an image, only once
+    share_prefix: Free[ForRunning[bool]] = True
+    # auto skips the masked blocks of attention; dense computes them all
     attention: Free[ForRunning[Literal["auto", "dense"]]] = "auto"
-    shard: Free[ForRows[bool]] = False  # under torchrun, split the decoder's layers over the ranks
-    # ranks that hold one copy between them; by default a node's, if it fits
-    shard_ranks: Local[ForRows[Count | None]] = None
-    workers: Local[ForRows[Whole | None]] = None  # loading processes; up to 8 on a GPU, else none
-    # disk space for a frozen tower's features; 0 turns the cache off
-    cache_gb: Free[ForScoring[Amount]] = 20.0
-    cache_dir: Free[ForScoring[str | None]] = None  # where to keep them; by default in --out
+    shard: Free[ForRows[bool]] = False  # under torchrun, shard the decoder's layers with FSDP
+    # ranks that share one copy of the model (default: those of one node, if it fits there)
+    shard_ranks: Local[ForRows[PositiveInt | None]] = None
+    # DataLoader workers (default: up to 8 with a GPU, and otherwise none)
+    workers: Local[ForRows[NonNegativeInt | None]] = None
+    # disk space for the cached features of a frozen vision encoder; 0 turns the cache off
+    cache_gb: Free[ForRunning[NonNegativeFloat]] = 20.0
+    # the folder of the feature cache (default: OUT/cache in training; other modes have none)
+    cache_dir: Free[ForRunning[str | None]] = None
 
-    log_every: Free[ForTraining[Count]] = 10  # steps between lines of log.jsonl
-    # steps between checkpoints; 0 for only at evaluations and the end
-    save_every: Free[ForTraining[Whole]] = 500
-    report_to: Free[ForTraining[list[Dashboard]]] = listed()  # log to tensorboard or wandb too
-    profile: Free[ForTraining[bool]] = False  # write a trace of the first steps to trace.json
+    # --- Logging and checkpoints
+    log_every: Free[ForTraining[PositiveInt]] = 10  # steps between lines of log.jsonl
+    # steps between checkpoints; 0 saves only at evaluations and at the end
+    save_every: Free[ForTraining[NonNegativeInt]] = 500
+    report_to: Free[ForTraining[list[Dashboard]]] = listed()  # also log to tensorboard or wandb
+    # write a PyTorch profiler trace of the first steps to trace.json
+    profile: Free[ForTraining[bool]] = False
 
     family: ClassVar[str] = ""  # names the script in the runs that it writes
     objective: ClassVar[str] = "supervised"  # a recipe has another
     reads: ClassVar[tuple[str, ...]] = ()  # what rows may hold besides images and text
-    image_flags: ClassVar[tuple[str, ...]] = ()  # those that set an image's size
+    image_flags: ClassVar[tuple[str, ...]] = ()  # the options that set an image's size
     own_scores: ClassVar[tuple[str, ...]] = ()  # what --best may name besides the usual metrics
     trains_on_its_answers: ClassVar[bool] = False
 
     given = frozenset[str]()  # the options that the user set, now or when the run began
     typed = frozenset[str]()  # those that are new flags of this command
     inherited = frozenset[str]()  # those that came with --init or an export
-    classes = tuple[str, ...]()  # of the data, which validation ranks besides generating
-    fast = False  # whether --compile, or its default, comes to the fast path
-    planned_tokens = math.inf  # in the longest pack that is known to fit without checkpointing
-    planned_patches = math.inf  # the same for a tower that trains
+    classes = tuple[str, ...]()  # the data's classes, which validation ranks
+    fast = False  # whether this command compiles, because of --compile or by default
+    planned_tokens = math.inf  # the longest pack that fits without gradient checkpointing
+    planned_patches = math.inf  # the same for a vision encoder that trains
     spare_layer_bytes = 3e7  # memory that each decoder layer may use beyond what was planned
-    began_in_format = 0  # of the run that --resume goes on with
-    is_settled = False
+    began_in_format = 0  # of the run that --resume continues
+    is_frozen = False
 
-    def settle(self) -> None:
-        """A script fills in here the defaults that depend on the checkpoint."""
+    def resolve_defaults(self) -> None:
+        """Fill in the defaults that depend on the checkpoint or on other options."""
 
-    def settle_on(self, rows: Sequence[Any]) -> None:
-        """And here its own that depend on the data. run/defaults.py has those of all scripts."""
+    def resolve_data_defaults(self, rows: Sequence[Any]) -> None:
+        """Fill in those that depend on the data. run/defaults.py has the ones of all scripts."""
 
     def without_effect(self) -> dict[str, str]:
         """The options that others leave with nothing to do, and why. To type one is an error."""
@@ -233,12 +262,12 @@ class Options:
         return idle
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if self.is_settled:
-            raise AttributeError(f"the options are settled; set {name} in Options.settle")
+        if self.is_frozen:
+            raise AttributeError(f"the run has begun; set {name} in Options.resolve_defaults")
         super().__setattr__(name, value)
 
     def but(self, **changes: Any) -> Self:
-        """A copy with some options changed, which is not settled anew."""
+        """A copy with some options changed. Its defaults are not resolved again."""
         other = copy.copy(self)
         vars(other).update(changes)
         return other
@@ -254,13 +283,17 @@ class Options:
         return self.prompt if isinstance(self.prompt, str) else " ".join(self.prompt)
 
     @property
-    def script(self) -> str:
-        """The name of the file that these options are of, which may be an edited copy."""
+    def script_file(self) -> Path:
+        """The file that defines these options, which may be an edited copy of a script."""
         owner = next(cls for cls in type(self).__mro__ if "family" in vars(cls))
-        return Path(getattr(sys.modules[owner.__module__], "__file__", "a notebook")).name
+        return Path(getattr(sys.modules[owner.__module__], "__file__", "a notebook"))
 
     @property
-    def release(self) -> str | None:
+    def script(self) -> str:
+        return self.script_file.name
+
+    @property
+    def base_model(self) -> str | None:
         """The model to read, or None if other options name all of its parts."""
         return self.model
 
@@ -296,6 +329,7 @@ class Options:
 
 OptionsT = TypeVar("OptionsT", bound=Options)
 PATHS = re.compile(r"(val_)?data|image(_root)?|video|init|\w*model")
+IS_A_PATH = re.compile(f"{PATHS.pattern}|config|out|cache_dir")
 
 
 def flag(name: str) -> str:
@@ -373,49 +407,83 @@ def convert_option(name: str, kind: Any, value: Any) -> Any:
     fail(f"{flag(name)} must be {wanted}, not {value!r}")
 
 
-@cache
-def help_remarks(classes: tuple[type, ...]) -> dict[str, str]:
-    """The comment after each field in these classes' source, or else the one above it."""
-    remarks = {}
-    for cls in reversed(classes):
-        with suppress(OSError, TypeError):  # a class typed into a notebook has no source
-            source = inspect.getsource(cls)
-            for remark, name in re.findall(r"^ +# (.*)\n +(\w+): ", source, re.MULTILINE):
-                remarks[name] = remark
-            remarks.update(re.findall(r"^ +(\w+): .*?  # (.*)$", source, re.MULTILINE))
-    return remarks
+def help_texts(cls: type[Options]) -> tuple[dict[str, str], dict[str, str]]:
+    """Each option's help, which is the comment beside or above it, and its heading in --help."""
+    texts: dict[str, str] = {}
+    headings: dict[str, str] = {}
+    for base in reversed(cls.__mro__):
+        try:
+            lines = inspect.getsource(base).splitlines()
+        except (OSError, TypeError):  # a class typed into a notebook has no source
+            continue
+
+        heading, above = "Options of this script", []
+        for line in lines:
+            code, _, comment = line.partition("  # ")
+            comment = comment.partition("type: ignore")[0].strip(" #")
+            if comment.startswith("--- "):
+                heading = comment.removeprefix("--- ")
+            elif comment and not code.strip():
+                above.append(comment)
+                continue
+            elif declared := re.match(r"    (\w+): ", code):
+                headings.setdefault(declared[1], heading)
+                if comment or above:
+                    texts[declared[1]] = comment or " ".join(above)
+            above = []
+    return texts, headings
+
+
+def placeholder(kind: Any) -> str:
+    """What stands for an option's value in --help."""
+    if get_origin(kind) is Literal:
+        return "{" + ",".join(map(str, get_args(kind))) + "}"
+    if get_args(kind):  # a list, a tuple, or a number with its bounds
+        return placeholder(get_args(kind)[0])
+    return {int: "N", float: "X"}.get(kind, "TEXT")
 
 
 def make_parser(cls: type[Options], description: str | None) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
-        description=description, formatter_class=argparse.RawTextHelpFormatter
+        usage=argparse.SUPPRESS,
+        description=description,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        add_help=False,
     )
+    parser.add_argument("-h", "--help", action="help", help=argparse.SUPPRESS)
     parser.error = lambda message: fail(f"{message}; see --help")  # type: ignore[method-assign]
     parser._negative_number_matcher = re.compile(r"-\.?\d")  # or -1e-3 is taken for a flag
 
-    remarks = help_remarks(cls.__mro__[:-1])
+    texts, headings = help_texts(cls)
+    groups = {title: parser.add_argument_group(title) for title in dict.fromkeys(headings.values())}
     defaults = asdict(cls())
     for name, kind in kinds_of(cls).items():
         if NoneType in get_args(kind):
             kind = get_args(kind)[0]
 
-        how: dict[str, Any] = {}
+        how: dict[str, Any] = {
+            "metavar": "PATH" if IS_A_PATH.fullmatch(name) else placeholder(kind)
+        }
         if kind is bool:
             how = {"action": argparse.BooleanOptionalAction}
         elif get_origin(kind) is list:
-            how = {"nargs": "+", "action": "extend"}
+            how |= {"nargs": "+", "action": "extend"}
         elif get_origin(kind) is tuple:
-            how = {"nargs": "+"}
+            how |= {"nargs": "+"}
 
-        text = remarks.get(name, "")
-        if get_origin(kind) is Literal:
-            text = "|".join(map(str, get_args(kind))) + ": " + text
-        if defaults[name]:
-            text += f" [{defaults[name]}]"
-        spellings = dict.fromkeys([flag(name), f"--{name}"])
-        help_text = text.replace("%", "%%")
-        parser.add_argument(*spellings, default=argparse.SUPPRESS, help=help_text, **how)
+        text = texts.get(name, "")
+        if default := defaults[name]:
+            shown = " ".join(map(str, default)) if isinstance(default, list | tuple) else default
+            text += f" (default: {'on' if default is True else shown})"
+        group = groups.get(headings.get(name, ""), parser)
+        how |= {"default": argparse.SUPPRESS, "help": text.replace("%", "%%")}
+        group.add_argument(flag(name), **how)
     return parser
+
+
+def with_dashes(word: str) -> str:
+    """A flag may be typed as `--batch_size` too."""
+    return re.sub(r"^--[\w-]+(?==|$)", lambda name: name[0].replace("_", "-"), word)
 
 
 def full_path(name: str) -> str:
@@ -466,11 +534,18 @@ def require_effect(opts: Options) -> None:
             fail(f"{flag(name)} has no effect {reason}; leave it out")
 
 
+def require_answers(opts: Options) -> None:
+    if not opts.max_new_tokens:
+        fail("there would be no answer; raise --max-new-tokens above 0")
+    if len(opts.labels) == 1 or len(set(opts.labels)) < len(opts.labels) or "" in opts.labels:
+        fail("--labels takes two or more different answers, as in --labels yes no")
+
+
 def read_flags(
     cls: type[Options], argv: Sequence[object] | None, description: str | None
 ) -> dict[str, Any]:
     """The options that the user gave, and as `typed` which are flags. Those win over --config."""
-    words = None if argv is None else [str(word) for word in argv]
+    words = [with_dashes(str(word)) for word in (sys.argv[1:] if argv is None else argv)]
     flags = vars(make_parser(cls, description).parse_args(words))
     settings: Any = {}
     if "config" in flags:

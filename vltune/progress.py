@@ -3,6 +3,7 @@
 import sys
 import time
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Self, TypeVar
 
 from tqdm import tqdm
@@ -13,6 +14,24 @@ FIRST_LINE = 10  # seconds. A shorter phase leaves no trace in a log
 BETWEEN_LINES = 30
 
 Item = TypeVar("Item")
+
+
+compile_seconds = 0.0
+
+
+def clock() -> float:
+    """Seconds, not counting those of compilation, which says nothing about the time left."""
+    return time.monotonic() - compile_seconds
+
+
+@contextmanager
+def compilation() -> Iterator[None]:
+    global compile_seconds
+    began = clock()
+    try:
+        yield
+    finally:
+        compile_seconds += clock() - began
 
 
 def in_words(seconds: float) -> str:
@@ -28,15 +47,17 @@ def in_words(seconds: float) -> str:
 class Bar:
     """Counts up to `total`, as in "encoding image 120 of 1,680, 22 min left". Rank 0 shows it."""
 
-    def __init__(self, label: str, total: float, done: float = 0) -> None:
+    def __init__(self, label: str, total: float, done: float = 0, warms_up: bool = False) -> None:
+        """With `warms_up`, the first item is slower than the others, and is not timed."""
         self.label = label
         self.total = total
         self.done = done
         self.done_before = done
         self.status = ""
+        self.warms_up = warms_up
 
         self.worked = 0.0  # seconds
-        self.mark = time.monotonic()
+        self.mark = clock()
         self.next_line = self.mark + FIRST_LINE
         self.drawn = tqdm(
             total=total,
@@ -59,7 +80,7 @@ class Bar:
 
     def __str__(self) -> str:
         text = f"{self.label} {self.done:,.0f} of {self.total:,.0f}"
-        if self.done < self.total:
+        if self.done_before < self.done < self.total:
             text += f", {in_words(self.seconds_left)} left"
         return f"{text}: {self.status}" if self.status else text
 
@@ -70,14 +91,16 @@ class Bar:
 
     def resume(self) -> None:
         """The time since the last update went into something else."""
-        self.mark = time.monotonic()
+        self.mark = clock()
 
     def update(self, count: float = 1) -> None:
-        now = time.monotonic()
+        now = clock()
         self.worked += now - self.mark
         self.mark = now
         count = min(count, self.total - self.done)
         self.done += count
+        if self.warms_up:
+            self.warms_up, self.worked, self.done_before = False, 0.0, self.done
 
         if not self.drawn.disable:
             self.drawn.set_description_str(str(self), refresh=False)

@@ -1,9 +1,9 @@
-"""How a recipe borrows a script: it finds it, adds to its options, and puts its own loop in."""
+"""How a recipe borrows a script: it finds the script, and adds to its options."""
 
 import importlib.util
 import sys
 from collections.abc import Sequence
-from dataclasses import make_dataclass, replace
+from dataclasses import make_dataclass
 from functools import cache
 from pathlib import Path
 from types import ModuleType
@@ -24,6 +24,8 @@ FAMILIES = ("smolvlm", "qwen2vl", "qwen3vl", "internvl", "visualglm", "xcomposer
 def script_named(name: str) -> Any:
     """One of our scripts by its family, or any by its path."""
     if name in FAMILIES:
+        if not importlib.util.find_spec(f"vltune.train_{name}"):
+            fail(f"train_{name}.py is not beside vltune/; copy it there, or give a script's path")
         return importlib.import_module(f"vltune.train_{name}")
     file = Path(name)
     if file.suffix != ".py" or not file.is_file():
@@ -95,11 +97,6 @@ def read_command(
     if given.get("lora_dropout"):
         fail("the recipes train without dropout; leave out --lora-dropout")
     return script_named(name).SCRIPT, config_merge.resolve(cls, given | {"lora_dropout": 0.0})
-
-
-def run_with(script: Any, opts: Options, train: Any, row: Any) -> Path:
-    """Run a script's modes with a recipe's loop, and its way to make a row."""
-    return replace(script, train=train, row=row).run(opts)
 
 
 def without_dropout(model: nn.Module) -> None:

@@ -54,7 +54,7 @@ def checked(rows):
 
 
 def test_the_commonest_questions_and_answers_are_shown(capsys):
-    checked([GOOD] * 3 + [GOOD | {"answer": "blue"}])
+    checked([GOOD] * 3 + [GOOD | {"answer": "blue", "id": 4}])
     said = capsys.readouterr().out
     assert "rows.jsonl is read by its columns: image from 'image'" in said
     assert "questions (1 different): 'Colour?' 100%" in said

@@ -13,7 +13,7 @@ from vltune.tree.varlen import VarlenAttention
 
 
 @pytest.mark.parametrize("seed", range(25))
-def test_stretches_equal_the_mask_on_random_trees(seed, monkeypatch):
+def test_query_chunks_equal_the_mask_on_random_trees(seed, monkeypatch):
     monkeypatch.setitem(trees.QUERY_CHUNK, "cpu", 16)
     pack = random_pack(seed)
     assert_equals_the_mask(

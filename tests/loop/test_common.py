@@ -1,6 +1,7 @@
 """Options, ordering, packing, sampling and scores."""
 
 import random
+import re
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from train_qwen2vl import Options
 from vltune import options
 from vltune.data import loader
 from vltune.data.samples import Sample
+from vltune.options import flag, help_texts
 from vltune.run import config_merge
 from vltune.scores import scoring
 from vltune.tree import attention, packing
@@ -56,12 +58,24 @@ def test_a_flag_out_of_range_is_named(flags):
     assert flags.split()[0] in refusal(parse, *flags.split())
 
 
-def test_help_explains_every_option(script, capsys):
+@pytest.mark.every_script
+def test_help_lists_each_option_once_under_a_heading_with_its_own_text(script, capsys, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "1000")
     with pytest.raises(SystemExit):
         script.run("--help")
-    entries = capsys.readouterr().out.split("\n  --")[1:]
-    assert len(entries) == len(vars(script.module.Options()))
-    assert all(any(word[0].islower() for word in entry.split()[1:]) for entry in entries)
+    said = capsys.readouterr().out
+    assert said.startswith(script.module.__doc__[:40]) and "\nOptimization:\n  --epochs" in said
+
+    names = list(vars(script.module.Options()))
+    assert sorted(re.findall(r"^  (--[\w-]+)", said, re.MULTILINE)) == sorted(map(flag, names))
+    texts, _ = help_texts(script.module.Options)
+    assert len({texts[name] for name in names}) == len(names)
+    assert all(len(texts[name].split()) > 2 and "ignore[" not in texts[name] for name in names)
+
+
+def test_a_flag_may_be_typed_with_underscores():
+    assert parse("--batch_size", "3", "--no-share_prefix").batch_size == 3
+    assert parse("--system=a_b").system == "a_b"
 
 
 def random_rows(rng):

@@ -171,7 +171,7 @@ def test_the_recipes_are_recorded(recipe, captions, tmp_path, capsys):
 
 @needs_ampere
 @pytest.mark.parametrize("model", [QWEN_3, QWEN_3_5, XCOMPOSER], ids=lambda own: own.fixture)
-def test_recorded_rounds_give_the_plain_answers(model, captions, tmp_path, capsys):
+def test_captured_decoding_steps_give_the_plain_answers(model, captions, tmp_path, capsys):
     flags = (*CUDA, *small_model(model, captions, tmp_path), "--mode", "predict", "--dtype", "fp16")
     flags += ("--data", captions, "--eval-batch-size", 4, "--max-new-tokens", 5)
     plain, fast = (

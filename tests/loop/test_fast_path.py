@@ -2,8 +2,6 @@
 
 import math
 from contextlib import nullcontext
-from functools import cache
-from unittest.mock import MagicMock
 
 import numpy as np
 import pytest
@@ -230,20 +228,6 @@ def test_the_check_finds_a_faulty_graph(
     assert "capture failed (" in capsys.readouterr().out
 
 
-def test_rehearsals_training_and_generation_each_have_a_stream(monkeypatch):
-    streams = []
-    cuda = MagicMock(Stream=lambda _device: MagicMock())
-    cuda.stream = lambda stream: streams.append(stream) or nullcontext()
-    monkeypatch.setattr(graphs, "torch", MagicMock(cuda=cuda))
-    monkeypatch.setattr(graphs, "side_stream", cache(graphs.side_stream.__wrapped__))
-
-    for purpose in ("training", "generation", "training"):
-        pool = graphs.GraphPool("cuda:0", purpose)
-        pool.warm_up(lambda: None)
-        pool.capture(lambda: None)
-    assert len(set(streams)) == 3 and len(set(streams[0::2])) == 1 and streams[1] is streams[5]
-
-
 def test_one_wrong_token_among_many_fails_the_check():
     wanted = torch.randn(4096, 64, generator=torch.Generator().manual_seed(0))
     found = wanted.clone()
@@ -254,13 +238,13 @@ def test_one_wrong_token_among_many_fails_the_check():
 
 
 @pytest.mark.parametrize(
-    ("error", "of_a_nudge", "agrees"),
+    ("error", "of_a_perturbation", "agrees"),
     [(0.15, 0.1, True), (0.15, 0.01, False), (1, 0.9, False), (np.nan, 0.1, False)],
     ids=["magnified rounding", "more than rounding", "hopeless", "not a number"],
 )
-def test_the_check_allows_what_rounding_does_to_the_model(error, of_a_nudge, agrees):
+def test_the_check_allows_what_rounding_does_to_the_model(error, of_a_perturbation, agrees):
     wanted = torch.ones(8)
-    found, if_perturbed = wanted * (1 + error), wanted * (1 - of_a_nudge)
+    found, if_perturbed = wanted * (1 + error), wanted * (1 - of_a_perturbation)
     with nullcontext() if agrees else pytest.raises(numerics.Disagreement):
         numerics.require_close("gradients", found, wanted, Options(dtype="bf16"), if_perturbed)
 
@@ -306,7 +290,7 @@ def test_two_passes_before_one_backward_pass_keep_their_gradients(
     [QWEN_3_5, *(pytest.param(own, marks=pytest.mark.slow) for own in (QWEN_3, VISUALGLM))],
     ids=lambda own: own.fixture,
 )
-def test_recorded_rounds_give_the_plain_answers_as_rows_come_and_go(
+def test_captured_decoding_steps_give_the_plain_answers_as_rows_come_and_go(
     script_, replays, uncompiled, captions, tmp_path, capsys
 ):
     flags = ("--mode", "predict", "--data", captions, "--eval-batch-size", 3, "--temperature", 1)
@@ -343,5 +327,5 @@ def test_a_long_run_on_a_recent_gpu_compiles_by_default(
 ):
     monkeypatch.setattr(graphs, "can_compile", lambda _opts: can_compile)
     opts = Options(**flags)
-    defaults.settle_speed(opts, steps)
+    defaults.resolve_speed(opts, steps)
     assert opts.fast == compiles

@@ -9,7 +9,6 @@ from harness import SMOLVLM, read_json, steps
 
 from vltune import progress
 from vltune.model import devices
-from vltune.run import forecast
 
 
 @pytest.fixture
@@ -27,8 +26,10 @@ def test_one_line_has_the_whole_recipe_and_the_tower_has_its_own_phase(
     said = capsys.readouterr().out
     (line,) = [own for own in said.splitlines() if own.startswith("training ")]
     assert ("projector" if script.contrastive else "LoRA of rank 4") in line
-    assert "on cpu in fp32: rate 0.001, 2 epochs, 4 steps of 4 rows, images at " in line
-    assert re.search(r"encoding image 3 of 4, \d+ s left\nstep 1 of 4, \d+ s left: loss", said)
+    assert "on cpu in fp32: learning rate 0.001, 2 epochs, 4 steps of 4 rows, images at " in line
+    assert re.search(
+        r"encoding image 3 of 4, \d+ s left\nstep 1 of 4: loss.*\nstep 2 of 4, \d+ s left", said
+    )
 
 
 @pytest.mark.parametrize(
@@ -67,21 +68,49 @@ def test_a_short_run_encodes_only_the_images_that_it_reads(captions, tmp_path):
     assert len(list((tmp_path / "cache").iterdir())) == 1
 
 
-@pytest.mark.parametrize(("rate", "is_long"), [(1e3, True), (1e12, False)])
-def test_a_run_of_hours_says_so_before_its_first_step(
-    rate, is_long, captions, tmp_path, monkeypatch, capsys
+def test_the_time_left_leaves_out_compilation_and_the_first_step(monkeypatch):
+    clock = [0.0]
+    monkeypatch.setattr(progress.time, "monotonic", lambda: clock[0])
+    monkeypatch.setattr(progress, "compile_seconds", 0.0)
+    bar = progress.Bar("step", 302, warms_up=True)
+    clock[0] += 6
+    bar.update()
+    assert str(bar) == "step 1 of 302"
+
+    with progress.compilation():
+        clock[0] += 30
+    clock[0] += 0.05
+    bar.update()
+    assert str(bar) == "step 2 of 302, 15 s left"
+
+
+@pytest.mark.parametrize(
+    ("image_seconds", "row_seconds", "forecast"),
+    [(400, 40, "2.0 hours"), (0, 10, "27 min"), (5, 0.1, None)],
+)
+def test_a_long_run_says_so_from_measured_times_before_its_images_are_all_encoded(
+    image_seconds, row_seconds, forecast, talkative, captions, tmp_path, monkeypatch, capsys
 ):
-    monkeypatch.setattr(forecast, "product_rate", lambda _opts: rate)
-    monkeypatch.setattr(forecast, "FEW_TOKENS", 4)
-    monkeypatch.setattr(forecast, "FEW_ROWS", 0)
-    SMOLVLM.run("--data", captions, "--out", tmp_path / "run", "--epochs", 2)
+    """80 rows at two passes each, and two images that are left when the forecast comes."""
+    clock, model = [0.0], SMOLVLM.module.Model
+    encode_images, forward = model.encode_images, model.forward
+
+    def slow_encoder(self, images):
+        clock[0] += image_seconds * len(images)
+        return encode_images(self, images)
+
+    def slow_forward(self, pack, tree=None):
+        clock[0] += row_seconds * len(pack.samples)
+        return forward(self, pack, tree)
+
+    monkeypatch.setattr(progress.time, "monotonic", lambda: clock[0])
+    monkeypatch.setattr(model, "encode_images", slow_encoder)
+    monkeypatch.setattr(model, "forward", slow_forward)
+    SMOLVLM.run("--data", captions, "--out", tmp_path / "run", "--epochs", 10, "--batch-size", 4)
+
     said = capsys.readouterr().out.partition("\nstep ")[0]
-    cures = "a lower --longest-edge than 96, or --epochs 1, or --max-steps 1 for about an hour"
-    assert (cures in said) == ("will take about" in said) == is_long
-
-
-def test_the_devices_rate_is_measured():
-    assert 1e8 < forecast.product_rate(SMOLVLM.prompter().opts) < 1e15
+    assert re.findall("will take about (.*) on cpu", said) == ([forecast] if forecast else [])
+    assert ("or --epochs 1, or --max-steps 10 for about an hour" in said) == (row_seconds == 40)
 
 
 # ------------------------------------------------------------------------------------ a CPU's type

@@ -36,7 +36,7 @@ from test_internvl_text_models import KINDS, text_model
 import common
 from recipes import dpo, grpo
 from tools import report
-from vltune import recipe_loader
+from vltune import api, recipe_loader
 from vltune.run.runlog import RunLog
 from vltune.tree import answers
 from vltune.tree.answers import Generation
@@ -185,7 +185,7 @@ def assert_trains_on_the_sampled_chances(tmp_path, monkeypatch, chat, *more, tem
     """So its ids, positions and temperature are those of sampling, down to the stop token."""
     pick, answer, token_losses = (
         answers.pick_tokens,
-        chat.module.Model.answer,
+        api.answer,
         chat.parts.token_losses,
     )
     stops, sampled, trained = [], [], []
@@ -208,7 +208,7 @@ def assert_trains_on_the_sampled_chances(tmp_path, monkeypatch, chat, *more, tem
         return losses
 
     monkeypatch.setattr(answers, "pick_tokens", picking)
-    monkeypatch.setattr(chat.module.Model, "answer", generating)
+    monkeypatch.setattr(api, "answer", generating)
     monkeypatch.setattr(chat.parts, "token_losses", training)
     reward = reward_from(tmp_path, "import random", "return random.random()")
     flags = "--max-steps", 1, "--batch-size", 1, "--temperature", temperature, "--max-new-tokens", 5

@@ -26,7 +26,7 @@ from harness import (
 from PIL import Image
 from test_faults import at_step, send, wait_for_step
 
-from vltune.model import feature_cache
+from vltune.model import cache_key
 from vltune.run import checkpoints
 from vltune.scores import scoring
 
@@ -61,7 +61,7 @@ def test_the_entries_of_an_older_library_make_room(captions, tmp_path, monkeypat
     QWEN.train(tmp_path / "old", "--cache-dir", cache, data=captions)
     old = set(cache.iterdir())
     space = 1.1 * sum(file.stat().st_size for file in old) / 1e9
-    monkeypatch.setattr(feature_cache, "versions", lambda: {"torch": "later"})
+    monkeypatch.setattr(cache_key, "versions", lambda: {"torch": "later"})
     QWEN.train(tmp_path / "new", "--cache-dir", cache, "--cache-gb", space, data=captions)
     assert len(set(cache.iterdir()) - old) == 4
 

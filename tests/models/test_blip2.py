@@ -34,7 +34,7 @@ import train_blip2 as blip2
 from vltune import ranks
 from vltune.data import loader
 from vltune.data.images import standardise
-from vltune.model import tuning
+from vltune.model import pretrained, tuning
 from vltune.run import checkpoints
 
 EXPECTED = json.loads((BLIP_1.folder / "expected.json").read_text())
@@ -358,7 +358,7 @@ def test_a_t5_on_the_release_tower_exports_to_stock_transformers_with_the_same_l
 def test_the_real_config_builds_the_real_tensors_and_steps_on_the_meta_device():
     release = REFERENCE / "blip2/release"
     prompter = BLIP_1.prompter("--model", release, "--train-vision")
-    model = blip2.Model.skeleton(prompter.opts)
+    model = pretrained.on_meta(blip2.Model, prompter.opts)
     middle = {name: list(tensor.shape) for name, tensor in model.state_dict().items()}
     middle = blip2.without("^vision_model", middle)
     model.vision_model.post_layernorm = torch.nn.Identity()

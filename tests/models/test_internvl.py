@@ -28,6 +28,7 @@ from safetensors.torch import load_file
 
 import train_internvl
 from tools import random_model
+from vltune.model import pretrained
 from vltune.tree import packing
 
 FAMILIES = {"phi3": INTERNVL} | {
@@ -275,7 +276,7 @@ def test_the_real_tokenizers_give_the_authors_ids(family):
 @pytest.mark.parametrize("family", ["", "internlm2", "qwen2"])
 def test_the_real_config_builds_the_real_tensors_and_steps_on_the_meta_device(family):
     release = REFERENCE / "internvl" / family / "release"
-    model = train_internvl.Model.skeleton(INTERNVL.options("--model", release))
+    model = pretrained.on_meta(train_internvl.Model, INTERNVL.options("--model", release))
     config = model.config
     stored = {
         place: list(torch.empty(shape, device="meta")[rows].shape)

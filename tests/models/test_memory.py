@@ -13,7 +13,7 @@ from torch._subclasses import FakeTensorMode
 from torch.utils.checkpoint import checkpoint
 
 from tools import random_model, real_sizes
-from vltune import api, options
+from vltune import api, cli, options
 from vltune.data import dataset
 from vltune.model import fusion, memory
 from vltune.run import config_merge
@@ -32,11 +32,13 @@ def real_size(name, data, folder, *flags):
     script = importlib.import_module(random_model.script_of(family))
     flags = ("--model", model, "--data", data, "--out", folder / "run", "--dtype", "bf16", *flags)
     given = options.read_flags(script.Options, [*flags, "--device", "cpu"], "")
-    return script, script.SCRIPT.prompter_for(config_merge.resolve(script.Options, given)).opts
+    opts = config_merge.resolve(script.Options, given)
+    cli.resolve_options(opts)
+    return script, opts
 
 
 def sizes_of(script, opts):
-    return script.Model.sizes(script.Prompter(opts))
+    return memory.measure(script.Model, script.Prompter(opts), script.SCRIPT.model_sizes)
 
 
 def counted_bytes(script, opts, pack, prompter):
@@ -123,7 +125,7 @@ def test_smaller_packs_are_chosen_before_checkpointing_and_a_flag_wins(data, tmp
     def fitted(gigabytes, **given):
         monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (gigabytes * 1e9, 0))
         own = opts.but(device="cuda:0", given=frozenset(given), **given)
-        memory.fit(own, partial(sizes_of, script, opts))
+        memory.plan_memory(own, script.Model, script.Prompter(opts), script.SCRIPT.model_sizes)
         return own.pack_tokens, own.grad_checkpointing
 
     assert fitted(80) == (16384, False)
@@ -142,11 +144,11 @@ def test_packs_stay_small_where_attention_takes_a_mask(data, tmp_path):
 
 
 def test_what_was_chosen_is_recorded_and_a_resume_keeps_it(tmp_path, monkeypatch):
-    def fit(opts, _sizes):
+    def fit(opts, *_):
         opts.pack_tokens = opts.pack_tokens or next(choices)
 
     choices = iter([300, 400])
-    monkeypatch.setattr(memory, "fit", fit)
+    monkeypatch.setattr(api, "plan_memory", fit)
     run = QWEN.train(tmp_path / "run")
     QWEN.run("--resume", "--out", run)
     assert json.loads((run / "config.json").read_text())["pack_tokens"] == 300
@@ -157,7 +159,7 @@ def test_a_mac_gets_packs_that_fit_its_memory(data, tmp_path, monkeypatch):
     monkeypatch.setattr(torch.mps, "recommended_max_memory", lambda: 11e9)  # of a 16 GB laptop
     monkeypatch.setattr(torch.mps, "driver_allocated_memory", lambda: 0)
     opts = opts.but(device="mps")
-    memory.fit(opts, partial(sizes_of, script, opts))
+    memory.plan_memory(opts, script.Model, script.Prompter(opts), script.SCRIPT.model_sizes)
     assert (
         memory.needed(opts, sizes_of(script, opts), opts.pack_tokens, opts.grad_checkpointing)
         < 11e9
@@ -168,7 +170,7 @@ def test_a_row_of_the_greatest_length_fits_a_small_card(data, tmp_path, monkeypa
     script, opts = real_size("Qwen3-VL-2B", data, tmp_path)
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (15e9, 0))
     opts = opts.but(device="cuda:0")
-    memory.fit(opts, partial(sizes_of, script, opts))
+    memory.plan_memory(opts, script.Model, script.Prompter(opts), script.SCRIPT.model_sizes)
     assert not opts.checkpoints(opts.pack_tokens)
     for tokens in range(1024, opts.max_length + 1, 512):
         assert memory.needed(opts, sizes_of(script, opts), tokens, opts.checkpoints(tokens)) < 15e9

@@ -24,6 +24,7 @@ from PIL import Image
 from safetensors.torch import load_file, save_file
 
 import train_qwen2vl
+from vltune.model import pretrained
 from vltune.tree import packing
 
 QWEN_2_5 = replace(QWEN, fixture="qwen2vl/qwen2_5")
@@ -162,7 +163,7 @@ def real_prompter(folder, tmp_path, *flags):
 )
 def test_the_real_config_builds_the_real_tensors_and_steps_on_the_meta_device(name, tmp_path):
     prompter = real_prompter(RELEASE / name, tmp_path, "--train-vision")
-    model = train_qwen2vl.Model.skeleton(prompter.opts)
+    model = pretrained.on_meta(train_qwen2vl.Model, prompter.opts)
     table = tensor_table(RELEASE / name / "tensors.tsv")
     table.setdefault("lm_head.weight", table["model.embed_tokens.weight"])
     assert as_released({key: list(own.shape) for key, own in model.named_parameters()}) == table

@@ -497,7 +497,7 @@ def test_experts_are_stacked_one_at_a_time_as_they_are_placed(layout, tmp_path):
         if layout == "transposed":
             stored[name] = stack.mT.contiguous()
 
-    pretrained.stack_experts(stored, QWEN_3.module.Model.skeleton(opts))
+    pretrained.stack_experts(stored, pretrained.on_meta(QWEN_3.module.Model, opts))
     assert wanted and all(own.untyped_storage().nbytes() <= 4 for own in stored.values())
     assert_identical({name: pretrained.made(own) for name, own in stored.items()}, wanted)
 
@@ -518,7 +518,9 @@ def test_the_estimate_of_memory_counts_the_experts(tmp_path):
     (folder / "config.json").write_text(json.dumps(config))
 
     opts = QWEN_3.prompter("--model", folder, "--dtype", "bf16").opts
-    sizes = QWEN_3.module.Model.sizes(QWEN_3.module.Prompter(opts))
+    sizes = memory.measure(
+        QWEN_3.module.Model, QWEN_3.module.Prompter(opts), QWEN_3.module.model_sizes
+    )
     assert 58e9 < memory.weight_bytes(opts, sizes) < 62e9
     assert memory.weight_bytes(opts.but(shard=True), sizes, ranks=8) < 15e9
     assert sizes.also_kept == pytest.approx(3.4e6, rel=0.05)

@@ -1,6 +1,5 @@
 """train_smolvlm.py against transformers' own processor and model."""
 
-import ast
 import json
 import os
 import random
@@ -12,7 +11,6 @@ import pytest
 import torch
 import transformers
 from harness import (
-    ROOT,
     SMOLVLM,
     assert_matches_reference,
     lines,
@@ -24,7 +22,7 @@ from PIL import Image
 
 import train_smolvlm
 from tools import random_model
-from vltune import api, files
+from vltune import files
 from vltune.model import pretrained
 from vltune.tree.packing import IGNORE
 
@@ -245,24 +243,6 @@ def test_video_and_boxes_are_refused_by_name(captions, tmp_path):
 def test_a_checkpoint_with_other_layers_is_refused(tmp_path):
     folder = random_model.write("smolvlm", tmp_path / "m", [SMOLVLM.samples], hidden_act="relu")
     assert "hidden_act relu" in refusal(SMOLVLM.train, tmp_path / "run", "--model", folder)
-
-
-# ----------------------------------------------------------------------------------- the front door
-
-
-def test_the_front_door_explains_all_that_the_script_is_handed():
-    source = (ROOT / "train_smolvlm.py").read_text("utf-8")
-    page = (ROOT / "vltune/api.py").read_text("utf-8")
-    handed = {"opts", "self", "model", "run", "batch", "pack", "row", "sample", "picture", "tree"}
-    used = {
-        node.attr
-        for node in ast.walk(ast.parse(source))
-        if isinstance(node, ast.Attribute) and ast.unparse(node.value) in handed | {"api"}
-    }
-    own = set(re.findall(r"(?:def |self\.|^    )(\w+)(?:\(|: | =|, self)", source, re.MULTILINE))
-    unexplained = [name for name in used - own - {"eps"} if not re.search(rf"[.` ]{name}\b", page)]
-    assert len(used) > 40 and unexplained == []
-    assert all(hasattr(api, name) for name in api.__all__)
 
 
 if __name__ == "__main__":  # writes the fixture

@@ -108,7 +108,7 @@ def test_confidence_is_the_probability_of_the_generated_tokens(chat):
     prompt = chat.rows(prompter)[0].prompt()
     (reply,) = chat.generated(model, prompter, [prompt])
     (pack,) = prompter.packed([prompt.continued(reply.ids, supervised=True)], 1)
-    loss = model.token_losses(pack).sum().item()
+    loss = chat.module.token_losses(model, pack).sum().item()
     assert math.log(reply.confidence) == pytest.approx(-loss, abs=1e-3)
 
 

@@ -5,7 +5,6 @@ import shutil
 import tempfile
 from dataclasses import replace
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 from harness import QWEN, launch, lines, read_json, refusal, write_lines
@@ -14,7 +13,7 @@ from PIL import Image
 import common
 from vltune.errors import BadRow
 from vltune.model import prompting
-from vltune.modes import asking
+from vltune.modes import asking, evaluating
 from vltune.run import runs
 from vltune.tree import packing
 from vltune.tree.answers import Completion, Generation
@@ -37,7 +36,7 @@ def predict(data, out, *flags, dies_after=None):
                 raise BadRow("the model was shown the reference")
             return packing.Row(sample, [1, 2], [-100, 2], prompt_length=1)
 
-    def answer(_prompter, packs, _rows):
+    def answer(_model, _prompter, packs, _rows):
         for sample in (sample for pack in packs for sample in pack.samples):
             if len(asked) == dies_after:
                 raise Killed
@@ -45,10 +44,12 @@ def predict(data, out, *flags, dies_after=None):
             number = Generation(sample, (), 1, seed=0).draw()
             yield sample, Completion(f"{Path(sample.images[0]).stem} {number}")
 
-    script = replace(QWEN.module.SCRIPT, Prompter=Prompter)
-    script = replace(script, load_model=lambda _opts: SimpleNamespace(answer=answer))
+    script = replace(QWEN.module.SCRIPT, Prompter=Prompter, load_model=lambda _opts: None)
     flags = ("--mode", "predict", "--data", data, "--out", out, "--eval-batch-size", 2, *flags)
-    script.main(QWEN.argv(*flags))
+    with pytest.MonkeyPatch.context() as patches:
+        patches.setattr(QWEN.module, "SCRIPT", script)
+        patches.setattr(evaluating, "answer", answer)
+        QWEN.run(*flags)
     return asked
 
 

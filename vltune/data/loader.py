@@ -58,7 +58,10 @@ def room_for_batches() -> float:
 
 
 def as_parcel(prepare: Callable[[list[Any]], Any], samples: list[Any]) -> Parcel:
-    return Parcel(prepare(samples))
+    try:
+        return Parcel(prepare(samples))
+    except StopIteration as error:  # the DataLoader would take it for the end of the data
+        raise RuntimeError("an iterator ran out while a batch was being prepared") from error
 
 
 def load(
@@ -143,7 +146,7 @@ def train_batches(
     samples: Sequence[Sample], prepare: Any, opts: Options, rows: int, steps: range
 ) -> Iterator[Any]:
     """`prepare` of this rank's samples in each step."""
-    order = zip(steps, step_order(samples, opts, rows, steps), strict=False)
+    order = zip(steps, step_order(samples, opts, rows, steps), strict=True)
     seeded = (Step(places, opts.seed, step, rank()) for step, places in order)
     return load(Seeded(samples), seeded, partial(prepare, training=True), opts)
 

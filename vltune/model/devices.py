@@ -1,7 +1,9 @@
 """The process's surroundings: the device, the other ranks, and the libraries' global settings."""
 
+import atexit
 import ctypes
 import datetime
+import gc
 import importlib
 import io
 import os
@@ -129,6 +131,10 @@ def take_over(opts: Options) -> None:
 
     if opts.device == "cpu" and opts.mode != "export":
         tune_memory()
+
+    # At exit, the garbage collector would take a second to go through all the libraries' objects.
+    atexit.unregister(gc.freeze)
+    atexit.register(gc.freeze)
 
     # An answer that the terminal cannot show must not end a run.
     if isinstance(sys.stdout, io.TextIOWrapper):

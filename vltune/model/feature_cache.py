@@ -1,8 +1,9 @@
-"""A frozen tower's features on disk, so that each image is encoded once."""
+"""A frozen vision encoder's features on disk, so that each image is encoded only once."""
 
 import hashlib
 import os
 import shutil
+import time
 import zlib
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -17,15 +18,14 @@ from torch import Tensor
 
 from vltune.data.images import open_header
 from vltune.data.samples import Sample
-from vltune.files import content_digest, versions
+from vltune.files import content_digest
 from vltune.options import Options
 from vltune.ranks import world_size
 from vltune.transfers import upload
 from vltune.tree.packing import Picture
 
-ONCE = "once-"  # starts the key of an image that is not worth keeping
+ONCE = "+once"  # ends the key of an image that is not worth keeping
 MOST_PENDING = 256  # entries on their way to the disk
-PLUMBING = sorted(Path(__file__).parents[1].rglob("*.py"))
 
 writer = ThreadPoolExecutor(1, "feature-cache")  # the training thread never waits for the disk
 pending: dict[str, Future[None]] = {}
@@ -57,68 +57,31 @@ def give_way(opts: Options, needed: float = float("inf")) -> bool:
     return deleted
 
 
-class FeatureCache:
-    """A file for each image, until the space is used up. It is off until it is opened."""
+def read_twice(train: Sequence[Sample], val: Sequence[Sample]) -> set[str]:
+    """The files that a run of one epoch reads more than once."""
+    reads = Counter(path for sample in train for path in sample.media)
+    repeated = {path for path, count in reads.items() if count > 1}
+    return repeated | {path for sample in val for path in sample.media}
+
+
+class CacheReader:
+    """The prompter's side of the cache, which is used in DataLoader workers. It starts closed."""
 
     def __init__(self) -> None:
         self.folder: Path | None = None
-        self.tower = ""  # a digest of all that the features depend on, besides the image
-        self.space = 0.0  # bytes that this rank may still add
-        self.is_full = False  # an entry has found no room
-        self.reserve = 0  # bytes to leave free on the disk
+        self.encoder = ""  # a digest of all that the features depend on, besides the image
         self.wanted: set[str] | None = None  # the files that will be read again, if not all
-        self.unused: list[Path] = []  # entries of other towers, the oldest last
-        self.in_memory: dict[str, Tensor] | None = None
 
-    @contextmanager
-    def one_batch(self) -> Iterator[None]:
-        """Within this, features are also kept in memory: evaluation needs them twice in a row."""
-        outer, self.in_memory = self.in_memory, {}
-        try:
-            yield
-        finally:
-            self.in_memory = outer
-
-    def plan(self, data: Sequence[Sample], val: Sequence[Sample], rows: int, reserve: int) -> None:
-        """Note which images a run of so many rows reads twice, and how large its saves are."""
-        self.reserve = reserve
-        if rows <= len(data):
-            reads = Counter(path for sample in data for path in sample.media)
-            self.wanted = {path for path, count in reads.items() if count > 1}
-            self.wanted.update(path for sample in val for path in sample.media)
+    def open(self, opts: Options, encoder: str, wanted: set[str] | None) -> None:
+        self.folder = folder_of(opts)
+        self.encoder = encoder
+        self.wanted = wanted
 
     def wants(self, sample: Sample) -> bool:
-        """Whether a sample has images, and they are worth keeping."""
-        return bool(sample.media) and (self.wanted is None or self.wanted.issuperset(sample.media))
-
-    def open(
-        self, opts: Options, frozen: Iterable[Tensor], code: list[str], *settings: object
-    ) -> None:
-        """Entries are named after the weights, the code, the settings and the image.
-
-        So none can be stale. The code is the files of `code`, and all of vltune/.
-        """
-        if opts.cache_dir:
-            self.wanted = None  # another run may read them
-        if not opts.cache_gb or self.wanted == set():
-            return
-        machine = opts.dtype, opts.device.split(":")[0], versions()
-        digests = [content_digest(str(file)) for file in [*code, *PLUMBING]]
-        digest = hashlib.sha1(repr((settings, machine, digests)).encode())
-        for weight in frozen:
-            digest.update(weight.detach().cpu().reshape(-1).view(torch.uint8).numpy().data)
-        self.tower = digest.hexdigest()[:16]
-        self.folder = folder_of(opts)
-        self.folder.mkdir(parents=True, exist_ok=True)
-
-        entries = {}
-        for file in self.folder.glob("*.features"):
-            with suppress(FileNotFoundError):
-                entries[file] = file.stat()
-        used = sum(status.st_size for status in entries.values())
-        self.space = (opts.cache_gb * 1e9 - used) / world_size()  # each rank fills its part
-        self.unused = [file for file in entries if not file.name.startswith(self.tower)]
-        self.unused.sort(key=lambda file: -entries[file].st_mtime)
+        """Whether a sample has images, and the cache is going to keep them."""
+        if self.folder is None or not sample.media:
+            return False
+        return self.wanted is None or self.wanted.issuperset(sample.media)
 
     def key(self, path: str, *settings: object) -> str:
         """Names an image by its bytes."""
@@ -130,12 +93,12 @@ class FeatureCache:
 
     def name(self, path: str, content: str, settings: object) -> str:
         name = hashlib.sha1(repr((content, settings)).encode()).hexdigest()
-        return name if self.wanted is None or path in self.wanted else ONCE + name
+        return name if self.wanted is None or path in self.wanted else name + ONCE
 
     def file(self, key: str) -> Path | None:
-        if self.folder is None or key.startswith(ONCE):
+        if self.folder is None or key.endswith(ONCE):
             return None
-        return self.folder / f"{self.tower}-{key}.features"
+        return self.folder / f"{self.encoder}-{key}.features"
 
     def picture(self, key: str) -> Picture | None:
         """The picture with its features, if they are here."""
@@ -152,6 +115,45 @@ class FeatureCache:
                 tokens, rows, columns = entry["layout"].tolist()
                 return Picture(key, tokens, None, entry["features"], (rows, columns))
         return None
+
+
+class FeatureCache(CacheReader):
+    """The model's side of the cache. It writes a file for each image, until --cache-gb is used."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.space = 0.0  # bytes that this rank may still add
+        self.is_full = False  # an entry has found no room
+        self.reserve = 0  # bytes to leave free on the disk
+        self.unused: list[Path] = []  # entries of other encoders, the oldest last
+        self.in_memory: dict[str, Tensor] | None = None
+        self.encoding_seconds = 0.0  # spent on the images that were not cached
+
+    def open(self, opts: Options, encoder: str, wanted: set[str] | None) -> None:
+        super().open(opts, encoder, wanted)
+        folder = folder_of(opts)
+        folder.mkdir(parents=True, exist_ok=True)
+
+        entries = {}
+        for file in folder.glob("*.features"):
+            with suppress(FileNotFoundError):
+                entries[file] = file.stat()
+        used = sum(status.st_size for status in entries.values())
+        self.space = (opts.cache_gb * 1e9 - used) / world_size()  # each rank fills its part
+        self.unused = [file for file in entries if not file.name.startswith(encoder)]
+        self.unused.sort(key=lambda file: -entries[file].st_mtime)
+
+    def leave_free(self, size: int) -> None:
+        self.reserve = size
+
+    @contextmanager
+    def one_batch(self) -> Iterator[None]:
+        """Within this, features are also kept in memory: evaluation needs them twice in a row."""
+        outer, self.in_memory = self.in_memory, {}
+        try:
+            yield
+        finally:
+            self.in_memory = outer
 
     def put(self, picture: Picture, features: Tensor) -> None:
         """Start writing an entry, if there is space for it."""
@@ -218,8 +220,10 @@ class FeatureCache:
         size = 1 if device == "cpu" else max(1, len(missed))
         for start in range(0, len(missed), size):
             some = missed[start : start + size]
+            began = time.monotonic()
             with torch.no_grad():
                 encoded = tower(some)
+            self.encoding_seconds += time.monotonic() - began
             for picture, features in zip(some, encoded, strict=True):
                 found[picture.key] = features
                 self.put(picture, features)

@@ -3,12 +3,13 @@
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import torch
-from torch import nn
+from PIL import Image
+from torch import Tensor, nn
 
-from vltune.model import sharding
+from vltune.model import pretrained, sharding
 from vltune.options import Options
 from vltune.ranks import all_gather_object, print0, world_size
 from vltune.tree import decoder_runner
@@ -117,6 +118,39 @@ class Sizes:
         return cls(weights, decoder, tower, vocabulary, row_tokens, patches, feature_width)
 
 
+SizesOf = Callable[[Any, Any], Sizes]  # from a model on the meta device, and its prompter
+
+
+class SkippedBlock(nn.Module):
+    """Stands in for a block of the vision encoder, and counts the patches that pass through it."""
+
+    patches = 0
+
+    def forward(self, x: Tensor, *_: Any) -> Tensor:
+        self.patches += x.shape[:-1].numel()
+        return x
+
+
+def model_sizes(model: Any, prompter: Any) -> Sizes:
+    """The sizes of a model on the meta device. Its vision encoder is run on a large image there."""
+    pretrained.tie_head(model, {})
+    grid = prompter.grid(8192, 8192)
+    pixels = prompter.pixels(Image.new("RGB", (64, 64)), grid).to("meta", torch.float32)
+
+    # Ops on the meta device are slow. The blocks all keep the shape of their input, so they are
+    # skipped here.
+    blocks = model.get_submodule(model.TOWER)
+    skipped = [SkippedBlock() for _ in blocks]
+    model.set_submodule(model.TOWER, nn.ModuleList(skipped))
+    with torch.no_grad():
+        (features,) = model.encode_images([pixels])
+        cached = model.project(features) if model.opts.frozen_projector else features
+    model.set_submodule(model.TOWER, blocks)
+
+    patches = skipped[0].patches / grid.tokens
+    return Sizes.of(model, model.part_of, grid.tokens, patches, cached.numel() // grid.tokens)
+
+
 def number_size(opts: Options) -> int:
     """Bytes of a number on a GPU. --mode check runs on a CPU, where fp32 is the default."""
     is_chosen = opts.device != "cpu" or "dtype" in opts.given
@@ -221,12 +255,20 @@ def free_bytes(device: str) -> float | None:
     return None
 
 
-def fit(opts: Options, sizes_of: Callable[[], Sizes]) -> None:
+def measure(model_class: Any, prompter: Any, sizes_of: SizesOf = model_sizes) -> Sizes:
+    """The sizes of a script's model, without loading its weights."""
+    opts = prompter.opts.but(device="meta", fast=False)
+    return sizes_of(pretrained.on_meta(model_class, opts), prompter)
+
+
+def plan_memory(
+    opts: Options, model_class: Any, prompter: Any, sizes_of: SizesOf = model_sizes
+) -> None:
     """For training on a GPU, fill in --pack-tokens and --grad-checkpointing, and --shard-ranks."""
     free = free_bytes(opts.device) if opts.mode == "train" else None
     if free is None:
         return
-    sizes = sizes_of()
+    sizes = measure(model_class, prompter, sizes_of)
     free = min(all_gather_object(free))
     if opts.shard and not opts.shard_ranks:
         in_a_node = sharding.ranks_in_a_node()

@@ -24,7 +24,7 @@ from vltune.progress import Bar
 Statistics = dict[str, list[float]]  # the mean and std of red, green and blue, from 0 to 1
 HALVES = {"mean": [0.5, 0.5, 0.5], "std": [0.5, 0.5, 0.5]}
 CLIP = {"mean": [0.48145466, 0.4578275, 0.40821073], "std": [0.26862954, 0.26130258, 0.27577711]}
-SMALL_FILES = ("*.json", "*.txt", "*.model", "*.py", "*.jinja", "*.md", "LICEN*")
+SMALL_FILES = ("*.json", "*.txt", "*.model", "*.py", "*.jinja", "*.md", "LICEN*", "added_*.pt")
 FAMILIES = {  # by the start of a model's type
     "smolvlm|idefics3": "smolvlm",
     "qwen3_(vl|5)": "qwen3vl",
@@ -208,10 +208,11 @@ def load_strictly(module: nn.Module, tensors: dict[str, Tensor], source: object)
 
 
 def load_weights(model: nn.Module, stored: dict[str, Tensor], opts: Options, spare: str) -> None:
-    """Fill a model on the meta device, strictly. `spare` matches tensors that may go unused."""
+    """Fill a model's meta parameters, strictly. `spare` matches tensors that may go unused."""
     places = defaultdict(list)  # a tied weight has several
     for name, weight in model.named_parameters(remove_duplicate=False):
-        places[weight].append(name)
+        if weight.is_meta:  # a module that the script has added is initialised already
+            places[weight].append(name)
     wanted = {names[0]: weight for weight, names in places.items()}
     known = {name for names in places.values() for name in names}
     left_over = [name for name in stored.keys() - known if not re.search(spare, name)]
@@ -221,7 +222,7 @@ def load_weights(model: nn.Module, stored: dict[str, Tensor], opts: Options, spa
     require_match(opts.model, wanted.keys() - stored.keys(), left_over, wrong)
 
     dtype, _ = storage(opts)
-    device = None if opts.shard else opts.device  # sharding.spread places it later
+    device = None if opts.shard else opts.device  # sharding.apply_fsdp places it later
     with Bar("loading tensor", len(places)) as bar:
         for first, *others in places.values():
             tensor = mapped_anew(stored.pop(first))
@@ -235,7 +236,17 @@ def load_weights(model: nn.Module, stored: dict[str, Tensor], opts: Options, spa
             for owner, _, name in (other.rpartition(".") for other in others):
                 setattr(model.get_submodule(owner), name, model.get_parameter(first))
             bar.update()
-    vars(model)["keeps_vectors_in_fp32"] = True
+
+
+def on_meta(model_class: Any, opts: Options) -> Any:
+    """A script's model without weights."""
+    with torch.device("meta"):
+        return model_class(opts)
+
+
+def tie_head(model: Any, stored: dict[str, Tensor]) -> None:
+    if model.is_tied(stored):
+        model.get_submodule(model.HEAD).weight = model.get_submodule(model.EMBEDDINGS).weight
 
 
 def is_tied(config: Any, stored: dict[str, Tensor], table: str, head: str) -> bool:

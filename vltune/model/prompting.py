@@ -1,17 +1,18 @@
 """What all scripts' prompters share: from samples to batches, given a way to make a row."""
 
+import copy
 import math
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from vltune.data import coordinates, loader
 from vltune.data.boxes import Scale
 from vltune.data.samples import Sample
 from vltune.errors import BadRow
-from vltune.model.feature_cache import FeatureCache
+from vltune.model.feature_cache import CacheReader
 from vltune.options import Options
 from vltune.tree import packing
 from vltune.tree.packing import Batch, Row
@@ -26,7 +27,13 @@ class Prompter:
 
     def __init__(self, opts: Options) -> None:
         self.opts: Any = opts
-        self.cache = FeatureCache()
+        self.cache = CacheReader()
+
+    def but(self, **changes: Any) -> Self:
+        """A copy that decodes with some other options."""
+        other = copy.copy(self)
+        other.opts = self.opts.but(**changes)
+        return other
 
     def encode(self, text: str) -> list[int]:
         raise NotImplementedError

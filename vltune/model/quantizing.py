@@ -3,7 +3,8 @@
 import logging
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -13,19 +14,24 @@ from torch import Tensor, nn
 from vltune.errors import require
 
 
-def import_bitsandbytes() -> Any:
-    """On some CPUs, importing it fetches a kernel from the hub, unless it cannot see `kernels`."""
-    if "bitsandbytes" in sys.modules and sys.modules["bitsandbytes"] is not None:
-        return sys.modules["bitsandbytes"]
-    logging.getLogger("bitsandbytes").setLevel(logging.ERROR)  # 8-bit layers warn at every product
-    kernels = sys.modules.get("kernels")
-    sys.modules["kernels"] = None  # type: ignore[assignment]
+@contextmanager
+def hidden(package: str) -> Iterator[None]:
+    """Within this, a package that has not been imported yet seems not to be installed."""
+    if package in sys.modules:
+        yield
+        return
+    sys.modules[package] = None  # type: ignore[assignment]
     try:
-        return require("bitsandbytes")
+        yield
     finally:
-        del sys.modules["kernels"]
-        if kernels:
-            sys.modules["kernels"] = kernels
+        del sys.modules[package]
+
+
+def import_bitsandbytes() -> Any:
+    """On some CPUs, importing it downloads a kernel, unless it cannot see the `kernels` package."""
+    logging.getLogger("bitsandbytes").setLevel(logging.ERROR)  # 8-bit layers warn at every matmul
+    with hidden("kernels"):
+        return require("bitsandbytes")
 
 
 def keep_trainable(layer: Any) -> None:
@@ -96,7 +102,6 @@ def replace_layers(model: Any, within: str, quantize: str, nested: bool = False)
         for child_name, child in old.named_children():
             new.add_module(child_name, child)
         model.set_submodule(name, new)
-    setattr(model, f"is_loaded_in_{quantize}", True)  # peft chooses its layers by this
 
 
 def as_quantised(weight: Tensor, quantize: str, nested: bool) -> Tensor:

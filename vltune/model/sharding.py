@@ -10,8 +10,8 @@ import math
 import os
 import weakref
 from collections.abc import Callable, Iterable, Sequence
-from functools import partial, wraps
-from typing import Any, TypeVar
+from functools import partial
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -21,12 +21,9 @@ from vltune.data.samples import question
 from vltune.errors import fail
 from vltune.model import pretrained, tuning
 from vltune.model.fusion import FusedMatmul
-from vltune.model.tuning import InitState
 from vltune.options import DTYPES, Options
 from vltune.ranks import all_reduce, all_reduce_ints, print0, rank, world_size
 from vltune.tree.packing import Batch
-
-Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 class Root(nn.Module):
@@ -79,7 +76,7 @@ def place(model: Any, module: Any, tensors: dict[str, Tensor], opts: Options) ->
             weight.module.compute_dtype = DTYPES[opts.dtype]
             weight.data = weight.data.to(DTYPES[opts.dtype])
             weight.to(opts.device)  # quantises it in place, to bytes, which no copy can change
-        elif weight.ndim < 2 and hasattr(model, "keeps_vectors_in_fp32"):
+        elif weight.ndim < 2 and model.KEEPS_VECTORS_IN_FP32:
             weight.data = weight.data.to(opts.device)
         else:
             weight.data = pretrained.made(weight.data).to(
@@ -105,13 +102,14 @@ def make_local_shard(whole: Any, mesh: Any) -> nn.Parameter:
     return local_shard
 
 
-def apply_fsdp(
-    model: nn.Module, layers: Sequence[nn.Module], init_state: InitState, opts: Options
-) -> dict[str, nn.Parameter]:
-    """As tuning.restore, for a model that is still mapped from its files: a layer at a time."""
+def apply_fsdp(model: Any) -> tuple[dict[str, nn.Parameter], Callable[..., Tensor]]:
+    """As tuning.restore, a layer at a time, for a model that is still mapped from its files.
+
+    Also returns the function to call in place of `model.decoder`.
+    """
     from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard  # slow to import
 
-    tensors = init_state.tensors
+    opts, layers, tensors = model.opts, model.decoder_layers(), model.init_state.tensors
     names = set(tuning.trainable_weights(model, tensors, opts.init))
     mesh = make_mesh(opts)
     for module in model.modules():
@@ -137,7 +135,6 @@ def apply_fsdp(
         # Unless told, it fetches ahead whatever ran last, and after an evaluation ranks differ.
         unit.set_modules_to_backward_prefetch([root.layers[max(0, depth - 1)]])
     place(model, model, tensors, opts)
-    vars(model)["fsdp_root"] = root
     latest_root[:] = [weakref.ref(root)]
 
     trainable = {}
@@ -146,26 +143,18 @@ def apply_fsdp(
             trainable[name] = (
                 make_local_shard(weight, mesh) if hasattr(weight, "placements") else weight
             )
-    return trainable
+    return trainable, partial(through_root, root, model.decoder)
 
 
 # ---------------------------------------------------------------------------------- keeping in step
 # A layer is gathered by all ranks at once, so they must all run it equally often.
 
 
-def one_forward(decoder: Function) -> Function:
-    """Marks the function that runs all of a model's layers. Its first argument is the model."""
-
-    @wraps(decoder)
-    def through_root(model: nn.Module, *args: Any, **how: Any) -> Any:
-        run = partial(decoder, model, *args, **how)
-        if "fsdp_root" not in vars(model):
-            return run()
-        if not torch.is_grad_enabled():
-            all_reduce_ints(1)  # tells the ranks in wait_for_others to help once more
-        return vars(model)["fsdp_root"](run)
-
-    return through_root  # type: ignore[return-value]
+def through_root(root: Root, decoder: Callable[..., Tensor], *inputs: Any) -> Tensor:
+    """Call the function that runs all of a sharded model's layers."""
+    if not torch.is_grad_enabled():
+        all_reduce_ints(1)  # tells the ranks in wait_for_others to help once more
+    return root(partial(decoder, *inputs))
 
 
 def wait_for_others() -> None:

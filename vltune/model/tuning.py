@@ -4,13 +4,14 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
-from unittest.mock import patch
 
 import peft
 import torch
+from peft.import_utils import is_bnb_4bit_available, is_bnb_available
 from torch import Tensor, nn
 
 from vltune.errors import fail
+from vltune.model import quantizing
 from vltune.model.pretrained import require_match
 from vltune.options import DTYPES, Options
 
@@ -112,20 +113,29 @@ def match_layers(model: nn.Module, within: str, targets: Sequence[str]) -> str:
 
 
 @contextmanager
-def adapters_made_in(dtype: torch.dtype) -> Iterator[None]:
-    """peft rounds a new adapter to its layer's type. Under --shard that is still the stored one."""
-    layer_class = peft.tuners.tuners_utils.BaseTunerLayer
-    usual = layer_class._move_adapter_to_device_of_base_layer
-
-    def convert(layer: Any, *_: Any, **__: Any) -> None:
-        for name in layer.adapter_layer_names:
-            getattr(layer, name).to(dtype)
-
-    layer_class._move_adapter_to_device_of_base_layer = convert
+def weights_shown_as(dtype: torch.dtype, model: nn.Module) -> Iterator[None]:
+    """Within this, each matrix is a stand-in of this dtype that takes no memory."""
+    matrices = [p for p in model.parameters() if p.ndim > 1 and p.is_floating_point()]
+    stored = {weight: weight.data for weight in matrices if weight.dtype != dtype}
+    for weight in stored:
+        weight.data = weight.new_zeros((), dtype=dtype).expand(weight.shape)
     try:
         yield
     finally:
-        layer_class._move_adapter_to_device_of_base_layer = usual
+        for weight, data in stored.items():
+            weight.data = data
+
+
+class AdapterHost(nn.ModuleDict):
+    """What peft is given in place of a model: its modules, without its config.
+
+    From a config, peft would rewrite the targets to suit transformers' own class of the model.
+    """
+
+    def __init__(self, model: nn.Module, quantize: str | None) -> None:
+        super().__init__(dict(model.named_children()))
+        self.is_loaded_in_4bit = quantize == "4bit"  # peft chooses its layers by these two
+        self.is_loaded_in_8bit = quantize == "8bit"
 
 
 def inject(adapter: Any, model: Any, opts: Options) -> None:
@@ -135,17 +145,21 @@ def inject(adapter: Any, model: Any, opts: Options) -> None:
     if isinstance(targets, str) and not any(re.fullmatch(targets, name) for name in names):
         fail(f"the adapter of {opts.init} is for layers that this model lacks; check --model")
 
+    # peft rounds a new adapter to its layer's dtype. Under --shard, that is still the stored one.
+    reads_weights = adapter.use_dora or adapter.init_lora_weights not in (True, "gaussian")
+    host = AdapterHost(model, opts.quantize)
     with ExitStack() as stack:
-        # By a config, peft would rewrite the targets for transformers' own class of the model.
-        stack.enter_context(patch.object(model, "config", {"model_type": "custom"}, create=True))
-        if opts.shard:
-            stack.enter_context(adapters_made_in(DTYPES[opts.dtype]))
-        if not opts.quantize:  # or peft would import bitsandbytes, which takes seconds
-            absent: Any = dict.fromkeys(
-                ["is_bnb_available", "is_bnb_4bit_available"], lambda: False
-            )
-            stack.enter_context(patch.multiple(peft.tuners.lora.model, **absent))
-        peft.inject_adapter_in_model(adapter, model)
+        if opts.shard and not reads_weights:
+            stack.enter_context(weights_shown_as(DTYPES[opts.dtype], model))
+        if not opts.quantize:  # peft would import bitsandbytes, which takes seconds
+            stack.enter_context(quantizing.hidden("bitsandbytes"))
+            for is_available in (is_bnb_available, is_bnb_4bit_available):
+                is_available.cache_clear()
+                stack.callback(is_available.cache_clear)
+        peft.inject_adapter_in_model(adapter, host)
+    for name, module in host.items():
+        model.add_module(name, module)
+
     for layer in model.modules():
         if isinstance(layer, peft.tuners.lora.LoraLayer) and opts.dtype in ("bf16", "fp16"):
             layer.cast_input_dtype_enabled = False  # or an input goes to fp32, and autocast back

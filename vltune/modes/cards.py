@@ -38,7 +38,7 @@ def write_card(out: Path, opts: Options, card: Card) -> None:
         print0(f"note: {limit}")
 
     parts = [getattr(opts, name, None) for name in ("vision_model", "text_model")]
-    bases = [name for name in (opts.release, *parts) if name]
+    bases = [name for name in (opts.base_model, *parts) if name]
     on_the_hub = [name for name in bases if not os.path.isdir(name)]
     names = [name if name in on_the_hub else Path(name).name for name in bases]
     if (out / "README.md").exists():  # its licence and credits still apply

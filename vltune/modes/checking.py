@@ -12,14 +12,14 @@ from PIL import Image, ImageOps
 
 from vltune.data.images import open_header
 from vltune.data.samples import Sample, Skip, group_by_image
-from vltune.data.skips import by_cause
+from vltune.data.skips import Skips, by_cause
 from vltune.files import atomic, json_line
 from vltune.model import memory
 from vltune.modes import pages
 from vltune.options import Options
 from vltune.progress import Bar
 from vltune.ranks import print0
-from vltune.run.runlog import RunLog
+from vltune.run.validation import Data
 from vltune.tree import packing
 from vltune.tree.packing import IGNORE, Picture, Row
 
@@ -58,7 +58,7 @@ def size_of(picture: Picture) -> str:
     return f"{size}, {picture.tokens} tokens"
 
 
-def try_rows(samples: Sequence[Sample], encode: Encode, log: RunLog) -> Tried:
+def try_rows(samples: Sequence[Sample], encode: Encode, skips: Skips) -> Tried:
     """Open and tokenise each row, and list those that fail."""
     tried = Tried()
     skipped: list[Skip] = []
@@ -87,8 +87,8 @@ def try_rows(samples: Sequence[Sample], encode: Encode, log: RunLog) -> Tried:
         with open_header(path) as file:
             tried.stretched += file.mode.startswith(("I", "F"))
     tried.usable = [sample for sample in samples if id(sample) in usable]
-    log.skips.add(sorted(skipped), among=0 if tried.usable else len(skipped))
-    log.skips.require_every_file(tried.usable, skipped)
+    skips.add(sorted(skipped), among=0 if tried.usable else len(skipped))
+    skips.require_every_file(tried.usable, skipped)
     return tried
 
 
@@ -222,29 +222,23 @@ def write_page(path: Path, plan: str, rows: Sequence[Row], decode: Decode) -> No
         file.write(pages.document("vltune check", STYLE, body).encode(errors="replace"))
 
 
-def check(
-    samples: Sequence[Sample],
-    encode: Encode,
-    decode: Decode,
-    log: RunLog,
-    val: Sequence[Sample],
-    sizes: memory.Sizes,
-) -> None:
+def check(opts: Options, data: Data, encode: Encode, decode: Decode, sizes: memory.Sizes) -> None:
     """Try every row, write the usable ones, and plan the run."""
-    opts = log.opts
+    samples, val, skips = data.as_read, data.val.samples, data.skips
+    out = Path(opts.out)
     inputs = {sample.file for sample in (*samples, *val)}
-    train = try_rows(samples, encode, log)
-    where = write_samples(log.out / "samples.jsonl", train.usable, inputs)
+    train = try_rows(samples, encode, skips)
+    where = write_samples(out / "samples.jsonl", train.usable, inputs)
     span = f"{min(train.lengths)} to {max(train.lengths)} tokens"
     lines = [f"{len(train.usable)} usable rows of {span}; {where}"]
 
     held_out = Tried()
     if val:
-        held_out = try_rows(val, encode, log)
-        where = write_samples(log.out / "val_samples.jsonl", held_out.usable, inputs)
+        held_out = try_rows(val, encode, skips)
+        where = write_samples(out / "val_samples.jsonl", held_out.usable, inputs)
         lines.append(f"{len(held_out.usable)} usable validation rows; {where}")
 
-    lines += [f"{len(log.skips.all)} skipped", *by_cause(log.skips.all)]
+    lines += [f"{len(skips.all)} skipped", *by_cause(skips.all)]
 
     lines += plan_steps(opts, len(samples), train)
     lines += plan_defaults(opts)
@@ -256,8 +250,16 @@ def check(
     # Rows from all over the data, and so from each of its larger sets.
     shown = train.usable[:: math.ceil(len(train.usable) / ROWS_SHOWN)]
     rows, _ = packing.encode_rows(shown, encode)
-    write_page(log.out / "check.html", plan, rows, decode)
+    write_page(out / "check.html", plan, rows, decode)
 
     print0("The first row, with its supervised tokens in [[ ]]:")
     print0("".join(f"[[{text}]]" if marked else text for text, marked in pieces(rows[0], decode)))
-    print0(f"{log.out / 'check.html'} shows {len(rows)} rows with their images")
+    print0(f"{out / 'check.html'} shows {len(rows)} rows with their images")
+    if len(data.train) > len(samples):
+        print0(f"these chats train as {len(data.train)} rows, one for each answer, in more steps")
+
+    # The plan is shown first, but a check must not pass what training would refuse.
+    if skips.all:
+        usable = len(train.usable) + len(held_out.usable)
+        bad_rows = [skip for skip in skips.all if skip.row]  # row 0 is a file that was left unread
+        skips.require_most(len(bad_rows), len(bad_rows) + usable, next(reversed(skips.all)))

@@ -17,7 +17,7 @@ from vltune.scores.scoring import Evaluation, Result
 from vltune.tree.answers import Completion
 from vltune.tree.packing import Batch
 
-TokenLosses = Callable[[Any], Tensor]  # of a pack
+TokenLosses = Callable[[Any, Any], Tensor]  # a script's, of its model and a pack
 
 
 class Answered(NamedTuple):
@@ -29,15 +29,24 @@ class Answered(NamedTuple):
     replies: dict[int, Completion]  # by a sample's index
 
 
+def answer(
+    model: Any, prompter: Any, packs: Iterable[Any], rows: int
+) -> Iterator[tuple[Sample, Completion]]:
+    """Generate the answers to about so many prompts. The short ones come first."""
+    with devices.inference(prompter.opts):
+        for sample, ids in model.generate(prompter, packs, rows):
+            yield sample, prompter.reply(sample, ids)
+
+
 def choose_labels(
-    prompter: Prompter, model: Any, packs: Iterable[Any]
+    model: Any, prompter: Prompter, packs: Iterable[Any], token_losses: TokenLosses
 ) -> Iterator[tuple[Sample, Completion]]:
     """Each question has a row for each label, and the one with the least loss is its answer."""
     opts = prompter.opts
     losses: list[float] = []
     for pack in packs:
         with devices.inference(opts):
-            results = scoring.results(pack, model.token_losses(pack.to(opts.device)))
+            results = scoring.results(pack, token_losses(model, pack.to(opts.device)))
         for result in results:
             losses.append(result.loss)
             if len(losses) < len(opts.labels):
@@ -52,7 +61,7 @@ def choose_labels(
 
 
 def answer_batches(
-    batches: Iterable[Batch], rows: int, prompter: Prompter, model: Any
+    model: Any, prompter: Prompter, batches: Iterable[Batch], rows: int, token_losses: TokenLosses
 ) -> Iterator[Answered]:
     """Answer a stream of about so many rows. The batches come back in their order."""
     opts = prompter.opts
@@ -74,9 +83,9 @@ def answer_batches(
             yield first
 
     if opts.labels:
-        stream = choose_labels(prompter, model, prompts())
+        stream = choose_labels(model, prompter, prompts(), token_losses)
     else:
-        stream = model.answer(prompter, prompts(), rows)
+        stream = answer(model, prompter, prompts(), rows)
     for sample, reply in stream:
         replies[sample.index] = reply
         yield from finished()
@@ -84,25 +93,35 @@ def answer_batches(
 
 
 def evaluate(
-    batches: Iterable[Batch], rows: int, prompter: Prompter, model: Any, token_losses: TokenLosses
+    model: Any,
+    prompter: Prompter,
+    samples: list[Sample],
+    token_losses: TokenLosses,
+    prepare: Any = None,
+    pack_losses: TokenLosses | None = None,
 ) -> Evaluation:
-    """Each row in this rank's batches, with its loss and its answer. All ranks have `rows`."""
+    """The loss and the answer of each sample in this rank's part of `samples`.
+
+    A recipe that has its own packs makes them with `prepare`, and scores them with `pack_losses`.
+    """
+    model.eval()
     opts = prompter.opts
+    batches = prompter.eval_batches(list(map(prompter.to_score, samples)), prepare)
     results: dict[int, Result] = {}
 
     def after_their_losses() -> Iterator[Batch]:
         for batch in batches:
-            with prompter.cache.one_batch():  # which lasts until its prompts have been read
+            with model.cache.one_batch():  # which lasts until its prompts have been read
                 for pack in batch.packs:
                     with devices.inference(opts):
-                        losses = token_losses(pack.to(opts.device))
+                        losses = (pack_losses or token_losses)(model, pack.to(opts.device))
                     for result in scoring.results(pack, losses):
                         results.setdefault(result.sample.index, result)  # a pair's first is chosen
                 yield batch
 
     skipped = []
-    own_rows = math.ceil(rows / world_size())
-    for answered in answer_batches(after_their_losses(), own_rows, prompter, model):
+    own_rows = math.ceil(len(samples) / world_size())
+    for answered in answer_batches(model, prompter, after_their_losses(), own_rows, token_losses):
         skipped += answered.skipped
         for index, reply in answered.replies.items():
             results[index] = results[index]._replace(prediction=reply)

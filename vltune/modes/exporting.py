@@ -16,9 +16,10 @@ from torch import Tensor
 from vltune.errors import DISK_FULL, fail
 from vltune.files import atomic, read_mapping, read_optional, write_json
 from vltune.model import pretrained, quantizing
+from vltune.model.added import is_added
 from vltune.model.pretrained import mapped_anew, require_match
 from vltune.model.tensor_files import write_tensors
-from vltune.model.tuning import InitState
+from vltune.modes.cards import Card
 from vltune.options import DTYPES, Options
 from vltune.ranks import print0
 from vltune.run import weights
@@ -175,21 +176,17 @@ def rounded(exact: Tensor, dtype: torch.dtype, seed: str) -> Tensor:
 class LoraMerger:
     """The tensors of a run or an adapter. It knows which of them have gone into an export."""
 
-    def __init__(
-        self,
-        init_state: InitState,
-        opts: Options,
-        quantised: dict[str, Any] | None = None,
-        nested: bool = False,
-    ) -> None:
-        """`quantised` are the layers that --quantize acts on, and `nested` is how."""
-        self.source = init_state
-        self.tensors = init_state.tensors
-        self.adapter = init_state.adapter
-        self.init = init_state.source
-        self.opts = opts
-        self.quantised = quantised if opts.quantize and quantised else {}
-        self.nested = nested
+    def __init__(self, model: Any, tensors: dict[str, Tensor] | None = None) -> None:
+        """The `tensors` are by default those that --init brings."""
+        self.source = model.init_state
+        self.tensors = self.source.tensors if tensors is None else tensors
+        self.adapter = self.source.adapter
+        self.init = self.source.source
+        self.opts = model.opts
+        self.nested = model.NESTED
+        self.quantised = {}
+        if self.opts.quantize:
+            self.quantised = quantizing.linear_layers(model, model.QUANTISED or model.LAYERS)
         self.unused = set(self.tensors)
         self.same_as: dict[str, str] = {}
 
@@ -224,9 +221,8 @@ class LoraMerger:
             dtype = (stored or {}).get(name, weight).dtype
             merged[weight] = self.merged(name, weight.detach().to(dtype))
         self.require_all_used()
-        return {
-            name: merged.get(own, own) for name, own in model.state_dict(keep_vars=True).items()
-        }
+        tensors = model.state_dict(keep_vars=True).items()
+        return {name: merged.get(own, own) for name, own in tensors if not is_added(model, name)}
 
     def as_trained_on(self, module: str, stored: Tensor) -> Tensor:
         """A QLoRA run has adapted the quantised weights, errors and all."""
@@ -299,40 +295,57 @@ Places = Callable[[str, Tensor], dict[str, Any]]  # the model's names for a stor
 
 
 def write_merged(
+    model: Any,
     out: Path,
-    merger: LoraMerger,
-    places: Places,
-    added: dict[str, Tensor],
-    tied: tuple[str, str] | None,
+    merger: LoraMerger | None = None,
+    added: dict[str, Tensor] | None = None,
+    fused_places: Places | None = None,
 ) -> None:
     """Copy --model to `out` with all that trained merged in.
 
-    `added` are finished tensors, by the model's names, that the release lacks or has at another
-    size. `tied` names the modules of the embeddings and the head, if the release ties them.
+    `added` are finished tensors, by the model's names, that the checkpoint lacks or has at another
+    size. `fused_places` is for a checkpoint in which one tensor holds several of the model's.
     """
-    stored = pretrained.stored_tensors(merger.opts)
+    lora = merger or LoraMerger(model)
+    stored = pretrained.stored_tensors(model.opts)
+    is_tied = model.is_tied({model.current_name(name): own for name, own in stored.items()})
+
+    def places(name: str, tensor: Tensor) -> dict[str, Any]:
+        return (
+            fused_places(name, tensor) if fused_places else {model.current_name(name): slice(None)}
+        )
+
     names = {ours: name for name, tensor in stored.items() for ours in places(name, tensor)}
 
     def merged(name: str, tensor: Tensor) -> Tensor:
         parts = places(name, tensor)
         if len(parts) == 1:
-            return merger.merged(next(iter(parts)), tensor)
+            return lora.merged(next(iter(parts)), tensor)
         fused = torch.empty(tensor.shape)
         for ours, rows in parts.items():
-            fused[rows] = merger.merged(ours, tensor[rows]).float()
+            fused[rows] = lora.merged(ours, tensor[rows]).float()
         return fused
 
     # Another trainer's adapter may have changed tied embeddings and head apart.
-    is_untied = tied and not merger.tie(*tied)
-    if tied and is_untied:
-        table, head = (f"{module}.weight" for module in tied)
-        added = added | {head: merger.merged(head, stored[names.get(head, names[table])])}
-    added = {names.get(ours, ours): tensor for ours, tensor in added.items()}
+    finished = dict(added or {})
+    is_untied = is_tied and not lora.tie(model.EMBEDDINGS, model.HEAD)
+    if is_untied:
+        table, head = f"{model.EMBEDDINGS}.weight", f"{model.HEAD}.weight"
+        finished[head] = lora.merged(head, stored[names.get(head, names[table])])
+    finished = {names.get(ours, ours): tensor for ours, tensor in finished.items()}
 
     def change(name: str, tensor: Tensor) -> Tensor:
-        return tensor if name in added else merged(name, tensor)
+        return tensor if name in finished else merged(name, tensor)
 
-    copy_release(merger.opts, out, change, added)
-    merger.require_all_used()
+    copy_release(lora.opts, out, change, finished)
+    lora.require_all_used()
     if is_untied:
         untie_config(out)
+
+
+def export(model: Any, prompter: Any, out: Path, merger: LoraMerger | None = None) -> Card:
+    """A script's usual export: the merged weights, the processor, and greedy decoding."""
+    write_merged(model, out, merger)
+    prompter.save(out)
+    write_generation_config(out, prompter.stops)
+    return Card(is_served=True)

@@ -24,9 +24,9 @@ def passed_on(saved: dict[str, Any], names: list[str]) -> dict[str, Any]:
 
 def from_export(opts: Options) -> dict[str, Any]:
     """What --model brings, if it is an export."""
-    if not opts.release:
+    if not opts.base_model:
         return {}
-    config = read_mapping(pretrained.model_folder(opts.release, opts.revision) / "config.json")
+    config = read_mapping(pretrained.model_folder(opts.base_model, opts.revision) / "config.json")
     return passed_on(migrate.upgrade_export(config, opts.family), opts.tagged(Tag.SAVED))
 
 

@@ -3,18 +3,19 @@
 import gc
 import random
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from vltune import files, ranks
+from vltune.data.skips import Skips
 from vltune.errors import fail
 from vltune.model import devices
 from vltune.options import Options
 from vltune.ranks import print0
-from vltune.run import checkpoints, runs, weights
-from vltune.run.protocol import Run
+from vltune.run import checkpoints, preparing, runs, weights
 from vltune.run.runlog import RunLog
 from vltune.run.validation import Data, Scored
 from vltune.scores import scoring
@@ -28,9 +29,11 @@ def name_tasks(paths: list[str]) -> list[str]:
     return [str(number) for number in range(len(paths))]
 
 
-def train_in_turn(train: Callable[[Any, Run], None], whole: Run) -> None:
+def train_in_turn(opts: Any, script: Any, train: Callable[[Any, Data], None]) -> None:
     """Each task is a plain run in a folder of its own, from the weights of the one before."""
-    opts, out, data, script = whole.opts, whole.out, whole.data, whole.script
+    out = Path(opts.out)
+    data = preparing.read_data(opts, script.Prompter(opts))
+    config = runs.record(opts, **data.identity)
     names = opts.task_names or name_tasks(opts.data)
     validated = {sample.task for sample in data.val.samples}
     if validated != set(range(len(names))) or len(names) != len(opts.data):
@@ -54,34 +57,31 @@ def train_in_turn(train: Callable[[Any, Run], None], whole: Run) -> None:
             cache_dir = opts.cache_dir or str(out / "cache")
             one = opts.but(init=starts[task], out=folders[task], cache_dir=cache_dir)
             devices.seed_new_weights(opts)
-            unvalidated = Data(own, Scored(), trained_on=data.trained_on)
-            with RunLog(one) as log:
-                run = Run(script, script.Prompter(one), unvalidated, log)
-                run.is_one_of_several = True
-                train(one, run)
-            del run
-            whole.log.skips.add(list(log.skips.all))
+            skips = Skips(Path(one.out))
+            identity = runs.begin(one, own, preparing.rows_per_step(one))
+            unvalidated = Data(own, Scored(), skips, trained_on=data.trained_on, identity=identity)
+            train(one, replace(unvalidated, is_one_task=True))
+            data.skips.add(list(skips.all))
 
         gc.collect()  # one model at a time
         steps = sum(weights.trained_step(folder) or 0 for folder in folders[:finished])
-        rows.append(score_tasks(opts.but(init=starts[finished]), whole, steps))
+        rows.append(score_tasks(opts.but(init=starts[finished]), script, data, steps))
         gc.collect()
-        whole.list_images()
+        runs.list_images(out, data.trained_on)
         if ranks.rank() == 0:
-            record_tasks(out, whole.config, names, rows)
+            record_tasks(out, config, names, rows)
         ranks.all_gather_object(None)
     print_scores(continual_scores(rows), names)
 
 
-def score_tasks(opts: Options, whole: Run, step: int) -> list[Any]:
-    prompter = whole.script.Prompter(opts)
-    evaluation = whole.script.model_for(prompter).evaluate(prompter, whole.data.val.samples)
-    results, _ = whole.log.scores(evaluation, whole.data.val, step, whole.out)
+def score_tasks(opts: Options, script: Any, data: Data, step: int) -> list[Any]:
+    evaluation = script.evaluate(script.load_model(opts), script.Prompter(opts), data.val.samples)
+    results, _ = RunLog(opts, data.skips).scores(evaluation, data.val, step, Path(opts.out))
     metrics = []
     for task, path in enumerate(opts.data):
         own = [result for result in results if result.sample.task == task]
         if not own:
-            fail(f"the task of {path} has no usable validation row; see {whole.log.skips.file}")
+            fail(f"the task of {path} has no usable validation row; see {data.skips.file}")
         metrics.append(scoring.summarise(own, opts))
     return metrics
 

@@ -57,7 +57,7 @@ def room_for_answers(samples: Sequence[Sample], prompter: Prompter) -> int:
     return math.ceil(1.25 * max(counts, default=0)) + 8
 
 
-def settle_prompts(opts: Options, train: Sequence[Sample]) -> None:
+def resolve_prompts(opts: Options, train: Sequence[Sample]) -> None:
     if (system := shared_system(train)) is not None:
         opts.system = system
     if "prompt" in opts.given:
@@ -72,7 +72,7 @@ def settle_prompts(opts: Options, train: Sequence[Sample]) -> None:
         opts.prompt = question if isinstance(opts.prompt, str) else as_list
 
 
-def settle_length(opts: Options, rows: Sequence[Sample], prompter: Prompter) -> None:
+def resolve_length(opts: Options, rows: Sequence[Sample], prompter: Prompter) -> None:
     """A run that was given less than the usual room keeps that, wherever it is used."""
     usual = type(opts)().max_new_tokens
     was_chosen = "max_new_tokens" in opts.inherited and opts.max_new_tokens < usual
@@ -81,9 +81,9 @@ def settle_length(opts: Options, rows: Sequence[Sample], prompter: Prompter) -> 
     opts.max_new_tokens = max(usual, opts.max_new_tokens, room_for_answers(rows, prompter))
 
 
-def settle_training(opts: Options, data: Data, prompter: Prompter) -> None:
+def resolve_training(opts: Options, data: Data, prompter: Prompter) -> None:
     rows = [*data.train, *data.val.samples]
-    settle_prompts(opts, data.train)
+    resolve_prompts(opts, data.train)
     if "answers_locate" not in opts.given:
         opts.answers_locate |= any(own.objects and own.objects.in_last_answer for own in rows)
     if opts.epochs is None:
@@ -92,11 +92,11 @@ def settle_training(opts: Options, data: Data, prompter: Prompter) -> None:
         opts.batch_size = batch_size_for(len(data.train), opts)
     if "labels" not in opts.given and opts.objective == "supervised" and opts.max_new_tokens:
         opts.classes = tuple(classes_of(data.train, data.val.samples) if data.val.samples else ())
-    opts.settle_on(data.train)
-    settle_length(opts, rows, prompter)
+    opts.resolve_data_defaults(data.train)
+    resolve_length(opts, rows, prompter)
 
 
-def settle_speed(opts: Options, amount: int) -> None:
+def resolve_speed(opts: Options, amount: int) -> None:
     """`amount` is the steps of a run, or the rows to answer."""
     is_long = amount >= LONG_ENOUGH["train" if opts.mode == "train" else "predict"]
     opts.fast = bool(opts.compile) or (is_long and graphs.is_default(opts))

@@ -1,6 +1,5 @@
-"""The order of resuming, saving, evaluating and stopping. A loop asks a Run, which runs no step."""
+"""`Run`: the run folder, the batches, and the bookkeeping that a script's loop calls."""
 
-import copy
 import math
 import signal
 from collections.abc import Callable, Iterator, Sequence
@@ -13,14 +12,14 @@ import torch
 from vltune.data import loader
 from vltune.data.samples import Sample
 from vltune.errors import fail
-from vltune.files import atomic
-from vltune.model import devices, feature_cache, sharding
+from vltune.files import read_optional, write_json
+from vltune.model import added, cache_key, devices, feature_cache, sharding
 from vltune.model.prompting import Prompter
-from vltune.model.tuning import TrainableState
 from vltune.options import Options
-from vltune.progress import Bar
+from vltune.progress import Bar, clock
 from vltune.ranks import all_gather_object, all_reduce_ints, print0, rank, world_size
 from vltune.run import checkpoints, conclusion, forecast, runs, summary
+from vltune.run.preparing import rows_per_step, steps_for
 from vltune.run.runlog import RunLog
 from vltune.run.stopping import StopSignal
 from vltune.run.validation import Data
@@ -30,130 +29,108 @@ from vltune.tree import packing
 from vltune.tree.packing import Batch, Picture
 
 JUDGED_AFTER = 3  # steps with images. By then every weight that trains must have had a gradient
+WORTH_A_FORECAST = 20  # steps
+EVALUATING = "checkpoint/evaluating.json"  # names the step of the last evaluation that began
 
-Evaluate = Callable[[list[Sample]], Evaluation]
+Evaluate = Callable[[Any, Any, list[Sample]], Evaluation]  # a script's: (model, prompter, samples)
+Prepare = Callable[..., Batch]  # as `Prompter.batch`
 
 
-def pictures_of(prompter: Prompter, samples: list[Sample]) -> list[Picture]:
-    """Those that the cache lacks. A bad row is left for its step to report."""
+def uncached_pictures(prompter: Prompter, samples: list[Sample]) -> list[Picture]:
+    """A bad row is left for its step to report."""
     rows, _ = packing.encode_rows(samples, prompter.row)
     return [picture for row in rows for picture in row.pictures if picture.features is None]
 
 
-def rows_per_step(opts: Options) -> int:
-    return (opts.batch_size or 1) * opts.grad_accum * world_size()
-
-
-def steps_for(opts: Options, rows: int) -> int:
-    return opts.max_steps or (opts.epochs or 1) * math.ceil(rows / rows_per_step(opts))
-
-
 class Run:
-    """One training run. Making it checks that --resume goes on with the same one."""
+    """One training run, at step 0 or, with --resume, at its last checkpoint. See api.py."""
 
-    reads_images_twice = False  # in a step or before it, so that all are worth caching
-    is_one_of_several = False  # then it ends without a verdict
-
-    def __init__(self, script: Any, prompter: Prompter, data: Data, log: RunLog) -> None:
-        self.script = script
-        self.opts = opts = prompter.opts
-        self.prompter = prompter
-        self.data = data
-        self.log = log
+    def __init__(
+        self,
+        opts: Options,
+        data: Data,
+        model: Any,
+        prompter: Prompter,
+        optimizer: Any,
+        scaler: Any,
+        evaluate: Evaluate,
+    ) -> None:
+        opts.is_frozen = True
+        self.opts = opts
         self.out = Path(opts.out)
-        self.step = 0
+        self.data = data
+        self.model = model
+        self.prompter = prompter
+        self.evaluate_samples = partial(evaluate, model)
+
+        rows = rows_per_step(opts)
+        config = runs.record(opts, **data.identity)
+        self.saver = checkpoints.Saver(prompter, model.trainable, optimizer, scaler)
+        self.step = self.first_step = self.saver.resume()  # the number of steps that are done
         self.steps = steps_for(opts, len(data.train))
-        self.config = runs.begin(opts, data.train, rows_per_step(opts), data.val.samples)
-        self.has_probes = bool(opts.image)  # InternVL evaluates them, with or without rows
-        self.bad_steps = 0
+        epochs = self.steps / math.ceil(len(data.train) / rows)
+        print0(forecast.describe(opts, model.trainable, self.steps, rows, epochs))
 
-    def batches(
-        self, model: Any, optimizer: Any, scaler: Any, evaluate: Evaluate | None = None
-    ) -> Iterator[tuple[int, Batch]]:
-        """The three parts of a run, for a loop that has nothing to do between them."""
-        self.open_cache(model)
-        self.start(optimizer, scaler)
-        return self.steps_left(self.prompter.batch, evaluate or partial(self.evaluate, model))
-
-    def evaluate(self, model: Any, samples: list[Sample]) -> Evaluation:
-        """Each row's loss and answer, and on classes how likely each one is."""
-        evaluation = model.evaluate(self.prompter, samples)
-        if self.opts.classes:
-            ranking = copy.copy(self.prompter)
-            ranking.opts = self.opts.but(labels=list(self.opts.classes))
-            ranked = {own.sample.index: own for own in model.evaluate(ranking, samples).results}
-            for result in evaluation.results:
-                if own := ranked.get(result.sample.index):
-                    result.prediction.probabilities = own.prediction.probabilities
-        return evaluation
-
-    def open_cache(self, model: Any) -> None:
-        """Tell the feature cache which images are read twice, and how much room the saves need."""
-        self.model = self.script.joined(model, self.prompter)
-        self.trainable: TrainableState = model.trainable
-        rows = self.steps * rows_per_step(self.opts)
-        if self.reads_images_twice:
-            rows += len(self.data.train)
-        reserve = 2 * checkpoints.save_size(self.trainable, self.opts)
-        self.prompter.cache.plan(self.data.train, self.data.val.samples, rows, reserve)
-        model.open_cache(self.prompter)
-
-    def start(self, optimizer: Any, scaler: Any) -> None:
-        """Start at step 0, or with --resume where the last save left off."""
-        self.saver = checkpoints.Saver(self.prompter, self.trainable, optimizer, scaler)
-        self.step = self.saver.resume()
-        self.watch = UnusedParameterCheck(self.trainable, self.data.train)
-        self.announce()
-        self.fill_cache()
-
-        self.log.start(self.config, self.step, self.steps, len(self.data.train))
-        self.list_images()
+        self.logger = RunLog(opts, data.skips)
+        self.logger.start(config, self.step, self.steps, len(data.train))
+        runs.list_images(self.out, data.trained_on)
         self.stop = StopSignal()
-        self.log.callback(self.stop.restore_handlers)
+        self.logger.callback(self.stop.restore_handlers)
+        self.forecast = forecast.Forecast(opts)
+        self.gradient_check = UnusedParameterCheck(model, data.train)
 
-    def list_images(self) -> None:
-        """So that later scores can say which of their images were trained on."""
-        if rank() == 0:
-            with atomic(self.out / runs.TRAINED_ON) as file:
-                file.write("\n".join(sorted(self.data.trained_on)).encode())
+        self.batch = Batch([], [], [], [], {})
+        self.batch_step = self.step - 1
+        self.bad_steps = 0
+        self.evaluates = False  # whether the script calls `evaluate` at all
+        self.evaluation_seconds = 0.0
 
-    def announce(self) -> None:
-        """Say what the run does, and if that will take hours."""
+        # A checkpoint must name the right step, wherever in its loop a script saves.
+        optimizer.register_step_post_hook(lambda *_: self.count_step())
+
+    # -------------------------------------------------------------------------------- feature cache
+
+    def cache_features(self, reads_twice: bool = False) -> None:
+        """Encode the images that the run reads more than once, so that the steps need not.
+
+        `reads_twice` says that the loop reads each row's images twice, even in a single epoch.
+        """
+        opts, train, cache = self.opts, self.data.train, self.model.cache
+        wanted = None
+        if self.steps * rows_per_step(opts) <= len(train) and not reads_twice:
+            wanted = feature_cache.read_twice(train, self.data.val.samples)
+        cache.leave_free(2 * checkpoints.save_size(self.model.trainable, opts))
+        cache_key.open_cache(self.model, self.prompter, wanted)
+
+        with self.stop.at_once(self.step):
+            samples = self.samples_to_cache()
+            later_seconds = self.forecast_training(samples)
+            samples = list({sample.media: sample for sample in samples}.values())
+            self.encode_images(samples[rank() :: world_size()], later_seconds)
+        feature_cache.flush()
+        all_gather_object(None)  # each rank reads what the others have written
+        self.logger.resume_timing()
+
+    def samples_to_cache(self) -> list[Sample]:
+        """Those of the validation set and of the steps that are left."""
         opts, train = self.opts, self.data.train
+        if self.model.cache.folder is None or self.step == self.steps:
+            return []
         rows = rows_per_step(opts)
-        epochs = self.steps / math.ceil(len(train) / rows)
-        print0(forecast.describe(opts, self.trainable, self.steps, rows, epochs))
+        stop = min(self.steps, self.step + 2 * math.ceil(len(train) / rows))  # two epochs have all
+        order = list(loader.step_order(train, opts, rows, range(self.step, stop)))
+        places = {place for steps in all_gather_object(order) for step in steps for place in step}
+        samples = [*self.data.val.samples, *(train[place] for place in sorted(places))]
+        return list(filter(self.model.cache.wants, samples))
 
-        left = self.steps - self.step
-        evaluations = 3 + (left // opts.eval_every if opts.eval_every else 0)
-        self.forecast = forecast.Forecast(opts, left)
-        sizes = partial(self.script.Model.sizes, self.prompter)
-        val = self.data.val.samples
-        self.forecast.count(self.prompter, sizes, train, left * rows, val, evaluations)
-
-    def fill_cache(self) -> None:
-        """The tower's first pass, as a phase of its own. So the steps all take about as long."""
-        opts, cache, train = self.opts, self.prompter.cache, self.data.train
-        if cache.folder is None or self.step == self.steps:
-            return
-
-        # The images in the steps that are left, of which two epochs have all.
-        rows = rows_per_step(opts)
-        stop = min(self.steps, self.step + 2 * math.ceil(len(train) / rows))
-        order = loader.step_order(train, opts, rows, range(self.step, stop))
-        places = sorted(
-            {place for step in all_gather_object(list(order)) for own in step for place in own}
-        )
-        samples = [*self.data.val.samples, *(train[place] for place in places)]
-        by_media = {sample.media: sample for sample in samples if cache.wants(sample)}
-        samples = list(by_media.values())[rank() :: world_size()]
-
+    def encode_images(self, samples: list[Sample], later_seconds: float) -> None:
+        opts = self.opts
         size = 1 if opts.device == "cpu" else 8
-        parts = torch.arange(len(samples)).split(size) if samples else []
-        prepare = partial(pictures_of, self.prompter)
+        parts = [list(range(len(samples))[i : i + size]) for i in range(0, len(samples), size)]
+        prepare = partial(uncached_pictures, self.prompter)
         with Bar("encoding image", len(samples)) as bar:
-            for pictures in loader.load(samples, [own.tolist() for own in parts], prepare, opts):
-                if cache.is_full:
+            for pictures in loader.load(samples, parts, prepare, opts):
+                if self.model.cache.is_full:
                     break
                 if not pictures:
                     bar.skip(size)
@@ -161,36 +138,57 @@ class Run:
                 with devices.inference(opts):
                     self.model.image_features(pictures)
                 bar.update(size)
-        feature_cache.flush()
-        all_gather_object(None)  # each rank reads what the others have written
+                if bar.worked > 20:
+                    self.forecast.update(bar.seconds_left + later_seconds, self.steps - self.step)
+        self.forecast.update(later_seconds, self.steps - self.step)
 
-    def steps_left(
-        self, prepare: Callable[..., Batch], evaluate: Evaluate
-    ) -> Iterator[tuple[int, Batch]]:
-        """Each step, counted from 0, with this rank's batch. Between them it evaluates."""
-        opts = self.opts
-        self.validate(evaluate)
-        left = range(self.step, self.step if self.is_over() else self.steps)
-        for batch in self.prepared(prepare, left):
+    def forecast_training(self, cached: list[Sample]) -> float:
+        """The seconds of the steps and the evaluations, from a timed forward pass on a few rows.
+
+        Caching and the baseline can take long, and a run of hours should say so before them.
+        """
+        opts, train, val = self.opts, self.data.train, self.data.val.samples
+        samples, steps = cached or val, self.steps - self.step
+        is_comparable = opts.objective == "supervised" and not opts.fast
+        if not (samples and is_comparable and steps >= WORTH_A_FORECAST):
+            return 0.0
+
+        forward = partial(self.evaluate_samples, self.prompter.but(max_new_tokens=0, labels=[]))
+        row = forecast.time_rows(samples, opts, self.model.cache, forward)
+        uncached = 1 - sum(map(self.model.cache.wants, train)) / len(train)
+
+        # With its generation, an evaluated row costs about as much as a trained one.
+        rows = steps * rows_per_step(opts) + (self.evaluations_left() + 1) * len(val)
+        return forecast.training_seconds(opts, row, rows, uncached)
+
+    # ---------------------------------------------------------------------------------------- steps
+
+    def batches(self, prepare: Prepare | None = None) -> Iterator[tuple[int, Batch]]:
+        """Each step that is left, counted from 0, and this rank's batch for it."""
+        prepare = prepare or self.prompter.batch
+        steps = range(self.step, self.step if self.out_of_patience() else self.steps)
+        for step, batch in zip(steps, self.prepared(prepare, steps), strict=True):
+            self.batch_step, self.batch = step, batch
             if not self.model.training:
                 self.model.train()
-            yield self.step, sharding.even_out(batch, prepare) if opts.shard else batch
-            self.validate(evaluate)
-            if self.is_over():
-                break
-        self.finish()
+            yield step, sharding.even_out(batch, prepare) if self.opts.shard else batch
+            self.count_step()
 
-    def prepared(self, prepare: Callable[..., Batch], steps: range) -> Iterator[Batch]:
-        """This rank's batch in each of some steps."""
+            # In fp16, the gradient scaler takes some steps to find its scale.
+            bad = self.bad_steps
+            if bad == (20 if self.opts.dtype == "fp16" else 5):
+                fail(f"{bad} steps in a row were not finite; lower --lr, or try bf16 or fp32")
+
+    def prepared(self, prepare: Prepare, steps: range) -> Iterator[Batch]:
         rows = rows_per_step(self.opts)
         return loader.train_batches(self.data.train, prepare, self.opts, rows, steps)
 
-    def first_epoch(self, prepare: Callable[..., Batch]) -> Iterator[Batch]:
+    def first_epoch(self, prepare: Prepare) -> Iterator[Batch]:
         """Each row that the run trains on, once."""
         steps = math.ceil(len(self.data.train) / rows_per_step(self.opts))
         return self.prepared(prepare, range(min(self.steps, steps)))
 
-    def kept(self, name: str, compute: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+    def computed_once(self, name: str, compute: Callable[[], dict[str, Any]]) -> dict[str, Any]:
         """Something that is computed before the first step, and read again on --resume."""
         file = self.out / f"checkpoint/{name}.pt"
         if self.step:
@@ -201,70 +199,89 @@ class Run:
             checkpoints.write_state(file, state)
         return state
 
-    def end_step(self, batch: Batch, lr: float, grad_norm: float, **means: Any) -> None:
-        """Log a step, and save if it is time. After Ctrl-C or SIGTERM this ends the program."""
-        self.step += 1
+    def count_step(self) -> None:
+        self.step = self.batch_step + 1
+
+    def log(self, step: int, lr: float, grad_norm: float, **means: Any) -> None:
+        """Log a step's numbers, and count the steps in a row that were not finite."""
+        self.count_step()
         self.bad_steps = 0 if math.isfinite(means["loss"] + grad_norm) else self.bad_steps + 1
         if self.bad_steps:
-            print0(f"step {self.step} skipped: its loss or gradient is not finite")
-        if all_reduce_ints(len(batch.rows)) == [0]:
+            print0(f"step {step + 1} skipped: its loss or gradient is not finite")
+        if all_reduce_ints(len(self.batch.rows)) == [0]:
             means = dict.fromkeys(means)  # no rank had a usable row
 
-        self.watch.note(batch, is_last=self.step == self.steps)
-        self.log.note(batch)
-        self.log.step(self.step, **means, lr=lr, grad_norm=grad_norm)
-        if self.log.bar.worked > 20:  # by then the first steps' start-up counts for little
-            self.forecast.warn(self.log.bar.seconds_left, self.steps - self.step)
+        self.gradient_check.note(self.batch, is_last=self.step == self.steps)
+        self.logger.note(self.batch)
+        self.logger.step(step + 1, **means, lr=lr, grad_norm=grad_norm)
+        if self.logger.bar.worked > 20:
+            evaluating = self.evaluations_left() * self.evaluation_seconds
+            self.forecast.update(self.logger.bar.seconds_left + evaluating, self.steps - self.step)
 
-        is_stopped = self.stop.requested()
-        if is_stopped or self.step == self.steps or self.is_due(self.opts.save_every):
-            self.save()
-        if is_stopped:
-            self.stop.leave(self.step, self.stop.number or signal.SIGTERM)
-
-        bad = self.bad_steps
-        if bad == (20 if self.opts.dtype == "fp16" else 5):  # fp16 takes some to find its scale
-            fail(f"{bad} steps in a row were not finite; lower --lr, or try bf16 or fp32")
+    def is_due(self, period: int) -> bool:
+        """True after every `period` steps, if that is above 0, and after the last step."""
+        return self.step == self.steps or (period > 0 and self.step % period == 0)
 
     def save(self) -> None:
         self.saver.save(self.step)
-        self.log.add_up()
+        self.logger.add_up()
 
-    def is_due(self, period: int) -> bool:
-        return period > 0 and self.step % period == 0
-
-    def is_over(self) -> bool:
-        return self.step >= self.steps or self.out_of_patience()
+    def should_stop(self) -> bool:
+        """Whether Ctrl-C or SIGTERM has come to any rank, or --patience has run out."""
+        return self.stop.requested() or self.out_of_patience()
 
     # ----------------------------------------------------------------------------------- evaluation
 
-    def validate(self, evaluate: Evaluate) -> None:
-        """Evaluate if it is time, and after the last step with shuffled images too."""
-        val, control = self.data.val, self.data.control
-        is_due = self.step in (0, self.steps) or self.is_due(self.opts.eval_every)
-        if not (is_due and (val.samples or self.has_probes)):
+    def evaluate(self) -> None:
+        """Score the validation set, log the scores, and keep the weights if they are the best."""
+        self.evaluates = True
+        if self.step == self.first_step and self.step > 0:
+            # On --resume this is no baseline. It only repeats an evaluation that the stop cut off.
+            was_evaluating = read_optional(self.out / EVALUATING).get("step") == self.step
+            if not (was_evaluating or self.is_due(self.opts.eval_every)):
+                return
+        self.validate()
+
+    def validate(self) -> None:
+        val = self.data.val
+        if not val.samples or self.step in self.logger.history:
             return
+        if rank() == 0 and self.step:
+            write_json(self.out / EVALUATING, {"step": self.step})
 
         self.save()  # first, so that Ctrl-C need not wait for the evaluation
+        began = clock()
         with self.stop.at_once(self.step):
-            evaluation = evaluate(val.samples)
-            if val.samples:
-                self.log.validation(evaluation, val, self.step)
+            self.logger.validation(self.evaluation_of(val.samples), val, self.step)
+        self.evaluation_seconds = clock() - began
         if self.opts.best and self.best_step() == self.step:
             self.saver.save_as_best(self.step)
 
-        if self.is_over() and control.samples:
-            with self.stop.at_once(self.step):
-                # A borrowed image is not its row's fault.
-                evaluation = evaluate(control.samples)._replace(skipped=[])
-                self.log.scores(evaluation, control, self.step, self.out / summary.CONTROL)
+    def evaluation_of(self, samples: list[Sample]) -> Evaluation:
+        """Each row's loss and answer, and for a dataset of classes the probability of each."""
+        evaluation = self.evaluate_samples(self.prompter, samples)
+        if self.opts.classes:
+            ranking = self.prompter.but(labels=list(self.opts.classes))
+            results = self.evaluate_samples(ranking, samples).results
+            ranked = {result.sample.index: result.prediction for result in results}
+            for result in evaluation.results:
+                if result.sample.index in ranked:
+                    result.prediction.probabilities = ranked[result.sample.index].probabilities
+        return evaluation
+
+    def evaluations_left(self) -> int:
+        """Those in the loop, the last one, and the one with shuffled images."""
+        every = self.opts.eval_every
+        return 2 + (
+            (self.steps - self.step - 1) // every if every and self.step < self.steps else 0
+        )
 
     def costs(self) -> dict[int, float]:
         """At each evaluated step, the score that --best names or else the loss. Lower is better."""
         name = self.opts.best or ("reward" if "reward" in self.opts.own_scores else "loss")
         sign = 1 if scoring.lower_is_better(name) else -1
         costs = {}
-        for step, metrics in self.log.history.items():
+        for step, metrics in self.logger.history.items():
             if name not in metrics:
                 fail(f"--best {name} is not among this run's scores: {', '.join(metrics)}")
             if metrics[name] is not None and math.isfinite(metrics[name]):
@@ -280,32 +297,46 @@ class Run:
         if self.opts.patience is None:
             return False
         best = self.best_step() or 0
-        return sum(step > best for step in self.log.history) >= self.opts.patience
+        return sum(step > best for step in self.logger.history) >= self.opts.patience
 
     # -------------------------------------------------------------------------------------- the end
 
-    def finish(self) -> None:
-        """Say what came of the run, unless its weights are of no use."""
-        self.stop.release(self.step)
-        largest = [
-            own.detach().abs().max() for own in self.trainable.weights.values() if own.numel()
-        ]
-        has_exploded = bool(largest) and not torch.stack(largest).max() < 1e6
-        last_loss = self.log.history.get(self.step, {}).get("loss", 0)
-        if any(all_gather_object(has_exploded)) or not math.isfinite(last_loss):
-            fail(f"training diverged, and the weights in {self.out} are of no use; lower --lr")
+    def report(self) -> None:
+        """Evaluate the last weights, also with shuffled images, and say what came of the run."""
+        self.save()
+        if self.stop.requested():
+            self.stop.leave(self.step, self.stop.number or signal.SIGTERM)
 
-        self.log.bar.close()
+        control = self.data.control
+        if self.evaluates:
+            self.validate()
+        if self.evaluates and control.samples:
+            with self.stop.at_once(self.step):
+                # A borrowed image is not its row's fault.
+                evaluation = self.evaluation_of(control.samples)._replace(skipped=[])
+                self.logger.scores(evaluation, control, self.step, self.out / summary.CONTROL)
+        self.stop.release(self.step)
+        self.require_usable_weights()
+
+        self.logger.close()
         if self.out_of_patience():
             print0(f"stopped early: {self.opts.patience} evaluations in a row brought no gain")
         print0(f"trained for {self.step} steps; use the weights with --init {self.out}")
-        if rank() == 0 and not self.is_one_of_several:
-            commands = summary.next_commands(self.opts, self.script.program(), *self.verdict())
+        if rank() == 0 and not self.data.is_one_task:
+            commands = summary.next_commands(self.opts, *self.verdict())
             print0("\nNext:\n  " + "\n  ".join(commands))
+
+    def require_usable_weights(self) -> None:
+        weights = [weight for weight in self.model.trainable.weights.values() if weight.numel()]
+        largest = [weight.detach().abs().max() for weight in weights]
+        has_exploded = bool(largest) and not torch.stack(largest).max() < 1e6
+        last_loss = self.logger.history.get(self.step, {}).get("loss", 0)
+        if any(all_gather_object(has_exploded)) or not math.isfinite(last_loss):
+            fail(f"training diverged, and the weights in {self.out} are of no use; lower --lr")
 
     def verdict(self) -> tuple[Path, bool]:
         """Show the scores, and say what they mean. Returns the weights, and if they are of use."""
-        found = summary.read_summary(self.out) if self.log.history else None
+        found = summary.read_summary(self.out) if self.logger.history else None
         if not found:
             print0("Nothing was validated, so it is unknown if this worked; see --val-fraction.")
             return self.out, True
@@ -328,12 +359,13 @@ class Run:
 class UnusedParameterCheck:
     """Stops a run in which a weight is counted as trainable, and no loss depends on it."""
 
-    def __init__(self, trainable: TrainableState, rows: Sequence[Sample]) -> None:
+    def __init__(self, model: Any, rows: Sequence[Sample]) -> None:
+        self.is_added = partial(added.is_added, model)
         self.has_images = any(sample.media for sample in rows)
         self.steps = 0  # those in which every weight should have had a gradient
         self.hooks = {}
         self.reached: set[str] = set()
-        for name, weight in trainable.weights.items():
+        for name, weight in model.trainable.weights.items():
             if weight.requires_grad:
                 note = partial(lambda name, _weight: self.reached.add(name), name)
                 whole = getattr(weight, "whole", weight)
@@ -356,8 +388,10 @@ class UnusedParameterCheck:
         if not idle:
             return
         named = f"{len(idle)} trainable tensors get no gradient: {', '.join(idle[:3])}"
-        if self.has_images:
-            fail(
-                f"{named}.\nFreeze them, or have the loss use them; a cached tower has no gradients"
-            )
-        print0(f"{named}. No row has an image")
+        if all(map(self.is_added, idle)):
+            print0(f"so far, {named}. That is right only if few rows have labels for them")
+        elif self.has_images:
+            cure = "Freeze them, or have the loss use them; cached features have no gradients"
+            fail(f"{named}.\n{cure}")
+        else:
+            print0(f"{named}. No row has an image")

@@ -10,7 +10,7 @@ from collections import Counter
 from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import torch
 
@@ -37,14 +37,17 @@ def peak_memory_gb(device: str) -> float:
     return importlib.import_module("resource").getrusage(0).ru_maxrss * unit / 1e9
 
 
-class RunLog(ExitStack):
-    """Every rank keeps count, and rank 0 writes. Entering it locks the folder."""
+at_the_end = ExitStack()  # what has to be closed when the command ends, in whatever way
 
-    def __init__(self, opts: Options) -> None:
+
+class RunLog(ExitStack):
+    """Every rank keeps count, and rank 0 writes."""
+
+    def __init__(self, opts: Options, skips: Skips) -> None:
         super().__init__()
         self.opts = opts
         self.out = Path(opts.out)
-        self.skips = Skips(self.out)
+        self.skips = skips
         self.writers: list[Callable[[dict[str, Any], int], object]] = []
         self.profiler: Any = None
         self.history: dict[int, dict[str, Any]] = {}  # the metrics at each evaluated step
@@ -55,21 +58,17 @@ class RunLog(ExitStack):
         self.totals = Counter[str]()
         self.enough = 0
 
-    def __enter__(self) -> Self:
-        if self.opts.mode in ("train", "predict"):
-            self.enter_context(runs.locked(self.out))
-        return self
-
     # ------------------------------------------------------------------------------------- training
 
     def start(self, config: dict[str, Any], step: int, steps: int, rows: int) -> None:
         """Begin or resume at a step, with so many rows of data."""
+        at_the_end.enter_context(self)
         self.steps = steps
         self.per_epoch = math.ceil(rows / config["rows_per_step"])
         self.enough = min(rows, 200, steps * config["rows_per_step"])  # to judge that most are bad
         self.mark = time.perf_counter(), Counter[str]()  # speeds are measured from here
         self.speed: float | None = None
-        self.bar = self.enter_context(Bar("step", steps, done=step))
+        self.bar = self.enter_context(Bar("step", steps, done=step, warms_up=True))
 
         # What was logged after the checkpoint is dropped, as it will happen again.
         lines = read_log(self.out / "log.jsonl") if step and rank() == 0 else []
@@ -193,7 +192,11 @@ class RunLog(ExitStack):
         for name in ("predictions.jsonl", "metrics.json") if step == rank() == 0 else ():
             copy_file(self.out / name, self.out / summary.BEFORE / name)
         self.write(step, **{f"val_{name}": value for name, value in self.history[step].items()})
-        self.mark = time.perf_counter(), self.totals.copy()  # speeds are of training alone
+        self.resume_timing()
+
+    def resume_timing(self) -> None:
+        """Call this after anything but a step, as the speeds are those of training alone."""
+        self.mark = time.perf_counter(), self.totals.copy()
         self.bar.resume()
 
     def show(self, step: int | None, rows: Scored, scores: str, lines: list[Any]) -> None:

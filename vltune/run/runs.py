@@ -16,6 +16,7 @@ import filelock
 from vltune.data.samples import Sample
 from vltune.errors import fail
 from vltune.files import (
+    atomic,
     fingerprint,
     json_line,
     of_each_file,
@@ -90,6 +91,13 @@ def set_aside_scores(out: Path) -> None:
     for name in found:
         (out / name).replace(aside / name)
     print0(f"the scores that were in {out} are now in {aside}")
+
+
+def list_images(out: Path, trained_on: set[str]) -> None:
+    """So that later scores can say which of their images were trained on."""
+    if rank() == 0:
+        with atomic(out / TRAINED_ON) as file:
+            file.write("\n".join(sorted(trained_on)).encode())
 
 
 @contextmanager
@@ -175,24 +183,6 @@ def record(opts: Options, **more: Any) -> dict[str, Any]:
     return json.loads(json_line(config))
 
 
-def describe(
-    opts: Options, samples: Sequence[Sample], rows: int, val: Sequence[Sample]
-) -> dict[str, Any]:
-    """The contents of config.json."""
-    config = record(
-        opts,
-        objective=opts.objective,
-        rows_per_step=rows,
-        data_digest=text_digest(samples),
-        media_digest=media_digest(samples),
-        model_digest=model_digest(opts),
-    )
-    if val:  # or "before" and "after" could be of other rows
-        config["val_digest"] = text_digest(val)
-        config["val_media_digest"] = media_digest(val)
-    return config
-
-
 def differences(before: dict[str, Any], now: dict[str, Any], opts: Options) -> str:
     """What differs between two recorded sets of options, in words, if that changes the result."""
     free = {"given", "versions", "format_version", "began_in_format", "family", "script"}
@@ -226,9 +216,18 @@ def require_same_run(opts: Options, now: dict[str, Any]) -> None:
 
 
 def begin(
-    opts: Options, data: Sequence[Sample], rows: int, val: Sequence[Sample] = ()
+    opts: Options, train: Sequence[Sample], rows_per_step: int, val: Sequence[Sample] = ()
 ) -> dict[str, Any]:
-    """The config of a run with so many rows in a step, checked against any that it resumes."""
-    config = describe(opts, data, rows, val)
-    require_same_run(opts, config)
-    return config
+    """What config.json holds besides the options. With --resume, it has to be as it was."""
+    identity = {
+        "objective": opts.objective,
+        "rows_per_step": rows_per_step,
+        "data_digest": text_digest(train),
+        "media_digest": media_digest(train),
+        "model_digest": model_digest(opts),
+    }
+    if val:  # or "before" and "after" could be of other rows
+        identity["val_digest"] = text_digest(val)
+        identity["val_media_digest"] = media_digest(val)
+    require_same_run(opts, record(opts, **identity))
+    return identity

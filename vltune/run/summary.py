@@ -80,7 +80,17 @@ def typed(name: str, *values: object) -> str:
     return shlex.join([flag(name), *words])
 
 
-def next_commands(opts: Options, program: str, weights: Path, is_of_use: bool) -> list[str]:
+def program_of(opts: Options) -> str:
+    """How the user starts the script: as a file, or as an installed command."""
+    file = opts.script_file
+    if file.parent == Path(__file__).parents[1]:
+        return file.stem.replace("_", "-")
+    if file.is_relative_to(Path.cwd()):
+        file = file.relative_to(Path.cwd())
+    return f"python {shlex.quote(str(file))}"
+
+
+def next_commands(opts: Options, weights: Path, is_of_use: bool) -> list[str]:
     """The first scores other rows just as the table scored its own."""
     decoding = [typed("labels", *opts.labels)] if opts.labels else []
     if opts.temperature and not opts.trains_on_its_answers:
@@ -88,7 +98,7 @@ def next_commands(opts: Options, program: str, weights: Path, is_of_use: bool) -
         decoding += [typed(name, getattr(opts, name)) for name in names]
 
     def command(mode: str, *rest: str) -> str:
-        return " ".join([program, "--mode", mode, typed("init", weights), *rest])
+        return " ".join([program_of(opts), "--mode", mode, typed("init", weights), *rest])
 
     of_ranks = () if opts.labels else scoring.OF_LABELS
     others = ("loss", *opts.own_scores, *of_ranks)

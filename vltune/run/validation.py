@@ -48,8 +48,12 @@ class Scored:
 class Data:
     train: list[Sample]
     val: Scored
+    skips: Skips
     control: Scored = field(default_factory=Scored)  # the same rows, each with another's images
     trained_on: set[str] = field(default_factory=set)  # the images of this run and of --init
+    as_read: list[Sample] = field(default_factory=list)  # `train` before `Prompter.training_rows`
+    identity: dict[str, object] = field(default_factory=dict)  # see runs.begin
+    is_one_task: bool = False  # of --continual, so that its run ends without a verdict
 
 
 def name_of(parts: Sequence[Part]) -> str:
@@ -240,4 +244,4 @@ def read_to_train(opts: Options, skips: Skips) -> Data:
     control = val.shuffled(known, opts.seed, train)
     if all(a.media == b.media for a, b in zip(val.samples, control.samples, strict=True)):
         control = Scored()  # there is no image, or no other
-    return Data(train, val, control, trained_on)
+    return Data(train, val, skips, control, trained_on)

@@ -152,9 +152,9 @@ def step_of(opts: Options) -> int | None:
     """The same for the weights in use: those of --init, of an export, or a release's at step 0."""
     if opts.init:
         return trained_step(opts.init)
-    if not opts.release:
+    if not opts.base_model:
         return 0
-    config = read_optional(model_folder(opts.release, opts.revision) / "config.json")
+    config = read_optional(model_folder(opts.base_model, opts.revision) / "config.json")
     return config.get("vltune_step", None if "vltune_options" in config else 0)
 
 

@@ -17,6 +17,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from vltune import progress
 from vltune.errors import in_brief
 from vltune.options import Options
 from vltune.ranks import all_gather_object, print0
@@ -107,7 +108,8 @@ class DecoderRunner:
         # trained weight still has a backward pass.
         inputs = (x if x.requires_grad else x.detach().requires_grad_(), *inputs)
         if not self.backend:
-            self.choose(pack, inputs)
+            with progress.compilation():
+                self.choose(pack, inputs)
 
         # A pack that is longer than was planned fits only with checkpointing, on the plain path.
         if self.backend != "plain" and len(pack.ends) <= self.opts.planned_tokens:
@@ -191,12 +193,13 @@ class DecoderRunner:
         for number, part in enumerate(inputs):
             buffers.append(self.buffer(number, part, length).requires_grad_(part.requires_grad))
         captured = CapturedPass(function, buffers, self.buffer("output", self.output_like, length))
-        try:
-            captured.capture(self.pool, tensors, warm_up=not self.has_warmed_up)
-        except RuntimeError as error:
-            if "recompile" not in str(error):
-                raise
-            captured.capture(self.pool, tensors, warm_up=True)  # it is a new kind of pass
+        with progress.compilation():
+            try:
+                captured.capture(self.pool, tensors, warm_up=not self.has_warmed_up)
+            except RuntimeError as error:
+                if "recompile" not in str(error):
+                    raise
+                captured.capture(self.pool, tensors, warm_up=True)  # it is a new kind of pass
         self.has_warmed_up = True
         self.pool_bytes += torch.cuda.memory_reserved() - reserved
         self.captured_passes[key] = captured

@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from vltune import progress
 from vltune.data.samples import Sample
 from vltune.errors import in_brief
 from vltune.options import Options
@@ -228,7 +229,8 @@ class Scheduler:
             cache.enlarge(cache.pages, 2 * cache.room)
 
         if self.captured is None and self.wants_a_graph():
-            self.capture(inputs)
+            with progress.compilation():
+                self.capture(inputs)
         if self.captured:
             self.hidden = self.captured(*inputs)
         else:

@@ -35,11 +35,16 @@ Method = TypeVar("Method", bound=Callable[..., Any])
 class Picture(NamedTuple):
     """An image on its way into a model: its cached features if there are any, else its pixels."""
 
-    key: str  # equal for equal images
+    key: str  # equal for equal pixels
     tokens: int
     pixels: Tensor | None
     features: Tensor | None
     grid: tuple[int, int] = (1, 1)  # its rows and columns, of tiles or of tokens
+
+    @property
+    def source(self) -> str:
+        """Equal for pictures of the same image file, however they are cached or augmented."""
+        return self.key.partition("+")[0]
 
 
 @dataclass
@@ -65,7 +70,17 @@ class Row:
         self.pictures.append(picture)
         self.add([SLOT] * picture.tokens)
 
+    def require_slots(self) -> None:
+        """A mismatch is a bug in the script and no fault of the data, so the row is not skipped."""
+        slots, tokens = self.ids.count(SLOT), sum(picture.tokens for picture in self.pictures)
+        if slots != tokens:
+            raise RuntimeError(
+                f"{self.sample.place} has {slots} image slots, but its images have {tokens} "
+                "tokens; Prompter.row must add as many slots as Prompter.grid says"
+            )
+
     def checked(self, max_length: float) -> "Row":
+        self.require_slots()
         if len(self.ids) > max_length:
             raise BadRow(
                 f"too long: {len(self.ids)} tokens; "
@@ -124,9 +139,16 @@ class Pack(NamedTuple):
 
     def fill(self, embeddings: Tensor, features: Tensor) -> Tensor:
         """Put the pictures' features in their slots. Indexing by a mask would wait for a GPU."""
+        slots = sum(picture.tokens for picture in self.pictures)
+        if len(features) != slots:
+            raise RuntimeError(
+                f"the pack with {self.samples[0].place} has {slots} image slots, but the model "
+                f"gives {len(features)} image tokens; Prompter.grid must agree with the model"
+            )
+
         numbers = (-1 - self.ids).clamp(min=0)
-        slots = F.embedding(numbers, features.to(embeddings.dtype))
-        return torch.where(self.ids[:, None] < 0, slots, embeddings)
+        filled = F.embedding(numbers, features.to(embeddings.dtype))
+        return torch.where(self.ids[:, None] < 0, filled, embeddings)
 
 
 def number_slots(rows: Sequence[Row]) -> tuple[list[list[int]], list[Picture]]:
@@ -142,6 +164,7 @@ def number_slots(rows: Sequence[Row]) -> tuple[list[list[int]], list[Picture]]:
 
     tokens = []
     for row in rows:
+        row.require_slots()
         slots = (number for picture in row.pictures for number in numbers[picture.key])
         tokens.append([next(slots) if token == SLOT else token for token in row.ids])
     return tokens, list(pictures.values())

@@ -1,6 +1,7 @@
 """A tower's attention within each image, or each window of one, in as few calls as can be."""
 
 import weakref
+from contextlib import nullcontext
 from functools import cached_property
 from typing import Any
 
@@ -10,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from vltune import kernels
+from vltune import kernels, progress
 from vltune.errors import in_brief
 from vltune.options import Options
 from vltune.ranks import warn_once
@@ -45,7 +46,7 @@ class VarlenAttention:
         if torch.is_grad_enabled() or not (opts.fast and fits_flash) or type(block) in failed:
             return block(*inputs, self)
         try:
-            with graphs.compiling():
+            with graphs.compiling(), nullcontext() if block in checked else progress.compilation():
                 output = compiled_block(block, *inputs, self.flash)
             if block not in checked:
                 numerics.require_close("outputs", output, block(*inputs, self), opts)

@@ -1,0 +1,63 @@
+"""From --data to the rows of a run, with all that can be checked before any weights load."""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+
+from vltune.data import coordinates, dataset, overview
+from vltune.data.samples import Sample, question
+from vltune.data.skips import Skips
+from vltune.model.prompting import Prompter
+from vltune.options import Options
+from vltune.ranks import print0, world_size
+from vltune.run import defaults, runs, validation
+from vltune.run.validation import Data
+from vltune.scores import scoring
+from vltune.tree.packing import Row
+
+MakeRow = Callable[[Sample], Row]
+
+
+def rows_per_step(opts: Options) -> int:
+    return (opts.batch_size or 1) * opts.grad_accum * world_size()
+
+
+def steps_for(opts: Options, rows: int) -> int:
+    return opts.max_steps or (opts.epochs or 1) * math.ceil(rows / rows_per_step(opts))
+
+
+def read_data(opts: Options, prompter: Prompter, make_row: MakeRow | None = None) -> Data:
+    """Read and split --data, and fill in the defaults that depend on it.
+
+    A recipe gives the `make_row` that it uses in place of `prompter.row`.
+    """
+    data = validation.read_to_train(opts, Skips(Path(opts.out)))
+    print0(overview.describe(data.train))
+    if "questions" not in opts.reads and not opts.began_in_format:  # a stored run goes on
+        overview.require_variety(data.train)
+
+    defaults.resolve_training(opts, data, prompter)
+    samples = [*data.train, *data.val.samples]
+    require_usable(samples, prompter, make_row or prompter.row, data.skips)
+    scoring.require_scorable(prompter.as_scored(data.val.samples), opts)
+
+    rows = data.train if make_row else prompter.training_rows(data.train)
+    defaults.resolve_speed(opts, steps_for(opts, len(rows)))
+    identity = {}
+    if opts.mode == "train":
+        identity = runs.begin(opts, rows, rows_per_step(opts), data.val.samples)
+    return replace(data, train=rows, as_read=data.train, identity=identity)
+
+
+def require_usable(
+    samples: list[Sample], prompter: Prompter, make_row: MakeRow, skips: Skips
+) -> None:
+    """Fail on the faults that only show once rows are tokenised for this model."""
+    opts = prompter.opts
+    if prompter.box_scale and opts.check_coordinates and not opts.began_in_format:
+        coordinates.require_scale(samples, prompter.box_scale)
+    if opts.mode != "check":  # which tries every row anyway
+        dataset.try_every_file(samples, make_row, skips)
+    for path in opts.image:
+        prompter.row(question([path], opts.question))
