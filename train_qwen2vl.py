@@ -49,7 +49,6 @@ from vltune.api import (
 )
 from vltune.data import boxes
 from vltune.model import processors
-from vltune.run import continual
 from vltune.tree.varlen import VarlenAttention
 
 # ------------------------------------------------------------------------------------------ options
@@ -728,6 +727,14 @@ def export(model: Model, prompter: Prompter, folder: Path) -> Any:
     return exporting.export(model, prompter, folder, merger)
 
 
+def name_tasks(paths: list[str]) -> list[str]:
+    """The files' names if those differ, or else their folders', or else numbers."""
+    for names in ([Path(p).stem for p in paths], [Path(p).parent.name for p in paths]):
+        if len(set(names)) == len(paths):
+            return names
+    return [str(number) for number in range(len(paths))]
+
+
 def resolve_tasks(opts: Options) -> None:
     if opts.replay and not opts.continual:
         api.fail("--replay draws on earlier tasks; add --continual")
@@ -738,11 +745,11 @@ def resolve_tasks(opts: Options) -> None:
     if opts.continual:
         opts.given |= {"labels"}  # all tasks are scored alike, on generated answers
     if opts.tune == "moelora" and opts.gate == "task" and not opts.task_names:
-        opts.task_names = continual.name_tasks(opts.data)
+        opts.task_names = name_tasks(opts.data)
 
     # Files meet their gates by their order, so a known name in another place is a mistake.
     if opts.mode == "train" and len(opts.data) == len(opts.task_names) and not opts.task:
-        for name, expected in zip(continual.name_tasks(opts.data), opts.task_names, strict=True):
+        for name, expected in zip(name_tasks(opts.data), opts.task_names, strict=True):
             if name != expected and name in opts.task_names:
                 api.fail(f"give --data in the order of the tasks: {' '.join(opts.task_names)}")
 
@@ -775,7 +782,9 @@ def main(argv: Sequence[object] | None = None) -> Path:
     opts = api.parse_options(Options, argv)
     with api.command(opts):  # chooses the device, and joins the other ranks under torchrun
         if opts.mode == "train" and opts.continual:
-            continual.train_in_turn(opts, SCRIPT, train)
+            from vltune.run.continual import train_in_turn
+
+            train_in_turn(opts, opts.task_names or name_tasks(opts.data), SCRIPT, train)
         elif opts.mode == "train":
             train(opts)
         else:

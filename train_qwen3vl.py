@@ -53,7 +53,6 @@ from vltune.api import (
 )
 from vltune.data import boxes, video
 from vltune.model import chatml, processors
-from vltune.tree import recurrence
 from vltune.tree.varlen import VarlenAttention
 
 # ------------------------------------------------------------------------------------------ options
@@ -637,8 +636,8 @@ class Prompter(api.Prompter):
         self.traits = chatml.probe_template(self.template)  # how it treats thoughts and space
         self.box_scale = boxes.thousandths
 
-        # Each branch of a tree costs a recurrent layer a whole chunk.
-        self.least_shared = recurrence.CHUNK if is_3_5(self.config) else 0
+        # Each branch of a tree costs a recurrent layer a whole chunk of 64 tokens.
+        self.least_shared = 64 if is_3_5(self.config) else 0
 
     def grid(self, width: int, height: int) -> Grid:
         """An image keeps its shape, in whole tokens, and its area comes within the limits."""

@@ -30,7 +30,7 @@ from vltune.errors import fail
 
 ROOT = Path(__file__).resolve().parents[1]
 MODEL = "Qwen3-VL-2B"
-ABOUT_THE_PATH = r"the decoder runs .*|warning: .* takes the plain path.*"
+ABOUT_THE_PATH = r"the decoder runs .*|warning: .* runs eagerly.*"
 
 
 def run_tests() -> tuple[bool, str]:
@@ -70,7 +70,7 @@ def compare_paths(model: Path, data: Path, folder: Path) -> Iterator[str]:
 
 def stayed_fast(said: str) -> bool:
     """A run that falls back ends well too, so only what it says can tell."""
-    return "as CUDA graphs" in said and not re.search("(on|takes) the plain path", said)
+    return "as CUDA graphs" in said and "runs eagerly" not in said
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -101,7 +101,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     if not passed:
         fail("some CUDA tests failed; their output is above")
     if torch.cuda.get_device_capability()[0] >= 8 and not stayed_fast(lines[-1]):
-        fail(f"{MODEL} left the fast path; the table says why")
+        fail(f"{MODEL} fell back to eager execution; the table says why")
 
 
 if __name__ == "__main__":

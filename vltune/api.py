@@ -117,7 +117,7 @@ from vltune.data.samples import Sample, Turn, question, with_system
 from vltune.errors import BadRow, fail
 from vltune.files import read_mapping
 from vltune.kernels import full_attention, rms_norm
-from vltune.model import added, pretrained, processors, prompting, quantizing, sharding, tuning
+from vltune.model import added, pretrained, processors, prompting, quantizing, tuning
 from vltune.model import vocabulary
 from vltune.model.cache_key import open_cache
 from vltune.model.devices import inference
@@ -534,7 +534,9 @@ class VLM(nn.Module):
 
         decoder: Any = self.decoder
         if opts.shard:
-            weights, decoder = sharding.apply_fsdp(self)
+            from vltune.model.fsdp import apply_fsdp
+
+            weights, decoder = apply_fsdp(self)
         else:
             weights = tuning.restore(self, self.init_state)
         self.init_state = tuning.InitState({}, None)  # which unmaps its files

@@ -168,9 +168,8 @@ class Options:
     # metrics besides loss, ROUGE and exact match: cider, bleu4, cer, vqa, anls, relaxed, json, iou,
     # map; `none` drops those of --init
     metrics: Recipe[Free[ForRows[list[str]]]] = listed()
-    best: ForTraining[str | None] = (
-        None  # keep the weights that are best in this metric in OUT/best
-    )
+    # keep the weights that are best in this metric in OUT/best
+    best: ForTraining[str | None] = None
     # early stopping: stop after this many evaluations without an improvement
     patience: Free[ForTraining[PositiveInt | None]] = None
 

@@ -55,3 +55,9 @@ def all_reduce(tensor: Tensor) -> Tensor:
 def all_reduce_ints(*counts: int) -> list[int]:
     """Each count, summed over the ranks. They go by CPU, so this waits for no GPU."""
     return all_reduce(torch.tensor(counts)).tolist()
+
+
+def ranks_in_a_node() -> int:
+    """Or all ranks, where each node has only one."""
+    local = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    return local if local > 1 and world_size() % local == 0 else world_size()

@@ -21,7 +21,7 @@ from harness import (
 from recipes import dpo, grpo
 from tools import random_model
 from vltune.options import Options
-from vltune.tree import decoder_runner, trees
+from vltune.tree import static_tree
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 pytestmark = [needs_cuda, pytest.mark.every_script]
@@ -51,11 +51,9 @@ def test_losses_agree_with_the_authors(decoder, dtype, tolerance, tmp_path):
 @pytest.mark.parametrize(("size", "small_tiles"), [(64, False), (256, False), (256, True)])
 def test_flex_attention_equals_the_mask_on_random_trees(size, small_tiles):
     for pack in map(random_pack, range(10)):
-        length = decoder_runner.padded_length(len(pack.ids))
-        layout = [
-            part.cuda() for part in decoder_runner.layout_of(pack, length, is_recurrent=False)
-        ]
-        tree = trees.StaticTree(layout, Options(device="cuda"), draws_at_random=False)
+        length = static_tree.padded_length(len(pack.ids))
+        layout = [part.cuda() for part in static_tree.layout_of(pack, length, is_recurrent=False)]
+        tree = static_tree.StaticTree(layout, Options(device="cuda"), draws_at_random=False)
         tree.is_cramped |= small_tiles
         assert_equals_the_mask(tree, pack, size, torch.float16, 5e-3, "cuda", length)
 
@@ -128,7 +126,7 @@ def assert_recorded_as_plain(script, flags, data, folder, capsys):
     flags += ("--lora-dropout", 0, "--train-projector", "--lr", 2e-4)
     plain = script.train(folder / "plain", *flags, "--no-compile", data=data)
     fast = script.train(folder / "fast", *flags, "--compile", data=data)
-    said = [line for line in capsys.readouterr().out.splitlines() if "path" in line]
+    said = [line for line in capsys.readouterr().out.splitlines() if "eager" in line]
     assert len(said) == 2 and "as CUDA graphs" in said[1], said
     assert steps(fast) == pytest.approx(steps(plain), abs=0.05)
 
@@ -163,7 +161,7 @@ def test_the_recipes_are_recorded(recipe, captions, tmp_path, capsys):
     flags += ["--data", write_lines(tmp_path / "rows.jsonl", rows), "--max-steps", 12, "--lr", 1e-3]
 
     run = recipe.main([*flags, "--compile", "--out", tmp_path / "run"])
-    said = [line for line in capsys.readouterr().out.splitlines() if "path" in line]
+    said = [line for line in capsys.readouterr().out.splitlines() if "eager" in line]
     assert len(said) == 1 and "as CUDA graphs" in said[0], said
     gains = steps(run, "margin" if recipe is dpo else "reward")
     assert max(gains[-3:]) > gains[0]
@@ -178,7 +176,7 @@ def test_captured_decoding_steps_give_the_plain_answers(model, captions, tmp_pat
         lines(model.run(*flags, flag, "--out", tmp_path / flag[2:]) / "predictions.jsonl")
         for flag in ("--no-compile", "--compile")
     )
-    said = [line for line in capsys.readouterr().out.splitlines() if "path" in line]
+    said = [line for line in capsys.readouterr().out.splitlines() if "eager" in line]
     assert said == []
     same = [a["prediction"] == b["prediction"] for a, b in zip(plain, fast, strict=True)]
     assert sum(same) >= 6  # rounding may tip a close call

@@ -24,7 +24,7 @@ from torch.nn.attention import flex_attention
 from vltune.model import fusion
 from vltune.options import Options
 from vltune.run import defaults
-from vltune.tree import attention, decoder_runner, graphs, numerics, trees
+from vltune.tree import attention, compiling, flex, graphs, numerics, static_tree
 
 RECIPE = ("--batch-size", 3, "--max-steps", 5, "--train-projector", "--lora-dropout", 0)
 
@@ -67,7 +67,7 @@ def uncompiled(monkeypatch):
 
 
 def test_there_are_few_lengths_and_little_padding():
-    lengths = np.array([decoder_runner.padded_length(tokens) for tokens in range(1, 16385)])
+    lengths = np.array([static_tree.padded_length(tokens) for tokens in range(1, 16385)])
     assert len(set(lengths)) < 45 and not (lengths % attention.BLOCK).any()
     assert (lengths >= np.arange(1, 16385)).all()
     assert (lengths[1024:] / np.arange(1025, 16385)).max() < 1.13
@@ -76,8 +76,8 @@ def test_there_are_few_lengths_and_little_padding():
 @pytest.mark.parametrize("seed", range(20))
 def test_the_block_lists_cover_what_torch_finds(seed):
     pack = random_pack(seed)
-    length = decoder_runner.padded_length(len(pack.ids))
-    ours = attention.block_mask(*decoder_runner.layout_of(pack, length, is_recurrent=False))
+    length = static_tree.padded_length(len(pack.ids))
+    ours = flex.block_mask(*static_tree.layout_of(pack, length, is_recurrent=False))
     theirs = flex_attention.create_block_mask(ours.mask_mod, None, None, length, length, "cpu")
 
     def blocks(mask, kind):
@@ -143,7 +143,7 @@ def test_a_number_that_a_graph_freezes_would_show(
 def test_packs_of_many_lengths_share_their_buffers_safely(
     replays, uncompiled, captions, gradients, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(decoder_runner, "padded_length", lambda tokens: tokens + -tokens % 2)
+    monkeypatch.setattr(static_tree, "padded_length", lambda tokens: tokens + -tokens % 2)
     assert_same_training(QWEN_3, ("--pack-tokens", 40), captions, tmp_path, gradients)
     assert len(set(replays)) > 4
 
@@ -154,7 +154,7 @@ def test_a_longer_pack_drops_the_earlier_graphs_only_if_memory_is_short(
 ):
     # The start-up check pads three packs, and then each step one.
     lengths = iter([256, 256, 256, 256, 384, 256, 512, 384])
-    monkeypatch.setattr(decoder_runner, "padded_length", lambda _tokens: next(lengths))
+    monkeypatch.setattr(static_tree, "padded_length", lambda _tokens: next(lengths))
     monkeypatch.setattr(graphs, "free_bytes", lambda _device: free_bytes)
     assert_same_training(QWEN_3, (), captions, tmp_path, gradients)
     assert len(set(replays)) == 2 * captures  # a forward and a backward graph each
@@ -167,13 +167,13 @@ def test_a_layer_compiles_once_for_all_depths_and_lengths(
     qwen, traced, captions, gradients, tmp_path, monkeypatch
 ):
     lengths = iter(range(384, 10**4, 128))
-    monkeypatch.setattr(decoder_runner, "padded_length", lambda _tokens: next(lengths))
+    monkeypatch.setattr(static_tree, "padded_length", lambda _tokens: next(lengths))
     assert_same_training(qwen, (), captions, tmp_path, gradients, tolerance=1e-3)
     assert counters["stats"]["unique_graphs"] == (2 if qwen is QWEN_3_5 else 1)
 
 
 def test_flex_attention_traces_inside_the_layer(traced, captions, gradients, tmp_path, monkeypatch):
-    monkeypatch.setattr(trees, "has_flex_attention", lambda _opts: True)
+    monkeypatch.setattr(static_tree, "has_flex_attention", lambda _opts: True)
     monkeypatch.setattr(flex_attention, "_validate_device", lambda *_: None)
     assert_same_training(QWEN_3, (), captions, tmp_path, gradients)
     assert counters["stats"]["unique_graphs"] == 1
@@ -188,11 +188,11 @@ def test_a_fast_path_that_fails_its_check_changes_nothing(
         return attention.by_mask(q, k, v, None, scale=scale)  # every token sees all others
 
     plain = QWEN_3.train(tmp_path / "plain", *RECIPE, data=captions)
-    monkeypatch.setattr(trees.StaticTree, "attend", attend)
+    monkeypatch.setattr(static_tree.StaticTree, "attend", attend)
     run = QWEN_3.train(tmp_path / "run", *RECIPE, "--compile", data=captions)
     assert steps(run) == steps(plain)
     said = capsys.readouterr().out
-    assert "on the plain path" in said and ("differ" if fault == "wrong" else "no kernel") in said
+    assert "runs eagerly" in said and ("differ" if fault == "wrong" else "no kernel") in said
 
 
 @pytest.mark.parametrize("fault", ["stale input", "stale tree", "overwrites", "one small gradient"])
@@ -260,7 +260,7 @@ def test_a_layer_that_fails_under_checkpointing_leaves_nothing_behind(
 
     flags = (*RECIPE, "--grad-checkpointing")
     plain = QWEN_3.train(tmp_path / "plain", *flags, data=captions)
-    monkeypatch.setattr(trees.StaticTree, "attend", attend)
+    monkeypatch.setattr(static_tree.StaticTree, "attend", attend)
     run = QWEN_3.train(tmp_path / "run", *flags, "--compile", data=captions)
     assert errors and steps(run) == steps(plain)
 
@@ -297,7 +297,7 @@ def test_captured_decoding_steps_give_the_plain_answers_as_rows_come_and_go(
     plain = lines(script_.run(*flags, "--out", tmp_path / "plain") / "predictions.jsonl")
     fast = lines(script_.run(*flags, "--out", tmp_path / "fast", "--compile") / "predictions.jsonl")
     assert [row["prediction"] for row in fast] == [row["prediction"] for row in plain]
-    assert len(replays) > 20 and "plain path" not in capsys.readouterr().out
+    assert len(replays) > 20 and "eagerly" not in capsys.readouterr().out
 
 
 @pytest.mark.filterwarnings("ignore:flex_attention called without")
@@ -325,7 +325,7 @@ def test_a_run_that_trains_and_answers_captures_them_for_two_purposes(
 def test_a_long_run_on_a_recent_gpu_compiles_by_default(
     can_compile, steps, flags, compiles, monkeypatch
 ):
-    monkeypatch.setattr(graphs, "can_compile", lambda _opts: can_compile)
+    monkeypatch.setattr(compiling, "can_compile", lambda _opts: can_compile)
     opts = Options(**flags)
     defaults.resolve_speed(opts, steps)
     assert opts.fast == compiles

@@ -93,9 +93,9 @@ def test_the_gpu_checks_table_has_both_paths(captions, tmp_path):
 
 
 def test_the_gpu_check_notices_a_later_fall_back():
-    start = "the decoder runs as CUDA graphs, checked against the plain path in 9 s"
+    start = "the decoder runs as CUDA graphs, checked against the eager pass in 9 s"
     assert gpu_check.stayed_fast(start)
-    for later in ("the decoder runs on the plain path", "generation takes the plain path"):
+    for later in ("the decoder runs eagerly", "generation runs eagerly"):
         assert not gpu_check.stayed_fast(f"{start}; {later}, as it failed")
 
 

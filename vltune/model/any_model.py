@@ -418,7 +418,7 @@ def load_pretrained(
     """A strict from_pretrained.
 
     `keep` names modules not to quantise, and `spare` matches tensors that may go unused. With
-    --shard the model stays mapped from its files as it is stored, for sharding.place to place.
+    --shard the model stays mapped from its files as it is stored, for fsdp.place to place.
     """
     if dtype == "auto" or opts.shard:
         stored = read_tensors(*weight_files(folder)) if folder else how["state_dict"]

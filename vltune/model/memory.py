@@ -9,10 +9,9 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
-from vltune.model import pretrained, sharding
+from vltune.model import pretrained
 from vltune.options import Options
-from vltune.ranks import all_gather_object, print0, world_size
-from vltune.tree import decoder_runner
+from vltune.ranks import all_gather_object, print0, ranks_in_a_node, world_size
 
 PACK_SIZES = (4096, 2048, 1024)
 LARGE_PACK_SIZES = (16384, 8192)
@@ -220,7 +219,9 @@ def needed(opts: Options, sizes: Sizes, tokens: int, checkpointing: bool, ranks:
     logits = min(tokens, LOSS_CHUNK) * sizes.vocabulary * 12  # in fp32, and twice in the backward
     kept = kept_bytes(opts, sizes, tokens, checkpointing)
     if opts.fast and not sizes.is_padded:  # the graphs' pool holds a padded pack, for good
-        padded = decoder_runner.padded_length(tokens)
+        from vltune.tree.static_tree import padded_length
+
+        padded = padded_length(tokens)
         kept = kept_bytes(opts, sizes, padded, checkpointing) + BESIDE_THE_POOL
     return weight_bytes(opts, sizes, ranks) + kept + logits
 
@@ -271,7 +272,7 @@ def plan_memory(
     sizes = measure(model_class, prompter, sizes_of)
     free = min(all_gather_object(free))
     if opts.shard and not opts.shard_ranks:
-        in_a_node = sharding.ranks_in_a_node()
+        in_a_node = ranks_in_a_node()
         opts.shard_ranks = in_a_node if choose(opts, sizes, free, in_a_node) else world_size()
 
     ranks = opts.shard_ranks if opts.shard and opts.shard_ranks else world_size()

@@ -222,7 +222,7 @@ def load_weights(model: nn.Module, stored: dict[str, Tensor], opts: Options, spa
     require_match(opts.model, wanted.keys() - stored.keys(), left_over, wrong)
 
     dtype, _ = storage(opts)
-    device = None if opts.shard else opts.device  # sharding.apply_fsdp places it later
+    device = None if opts.shard else opts.device  # fsdp.apply_fsdp places it later
     with Bar("loading tensor", len(places)) as bar:
         for first, *others in places.values():
             tensor = mapped_anew(stored.pop(first))

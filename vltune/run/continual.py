@@ -21,20 +21,13 @@ from vltune.run.validation import Data, Scored
 from vltune.scores import scoring
 
 
-def name_tasks(paths: list[str]) -> list[str]:
-    """The files' names if those differ, or else their folders', or else numbers."""
-    for names in ([Path(p).stem for p in paths], [Path(p).parent.name for p in paths]):
-        if len(set(names)) == len(paths):
-            return names
-    return [str(number) for number in range(len(paths))]
-
-
-def train_in_turn(opts: Any, script: Any, train: Callable[[Any, Data], None]) -> None:
+def train_in_turn(
+    opts: Any, names: list[str], script: Any, train: Callable[[Any, Data], None]
+) -> None:
     """Each task is a plain run in a folder of its own, from the weights of the one before."""
     out = Path(opts.out)
     data = preparing.read_data(opts, script.Prompter(opts))
     config = runs.record(opts, **data.identity)
-    names = opts.task_names or name_tasks(opts.data)
     validated = {sample.task for sample in data.val.samples}
     if validated != set(range(len(names))) or len(names) != len(opts.data):
         fail("--continual needs one --val-data with usable rows for each --data, in order")

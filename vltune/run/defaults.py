@@ -11,7 +11,7 @@ from vltune.model.prompting import Prompter
 from vltune.options import Options
 from vltune.ranks import world_size
 from vltune.run.validation import Data, classes_of
-from vltune.tree import graphs
+from vltune.tree import compiling
 
 ENOUGH_ROWS = 10_000  # for a single epoch
 MOST_EPOCHS = 10
@@ -99,4 +99,4 @@ def resolve_training(opts: Options, data: Data, prompter: Prompter) -> None:
 def resolve_speed(opts: Options, amount: int) -> None:
     """`amount` is the steps of a run, or the rows to answer."""
     is_long = amount >= LONG_ENOUGH["train" if opts.mode == "train" else "predict"]
-    opts.fast = bool(opts.compile) or (is_long and graphs.is_default(opts))
+    opts.fast = bool(opts.compile) or (is_long and compiling.is_default(opts))

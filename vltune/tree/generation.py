@@ -15,16 +15,13 @@ from torch import Tensor
 
 from vltune import progress
 from vltune.data.samples import Sample
-from vltune.errors import in_brief
 from vltune.options import Options
-from vltune.ranks import warn_once
 from vltune.transfers import upload
-from vltune.tree import answers, graphs, kv_cache, numerics
+from vltune.tree import answers, compiling
 from vltune.tree.answers import Generation
 from vltune.tree.attention import BLOCK
 from vltune.tree.decoder_runner import DecoderRunner
-from vltune.tree.graphs import GraphPool
-from vltune.tree.kv_cache import CapturedStep, KVCache, Prefill
+from vltune.tree.kv_cache import KVCache, Prefill
 from vltune.tree.packing import Pack
 
 MOST_SLOTS = 256  # beyond that, a token costs more in reading the cache than the weights
@@ -74,7 +71,7 @@ class Scheduler:
         self.waiting: list[Request] = []  # their prompts are read, and they have no slot yet
         self.running: list[Request] = []
         self.cache: Any = None
-        self.captured: CapturedStep | None = None
+        self.captured: Any = None  # the decoding step as a CUDA graph
         self.kind: object = None
         self.hidden = torch.empty(0)  # (running, width): what predicts each row's next token
 
@@ -239,28 +236,12 @@ class Scheduler:
 
     def wants_a_graph(self) -> bool:
         runner, opts = self.runner, self.opts
-        is_possible = GraphPool.works_on(opts.device) and not (
-            opts.shard or runner.why_not_compiled
-        )
-        if not is_possible or runner.replays_agree is False:
+        if opts.shard or runner.why_not_compiled or runner.replays_agree is False:
             return False
-        return bool(opts.compile) or (runner.eager_steps > PATIENCE and graphs.is_default(opts))
+        return bool(opts.compile) or (runner.eager_steps > PATIENCE and compiling.is_default(opts))
 
     def capture(self, inputs: Sequence[Tensor]) -> None:
-        """Capture a step for this cache, and keep it if it gives the plain step's result."""
-        runner, cache, opts = self.runner, self.cache, self.opts
-        x, *others = inputs
-        try:
-            captured = CapturedStep(runner.decoder, cache, inputs)
-            with kv_cache.unchanged_states(cache):
-                if_perturbed = runner.decoder(cache, numerics.perturbed(x, opts), *others)
-            with kv_cache.unchanged_states(cache):
-                wanted = runner.decoder(cache, *inputs)
-            with kv_cache.unchanged_states(cache):
-                numerics.require_close("outputs", captured(*inputs), wanted, opts, if_perturbed)
-        except Exception as error:  # the compiler and the card have errors of many kinds
-            runner.replays_agree = False
-            warn_once(f"generation takes the plain path, as its graph failed ({in_brief(error)})")
-            return
-        runner.replays_agree = True
-        self.captured = captured
+        from vltune.tree import compiled_step
+
+        self.captured = compiled_step.capture(self.runner.decoder, self.cache, inputs, self.opts)
+        self.runner.replays_agree = self.captured is not None

@@ -4,70 +4,20 @@ A graph reads and writes fixed addresses. So inputs are copied into its buffers,
 """
 
 import gc
-import importlib
 import math
-import os
-import shutil
 import warnings
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import cache, partial
+from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch._dynamo import config as dynamo_config
-from torch.fx.experimental import _config as shapes_config
-
-from vltune.options import Options
-
-
-def can_compile(opts: Options) -> bool:
-    """Whether to try unasked. Triton wants a card from Ampere on, and a C compiler."""
-    if not opts.device.startswith("cuda") or torch.cuda.get_device_capability(opts.device)[0] < 8:
-        return False
-    has_compiler = any(map(shutil.which, (os.environ.get("CC", "cc"), "gcc", "clang")))
-    return has_compiler and importlib.util.find_spec("triton") is not None
-
-
-def is_default(opts: Options) -> bool:
-    """Whether a long job takes the fast path without --compile."""
-    return opts.compile is None and not opts.shard and can_compile(opts)
-
-
-def why_not(opts: Options) -> str:
-    """Why a run does not compile its decoder."""
-    if opts.compile is False:
-        return "--no-compile was given"
-    if opts.shard:
-        return "--shard compiles only with --compile"
-    if not can_compile(opts):
-        return "compiling needs an Ampere or newer GPU, Triton and a C compiler"
-    return "this run is too short to repay compilation; --compile forces it"
 
 
 def free_bytes(device: str) -> float:
     return torch.cuda.mem_get_info(device)[0] if device.startswith("cuda") else math.inf
-
-
-@contextmanager
-def compiling() -> Iterator[None]:
-    """Have the compiler take only the number of tokens for a variable."""
-    limits = {"specialize_float": True, "recompile_limit": 64}
-    with dynamo_config.patch(limits), shapes_config.patch(use_duck_shape=False):  # type: ignore[attr-defined]
-        yield
-
-
-def compiled_on_use(function: Callable[..., Any], **how: Any) -> Callable[..., Any]:
-    """`torch.compile`, which takes seconds to import its compiler, and most runs never need it."""
-    compiled = cache(partial(torch.compile, function, **how))
-
-    def call(*args: Any, **kwargs: Any) -> Any:
-        own = function if torch.compiler.is_compiling() else compiled()
-        return own(*args, **kwargs)
-
-    return call
 
 
 class GraphPool:

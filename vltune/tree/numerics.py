@@ -40,7 +40,7 @@ def allowance(wanted: Tensor, opts: Options, if_perturbed: Tensor | None) -> flo
 
 def require_within(what: str, error: float, allowed: float) -> None:
     if not error <= allowed:
-        raise Disagreement(f"its {what} differ from the plain path's by {error:.1%}")
+        raise Disagreement(f"its {what} differ from the eager ones by {error:.1%}")
 
 
 def require_close(

@@ -11,20 +11,25 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.attention.flex_attention import BlockMask
 from torch.utils.checkpoint import checkpoint
 
 from vltune import kernels
 from vltune.options import Options
 from vltune.transfers import upload
-from vltune.tree import attention, graphs, recurrence
+from vltune.tree import attention
 from vltune.tree.packing import Pack
-from vltune.tree.recurrence import ChunkPlan
 
 QUERY_CHUNK = {
     "cpu": 128,
     "other": 1024,
 }  # queries in a call of plain attention. A GPU wants few calls
+
+
+def recurrence() -> Any:
+    """Only Qwen3.5 needs that module, so it is imported on use."""
+    import vltune.tree.recurrence
+
+    return vltune.tree.recurrence
 
 
 class Tree:
@@ -44,12 +49,12 @@ class Tree:
 
     def recent(self, layer: nn.Module, x: Tensor, count: int) -> Sequence[Tensor]:
         """For a causal convolution: x at each token's last `count` places, the earliest first."""
-        return recurrence.recent(x, count, self.plan)
+        return recurrence().recent(x, count, self.plan)
 
     def delta_rule(self, layer: nn.Module, *inputs: Tensor) -> Tensor:
         """From q, k, v, the log of the decay, and beta, to (tokens, heads, size)."""
         spare_bytes = math.inf if self.checkpointing else self.spare_bytes  # once is enough
-        return recurrence.delta_rule(*inputs, plan=self.plan, spare_bytes=spare_bytes)
+        return recurrence().delta_rule(*inputs, plan=self.plan, spare_bytes=spare_bytes)
 
     def call(self, layer: nn.Module, *inputs: Any, **how: Any) -> Tensor:
         return layer(*inputs, **how, tree=self)
@@ -79,15 +84,15 @@ class EagerTree(Tree):
         self.chunks = attention.query_chunks(pack.starts, pack.ends, size, opts.device)
 
     @cached_property
-    def plan(self) -> ChunkPlan:  # type: ignore[override]
-        return self.on_device(recurrence.chunk_plan(self.pack.ends))
+    def plan(self) -> Any:  # type: ignore[override]
+        return self.on_device(recurrence().chunk_plan(self.pack.ends))
 
     @cached_property
     def for_products(self) -> list[attention.QueryChunk]:
         return [attention.for_products(chunk) for chunk in self.chunks]
 
-    def on_device(self, plan: ChunkPlan) -> ChunkPlan:
-        return ChunkPlan._make(upload(part, self.device) for part in plan)
+    def on_device(self, plan: Any) -> Any:
+        return plan._make(upload(part, self.device) for part in plan)
 
     def mask(self) -> Tensor:
         """(tokens, tokens): whether token i sees token j."""
@@ -112,46 +117,3 @@ class EagerTree(Tree):
         if torch.is_grad_enabled() and q.device.type != "cpu":
             return checkpoint(attend, q, k, v, use_reentrant=False, preserve_rng_state=dropout > 0)
         return attend(q, k, v)
-
-
-def call_layer(layer: nn.Module, *inputs: Any, **how: Any) -> Tensor:
-    return layer(*inputs, **how)
-
-
-# A layer's weights are inputs of the compiled code, so all layers of a kind share one compilation.
-compiled_layer = graphs.compiled_on_use(call_layer, dynamic=True)
-
-
-class StaticTree(Tree):
-    """A padded pack for compiled layers. It holds only tensors, whose shapes follow its length."""
-
-    def __init__(self, layout: Sequence[Tensor], opts: Options, draws_at_random: bool) -> None:
-        starts, ends, *plan = layout
-        self.plan = ChunkPlan._make(plan) if plan else None
-        self.checkpointing = opts.grad_checkpointing
-        self.spare_bytes = opts.spare_layer_bytes
-        self.draws_at_random = draws_at_random
-        self.is_cramped = attention.has_little_shared_memory(ends.device)
-        self.notes = {}
-
-        self.mask: BlockMask | Tensor
-        if has_flex_attention(opts):
-            self.mask = attention.block_mask(starts, ends)
-        else:
-            self.mask = attention.whole_mask(starts, ends)
-
-    def attend(
-        self, layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, scale: float | None = None
-    ) -> Tensor:
-        q, k = q.to(v.dtype), k.to(v.dtype)
-        if isinstance(self.mask, Tensor):
-            return attention.by_mask(q, k, v, self.mask, scale=scale)
-        return attention.flex(q, k, v, self.mask, scale, self.is_cramped)
-
-    def call(self, layer: nn.Module, *inputs: Any, **how: Any) -> Tensor:
-        return compiled_layer(layer, *inputs, **how, tree=self)
-
-
-def has_flex_attention(opts: Options) -> bool:
-    """On a CPU it has no backward pass."""
-    return opts.device.startswith("cuda") and opts.attention != "dense"

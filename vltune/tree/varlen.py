@@ -16,7 +16,7 @@ from vltune.errors import in_brief
 from vltune.options import Options
 from vltune.ranks import warn_once
 from vltune.transfers import upload
-from vltune.tree import graphs, numerics
+from vltune.tree import compiling, numerics
 
 SMALL = 256  # windows up to this many patches are cheaper to pad than to run apart
 
@@ -46,12 +46,17 @@ class VarlenAttention:
         if torch.is_grad_enabled() or not (opts.fast and fits_flash) or type(block) in failed:
             return block(*inputs, self)
         try:
-            with graphs.compiling(), nullcontext() if block in checked else progress.compilation():
+            with (
+                compiling.settings(),
+                nullcontext() if block in checked else progress.compilation(),
+            ):
                 output = compiled_block(block, *inputs, self.flash)
             if block not in checked:
                 numerics.require_close("outputs", output, block(*inputs, self), opts)
         except Exception as error:  # the compiler and the card have errors of many kinds
-            warn_once(f"the tower takes the plain path, as the fast one failed ({in_brief(error)})")
+            warn_once(
+                f"the vision encoder runs eagerly, as compiling it failed ({in_brief(error)})"
+            )
             failed.add(type(block))
             return block(*inputs, self)
         checked.add(block)
@@ -111,6 +116,6 @@ def call_block(block: nn.Module, *inputs: Any) -> Tensor:
     return block(*inputs)
 
 
-compiled_block = graphs.compiled_on_use(call_block, dynamic=True)
+compiled_block = compiling.compiled_on_use(call_block, dynamic=True)
 checked = weakref.WeakSet[nn.Module]()  # blocks that, compiled, have given their plain result
 failed: set[type] = set()  # one block's failure counts for all, or each would be compiled in vain

@@ -1,0 +1,139 @@
+"""--shard: FSDP2 over the decoder's layers, behind plain parameters.
+
+Each rank keeps a slice of every layer, and a layer is whole only while it computes. The loop never
+sees FSDP's distributed tensors. For each weight that trains it gets a *local shard*: a plain
+parameter on the memory of this rank's slice, whose gradient arrives already summed over the ranks.
+Everything outside the layers is on every rank, as it is without --shard.
+"""
+
+import math
+import weakref
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+
+from vltune.errors import fail
+from vltune.model import pretrained, tuning
+from vltune.model.fusion import FusedMatmul
+from vltune.model.sharding import latest_root
+from vltune.options import DTYPES, Options
+from vltune.ranks import all_reduce_ints, print0, rank, ranks_in_a_node, world_size
+
+
+class Root(nn.Module):
+    """FSDP wants one module whose forward pass runs all the layers. This one has no weights."""
+
+    def __init__(self, layers: Iterable[nn.Module]) -> None:
+        super().__init__()
+        self.layers: Any = nn.ModuleList(layers)
+
+    def forward(self, run: Callable[[], Tensor]) -> Tensor:
+        return run()
+
+
+def make_mesh(opts: Options) -> Any:
+    """(copies, ranks in a copy). Each node holds a copy, unless --shard-ranks says otherwise."""
+    size = opts.shard_ranks or ranks_in_a_node()
+    if world_size() % size:
+        fail(f"--shard-ranks {size} must divide the number of ranks, {world_size()}")
+    print0(f"sharding the decoder's layers over {size} of {world_size()} ranks")
+    kind = torch.device(opts.device).type
+    if size == world_size():
+        return dist.device_mesh.init_device_mesh(kind, (size,))
+    shape = world_size() // size, size
+    return dist.device_mesh.init_device_mesh(kind, shape, mesh_dim_names=("replicate", "shard"))
+
+
+def place(model: Any, module: Any, tensors: dict[str, Tensor], opts: Options) -> None:
+    """Move a module from its files to the device: in fp32 what trains, the rest in --dtype."""
+    names = {id(weight): name for name, weight in tuning.named_weights(model).items()}
+    for weight in module.parameters():
+        name = names[id(weight)]
+        if hasattr(weight, "placements"):
+            continue  # it is sharded already
+        if weight.requires_grad or name in tensors:
+            weight.data = pretrained.made(tensors.get(name, weight.data)).to(
+                opts.device, torch.float32, copy=True
+            )
+        elif hasattr(weight, "quant_state"):
+            weight.module.compute_dtype = DTYPES[opts.dtype]
+            weight.data = weight.data.to(DTYPES[opts.dtype])
+            weight.to(opts.device)  # quantises it in place, to bytes, which no copy can change
+        elif weight.ndim < 2 and model.KEEPS_VECTORS_IN_FP32:
+            weight.data = weight.data.to(opts.device)
+        else:
+            weight.data = pretrained.made(weight.data).to(
+                opts.device, DTYPES[opts.dtype], copy=True
+            )
+    for owner in module.modules():
+        for name, buffer in owner.named_buffers(recurse=False):
+            setattr(owner, name, buffer.to(opts.device))
+
+
+def make_local_shard(whole: Any, mesh: Any) -> nn.Parameter:
+    """A plain parameter on the memory of this rank's slice, and its gradient likewise."""
+    local_shard: Any = nn.Parameter(whole.to_local().detach(), whole.requires_grad)
+    if whole.requires_grad:
+        whole.grad = torch.zeros_like(whole)
+        local_shard.grad = whole.grad.to_local().detach()
+    ranks = mesh.size(mesh.ndim - 1)
+    local_shard.whole = whole
+    local_shard.ranks = ranks
+    local_shard.first_row = rank() % ranks * math.ceil(len(whole) / ranks)
+    local_shard.is_first_copy = rank() < ranks
+    whole.local_shard = local_shard
+    return local_shard
+
+
+def apply_fsdp(model: Any) -> tuple[dict[str, nn.Parameter], Callable[..., Tensor]]:
+    """As tuning.restore, a layer at a time, for a model that is still mapped from its files.
+
+    Also returns the function to call in place of `model.decoder`.
+    """
+    opts, layers, tensors = model.opts, model.decoder_layers(), model.init_state.tensors
+    names = set(tuning.trainable_weights(model, tensors, opts.init))
+    mesh = make_mesh(opts)
+    for module in model.modules():
+        if isinstance(module, FusedMatmul):
+            module.enabled = False
+
+    # Norms and biases stay whole on every rank. In a layer's company they would be rounded.
+    vectors = {weight for weight in model.parameters() if weight.ndim < 2}
+    for layer in layers:
+        place(model, layer, tensors, opts)
+
+        # Matrices travel in half precision, which is what autocast would multiply them in.
+        policy = MixedPrecisionPolicy(DTYPES[opts.dtype], torch.float32, cast_forward_inputs=False)
+        fully_shard(
+            layer, mesh=mesh, mp_policy=policy, reshard_after_forward=True, ignored_params=vectors
+        )
+    root = Root(layers)
+    fully_shard(root, mesh=mesh, ignored_params=vectors)
+    for depth, unit in enumerate(root.layers):
+        unit.set_gradient_divide_factor(1.0)  # the loop has divided by the step's tokens already
+        unit.set_force_sum_reduction_for_comms(True)  # gloo has no weighted sum
+
+        # Unless told, it fetches ahead whatever ran last, and after an evaluation ranks differ.
+        unit.set_modules_to_backward_prefetch([root.layers[max(0, depth - 1)]])
+    place(model, model, tensors, opts)
+    latest_root[:] = [weakref.ref(root)]
+
+    trainable = {}
+    for name, weight in tuning.named_weights(model).items():
+        if name in names:
+            trainable[name] = (
+                make_local_shard(weight, mesh) if hasattr(weight, "placements") else weight
+            )
+    return trainable, partial(through_root, root, model.decoder)
+
+
+def through_root(root: Root, decoder: Callable[..., Tensor], *inputs: Any) -> Tensor:
+    """Call the function that runs all of a sharded model's layers."""
+    if not torch.is_grad_enabled():
+        all_reduce_ints(1)  # tells the ranks in wait_for_others to help once more
+    return root(partial(decoder, *inputs))
