@@ -21,7 +21,7 @@ try:
 
     import vltune.api  # noqa: F401 (which imports all the other libraries)
     from vltune.data.images import open_image as open_image
-    from vltune.model import memory, sharding
+    from vltune.model import sharding, sizes
     from vltune.model.sharding import grad_scaler as grad_scaler
     from vltune.options import DTYPES as DTYPES
     from vltune.ranks import print0
@@ -83,9 +83,9 @@ def parameter_groups(
 def flat_gradients(parameters: Sequence[nn.Parameter]) -> Tensor:
     """Make the gradients views of one buffer, so that one all-reduce sums them over the ranks."""
     whole = [p for p in parameters if not sharding.is_local_shard(p)]  # FSDP sums the others
-    sizes = [parameter.numel() for parameter in whole]
-    buffer = parameters[0].new_zeros(sum(sizes))
-    for parameter, part in zip(whole, buffer.split(sizes), strict=True):
+    counts = [parameter.numel() for parameter in whole]
+    buffer = parameters[0].new_zeros(sum(counts))
+    for parameter, part in zip(whole, buffer.split(counts), strict=True):
         parameter.grad = part.view_as(parameter)
     return buffer
 
@@ -134,7 +134,7 @@ def embed_patches(conv: Any, patches: Tensor) -> Tensor:
 
 def in_chunks(loss: Callable[[Tensor, Tensor], Tensor], hidden: Tensor, targets: Tensor) -> Tensor:
     """Many logits are too large to keep, so the backward pass computes each chunk's again."""
-    size = memory.LOSS_CHUNK
+    size = sizes.LOSS_CHUNK
     if len(hidden) <= size:
         return loss(hidden, targets)
     chunks = zip(hidden.split(size), targets.split(size), strict=True)

@@ -72,53 +72,58 @@ IGNORE = -100  # the label of a token that is not supervised
 class Options(api.Options):
     """The defaults suit continued pre-training. --help also lists those that all scripts share."""
 
-    stage: FromInit[Literal[1, 2] | None] = None  # by default 1, or 2 if --model is of that stage
-    model: str = ""  # hub id or folder; by default blip2-itm-vit-g, or blip2-opt-2.7b in stage 2
-    # a DINOv2, ViT, CLIP or SigLIP as tower, under a new Q-Former
+    # the training stage (default: 1, or 2 if --model has a language model)
+    stage: FromInit[Literal[1, 2] | None] = None
+    # a Hugging Face id or a folder (default: blip2-itm-vit-g, or blip2-opt-2.7b in stage 2)
+    model: str = ""
+    # use this DINOv2, ViT, CLIP or SigLIP as the vision encoder, and train a new Q-Former
     vision_model: FromInit[str | None] = None
     # stage 1: the same as --bert-model; stage 2: the language model
     text_model: FromInit[str | None] = None
     bert_model: FromInit[str | None] = None  # the BERT that a new Q-Former starts from
-    queries: FromInit[PositiveInt | None] = None  # of a new Q-Former; by default 32
-    qformer_layers: FromInit[PositiveInt | None] = (
-        None  # of a new Q-Former; by default all of BERT's
-    )
-    out: str = "runs/blip2"  # the run folder
+    # the number of queries of a new Q-Former (default: 32)
+    queries: FromInit[PositiveInt | None] = None
+    # the number of layers of a new Q-Former (default: all of BERT's)
+    qformer_layers: FromInit[PositiveInt | None] = None
+    out: str = "runs/blip2"  # the output folder
 
     # stage 1: texts for --mode ask to rank; stage 2: the question for rows that have none
     prompt: list[str] = api.listed()  # type: ignore[assignment]
-    system: api.Free[str | None] = None  # is refused, as BLIP-2 has no such turn
-    image_size: Saved[PositiveInt | None] = (
-        None  # by default the tower's; for a --vision-model up to 224
-    )
-    augment: api.ForTraining[bool] = False  # the authors' random crop and flip, and no cache
-    # of text; it cuts captions, which by default train whole, and skips chats, by default over 512
+    system: api.Free[str | None] = None  # BLIP-2 has no system prompt, so this is refused
+    # the side of an image (default: the vision encoder's, but at most 224 for a --vision-model)
+    image_size: Saved[PositiveInt | None] = None
+    # apply the authors' random crop and flip, which turns the feature cache off
+    augment: api.ForTraining[bool] = False
+    # in tokens: truncate longer captions, and skip longer chats (default: only skip, above 512)
     max_length: PositiveInt | None = None  # type: ignore[assignment]
-    caption_length: Saved[PositiveInt | None] = None  # cut only the captions; LAVIS does at 32
+    # truncate only captions, to this many tokens; LAVIS uses 32
+    caption_length: Saved[PositiveInt | None] = None
     # in retrieval, reorder this many best matches with the matching head
     rerank: api.ForScoring[NonNegativeInt] = 0
 
     tune: Literal["frozen", "lora", "full"] = "frozen"  # how the language model of stage 2 trains
-    # train the Q-Former, and all else between tower and language
+    # train the Q-Former, and all else between the vision encoder and the language model
     train_projector: api.ForTraining[bool] = True
-    dropout: Fraction | None = None  # in Q-Former and language model; by default as released
-    lora_dropout: Fraction = 0.05  # on the adapters' input
-    lora_targets: list[str] = api.listed()  # layer names; by default all linear ones
+    # dropout in the Q-Former and the language model (default: the checkpoint's)
+    dropout: Fraction | None = None
+    lora_dropout: Fraction = 0.05  # dropout on the input of the LoRA adapters
+    # the layers that get LoRA adapters (default: all linear layers)
+    lora_targets: list[str] = api.listed()
     epochs: PositiveInt = 20  # passes over the data
-    batch_size: PositiveInt = (
-        36  # rows per device per micro-step; stage 1 contrasts those of all ranks
-    )
-    grad_accum: PositiveInt = 1  # micro-steps in a step, which do not enlarge the contrastive batch
-    lr: NonNegativeFloat = 2e-5  # peak rate
-    warmup: Fraction = 0.1  # fraction of the steps
-    weight_decay: NonNegativeFloat = 1e-4  # on matrices only
+    # rows per device and micro-batch; stage 1 contrasts those of all ranks
+    batch_size: PositiveInt = 36
+    # gradient accumulation steps, which do not enlarge the contrastive batch
+    grad_accum: PositiveInt = 1
+    lr: NonNegativeFloat = 2e-5  # the peak learning rate
+    warmup: Fraction = 0.1  # the fraction of the steps that is learning rate warmup
+    weight_decay: NonNegativeFloat = 1e-4  # AdamW weight decay, on matrices only
     grad_clip: NonNegativeFloat = 1.0  # the maximum gradient norm; 0 turns it off
-    group_size: PositiveInt = 1  # rows of one image that stay together in the shuffle
-    eval_every: NonNegativeInt = 1000  # steps between evaluations; 0 for only before and after
-    save_every: NonNegativeInt = (
-        1000  # steps between checkpoints; 0 for only at evaluations and the end
-    )
-    max_new_tokens: NonNegativeInt = 30  # longest generated answer; 0 generates none
+    group_size: PositiveInt = 1  # shuffle up to this many rows about one image as a group
+    # steps between evaluations; 0 evaluates only before and after training
+    eval_every: NonNegativeInt = 1000
+    # steps between checkpoints; 0 saves only at evaluations and at the end
+    save_every: NonNegativeInt = 1000
+    max_new_tokens: NonNegativeInt = 30  # the longest generated answer; 0 evaluates only the loss
 
     family = "blip2"
     model_types = ("blip-2", "vltune-blip-2")
@@ -982,8 +987,8 @@ def rerank(
 
 def recalls(
     model: Any, prompter: Prompter, samples: list[Sample], vectors: dict[str, Tensor]
-) -> dict[str, float]:
-    """Recall both ways. An image counts its best caption."""
+) -> dict[int, dict[str, float]]:
+    """Each sample's recall both ways. An image counts its best caption, at its first sample."""
     opts = prompter.opts
     paths = sorted(vectors)
     images = torch.stack([vectors[path] for path in paths]).to(opts.device)
@@ -1002,10 +1007,13 @@ def recalls(
         "i2t": owners[near_texts] == torch.arange(len(paths))[:, None],
         "t2i": near_images == owners[:, None],
     }
-    scores = {}
+    first_samples = {sample.images[0]: sample for sample in reversed(samples)}
+    asking = {"i2t": [first_samples[path] for path in paths], "t2i": samples}
+    scores: dict[int, dict[str, float]] = {sample.index: {} for sample in samples}
     for name in RECALLS:
         way, top = name.split("_r")
-        scores[name] = hits[way][:, : int(top)].any(1).double().mean().item()
+        for sample, hit in zip(asking[way], hits[way][:, : int(top)].any(1).tolist(), strict=True):
+            scores[sample.index][name] = float(hit)
     return scores
 
 
@@ -1064,12 +1072,14 @@ def stage_1_evaluate(model: Any, prompter: Prompter, samples: list[Sample]) -> a
     one_for_each_image = list({sample.images: sample for sample in usable}.values())
     captions, vectors = describe_images(model, prompter, one_for_each_image)
     with api.inference(opts):
-        scores |= recalls(model, prompter, usable, vectors)
+        row_scores = recalls(model, prompter, usable, vectors)
     for i, result in enumerate(results):
         results[i] = result._replace(
             prediction=captions.get(result.sample.images[0], Completion(""))
         )
-    return api.Evaluation(results, skipped, scores)
+    evaluation = api.Evaluation(results, skipped, scores)
+    evaluation.add_row_scores(row_scores)
+    return evaluation
 
 
 def rank_texts(model: Any, prompter: Prompter) -> str:
@@ -1178,6 +1188,8 @@ def stage_1_train(opts: Options) -> None:
             run.save()
         if run.is_due(opts.eval_every):
             run.evaluate()
+        if run.is_due(run.val_loss_every):  # a short run gets a validation curve too
+            run.evaluate(loss_only=True)
         if run.should_stop():  # after Ctrl-C or SIGTERM, or when --patience runs out
             break
 
@@ -1411,6 +1423,8 @@ def stage_2_train(opts: Options) -> None:
             run.save()
         if run.is_due(opts.eval_every):
             run.evaluate()
+        if run.is_due(run.val_loss_every):  # a short run gets a validation curve too
+            run.evaluate(loss_only=True)
         if run.should_stop():  # after Ctrl-C or SIGTERM, or when --patience runs out
             break
 

@@ -66,31 +66,37 @@ JOINED = "vltune_joined"  # the model type of an export that has another tower o
 class Options(api.Options):
     """configs/internvl.yaml has the authors' recipe. --help also lists what all scripts share."""
 
-    model: str = "OpenGVLab/InternVL2-4B"  # hub id or folder, as released or in the -hf layout
-    # use this DINOv2, ViT, CLIP or SigLIP, with a fresh projector, which always trains
+    # a Hugging Face id or a folder, in the original or the -hf layout
+    model: str = "OpenGVLab/InternVL2-4B"
+    # use this DINOv2, ViT, CLIP or SigLIP as the vision encoder, and train a new projector
     vision_model: FromInit[str | None] = None
-    text_model: FromInit[str | None] = None  # use this causal language model, likewise
-    out: str = "runs/internvl"  # the run folder
-    template: Saved[str | None] = None  # one of the script's TEMPLATES; by default the checkpoint's
-    image_size: Saved[PositiveInt | None] = None  # side of a tile; by default the checkpoint's
-    max_tiles: Saved[PositiveInt | None] = None  # in a row, plus thumbnails; by default up to 6
-    pool: Saved[bool | None] = None  # reduce each image to one token, the mean
-    max_length: PositiveInt = 4096  # longer rows are skipped
+    # use this causal language model as the decoder, and train a new projector
+    text_model: FromInit[str | None] = None
+    out: str = "runs/internvl"  # the output folder
+    # the chat template, one of the script's TEMPLATES (default: the checkpoint's)
+    template: Saved[str | None] = None
+    # the side of a tile in pixels (default: the checkpoint's)
+    image_size: Saved[PositiveInt | None] = None
+    # the most tiles in a row, not counting thumbnails (default: at most 6)
+    max_tiles: Saved[PositiveInt | None] = None
+    pool: Saved[bool | None] = None  # reduce each image to one token by mean pooling
+    max_length: PositiveInt = 4096  # skip rows with more tokens than this
 
-    # the images to ask about, also while training
+    # the images to ask about in --mode ask, or at each evaluation in training
     image: api.Free[Annotated[list[str], PROBING]] = api.listed()
-    weights: Annotated[list[Weight], PROBING] = api.listed()  # ask about this sum of the --image
+    # ask about the sum of the images' features, with these weights
+    weights: Annotated[list[Weight], PROBING] = api.listed()
 
     tune: Literal["lora", "full", "frozen"] = "lora"  # how the language model trains
-    lora_rank: PositiveInt = 16  # width of the adapters
-    lora_targets: list[str] = api.listed()  # layer names; by default all projections
-    batch_size: PositiveInt | None = (
-        None  # rows per device; by default 16, and fewer for a small set
-    )
-    # peak rate; by default 3e-4, or 3e-5 for --tune full, and 5e-4 for a fresh projector
+    lora_rank: PositiveInt = 16  # the LoRA rank
+    # the layers that get LoRA adapters (default: all the decoder's projections)
+    lora_targets: list[str] = api.listed()
+    # rows per device (default: 16, or 8 or 4 for a small dataset)
+    batch_size: PositiveInt | None = None
+    # the peak learning rate (default: 3e-4, or 3e-5 for --tune full, or 5e-4 for a new projector)
     lr: NonNegativeFloat | None = None
-    warmup: Fraction = 0.03  # fraction of the steps
-    weight_decay: NonNegativeFloat = 0.01  # on matrices only
+    warmup: Fraction = 0.03  # the fraction of the steps that is learning rate warmup
+    weight_decay: NonNegativeFloat = 0.01  # AdamW weight decay, on matrices only
     grad_clip: NonNegativeFloat = 1.0  # the maximum gradient norm; 0 turns it off
 
     family = "internvl"
@@ -793,6 +799,8 @@ def train(opts: Options) -> None:
         if run.is_due(opts.eval_every):
             run.evaluate()
             probe(model, prompter, run)
+        if run.is_due(run.val_loss_every):  # a short run gets a validation curve too
+            run.evaluate(loss_only=True)
         if run.should_stop():  # after Ctrl-C or SIGTERM, or when --patience runs out
             break
 

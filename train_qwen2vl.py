@@ -61,31 +61,35 @@ PROJECTIONS = "q_proj k_proj v_proj o_proj gate_proj up_proj down_proj"
 class Options(api.Options):
     """configs/qwen.yaml has the authors' recipe. --help also lists what all scripts share."""
 
-    model: str = "Qwen/Qwen2-VL-2B-Instruct"  # hub id or folder, as released
-    out: str = "runs/qwen2vl"  # the run folder
-    min_pixels: Saved[PositiveInt | None] = None  # smaller images grow; by default as released
-    max_pixels: Saved[PositiveInt | None] = (
-        None  # larger ones shrink; by default so, up to 1024 tokens
-    )
-    box_style: Saved[Literal["tokens", "json"] | None] = None  # by default as the authors do
+    model: str = "Qwen/Qwen2-VL-2B-Instruct"  # a Hugging Face id, or a folder
+    out: str = "runs/qwen2vl"  # the output folder
+    # enlarge images to at least this area (default: the checkpoint's)
+    min_pixels: Saved[PositiveInt | None] = None
+    # shrink images to at most this area (default: the checkpoint's, but at most 1,024 tokens)
+    max_pixels: Saved[PositiveInt | None] = None
+    # how boxes are written (default: tokens for Qwen2-VL, and json for Qwen2.5-VL)
+    box_style: Saved[Literal["tokens", "json"] | None] = None
 
     tune: Literal["lora", "moelora", "full", "frozen"] = "lora"  # how the language model trains
-    lora_rank: PositiveInt = 16  # width of the adapters
-    batch_size: PositiveInt | None = (
-        None  # rows per device; by default 16, and fewer for a small set
-    )
-    lr: NonNegativeFloat | None = None  # peak rate; by default 3e-4, or 3e-5 for --tune full
-    warmup: Fraction = 0.03  # fraction of the steps
-    weight_decay: NonNegativeFloat = 0.0  # on matrices only
+    lora_rank: PositiveInt = 16  # the LoRA rank
+    # rows per device (default: 16, or 8 or 4 for a small dataset)
+    batch_size: PositiveInt | None = None
+    # the peak learning rate (default: 3e-4, or 3e-5 for --tune full)
+    lr: NonNegativeFloat | None = None
+    warmup: Fraction = 0.03  # the fraction of the steps that is learning rate warmup
+    weight_decay: NonNegativeFloat = 0.0  # AdamW weight decay, on matrices only
     grad_clip: NonNegativeFloat = 1.0  # the maximum gradient norm; 0 turns it off
 
-    experts: FromInit[PositiveInt] = 4  # MoE-LoRA: how many experts split an adapter's rank
-    gate: FromInit[Literal["task", "token"]] = "task"  # MoE-LoRA: what their weights depend on
-    task: str | None = None  # whose task gate to use outside training: a name, or a number from 0
-    task_names: FromInit[list[str]] = api.listed()  # by default the --data files' names
-    # train on the --data files in turn, scoring all --val-data after each
+    experts: FromInit[PositiveInt] = 4  # MoE-LoRA: the number of experts, which share the LoRA rank
+    # MoE-LoRA: what the experts' router depends on
+    gate: FromInit[Literal["task", "token"]] = "task"
+    # MoE-LoRA: the task whose gate is used outside training, as a name or a number from 0
+    task: str | None = None
+    # the names of the tasks (default: those of the --data files)
+    task_names: FromInit[list[str]] = api.listed()
+    # continual learning: train on the --data files in turn, and score all --val-data after each
     continual: api.ForTraining[bool] = False
-    # with --continual, add earlier tasks' rows: this fraction of a task's own
+    # with --continual, replay rows of earlier tasks, as this fraction of the current task's rows
     replay: api.ForTraining[Fraction] = 0.0
 
     family = "qwen2vl"
@@ -640,6 +644,8 @@ def train(opts: Options, data: api.Data | None = None) -> None:
             run.save()
         if run.is_due(opts.eval_every):
             run.evaluate()
+        if run.is_due(run.val_loss_every):  # a short run gets a validation curve too
+            run.evaluate(loss_only=True)
         if run.should_stop():  # after Ctrl-C or SIGTERM, or when --patience runs out
             break
 

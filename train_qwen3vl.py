@@ -66,29 +66,28 @@ PROJECTIONS = (
 class Options(api.Options):
     """configs/qwen.yaml has the authors' recipe. --help also lists what all scripts share."""
 
-    model: str = "Qwen/Qwen3-VL-2B-Instruct"  # hub id or folder, as released
-    out: str = "runs/qwen3vl"  # the run folder
-    min_pixels: Saved[PositiveInt | None] = None  # smaller images grow; by default as released
-    max_pixels: Saved[PositiveInt | None] = (
-        None  # larger ones shrink; by default so, up to 1024 tokens
-    )
-    max_frames: Saved[PositiveInt | None] = (
-        None  # of a video, at two a second; by default up to 128
-    )
-    max_video_pixels: Saved[PositiveInt | None] = (
-        None  # in all of its frames; by default 4096 tokens
-    )
-    video: api.ForAsking[list[str]] = api.listed()  # the videos to ask about
-    thinking: Saved[bool | None] = None  # think before answering; by default if most rows reason
+    model: str = "Qwen/Qwen3-VL-2B-Instruct"  # a Hugging Face id, or a folder
+    out: str = "runs/qwen3vl"  # the output folder
+    # enlarge images to at least this area (default: the checkpoint's)
+    min_pixels: Saved[PositiveInt | None] = None
+    # shrink images to at most this area (default: the checkpoint's, but at most 1,024 tokens)
+    max_pixels: Saved[PositiveInt | None] = None
+    # the most frames of a video, which is sampled at 2 fps (default: at most 128)
+    max_frames: Saved[PositiveInt | None] = None
+    # the most pixels in all frames of a video together (default: 4,096 tokens)
+    max_video_pixels: Saved[PositiveInt | None] = None
+    video: api.ForAsking[list[str]] = api.listed()  # the videos to ask about in --mode ask
+    # reason before answering (default: if most training rows have reasoning)
+    thinking: Saved[bool | None] = None
 
     tune: Literal["lora", "full", "frozen"] = "lora"  # how the language model trains
-    lora_rank: PositiveInt = 16  # width of the adapters
-    batch_size: PositiveInt | None = (
-        None  # rows per device; by default 16, and fewer for a small set
-    )
-    lr: NonNegativeFloat | None = None  # peak rate; by default 3e-4, or 3e-5 for --tune full
-    warmup: Fraction = 0.03  # fraction of the steps
-    weight_decay: NonNegativeFloat = 0.0  # on matrices only
+    lora_rank: PositiveInt = 16  # the LoRA rank
+    # rows per device (default: 16, or 8 or 4 for a small dataset)
+    batch_size: PositiveInt | None = None
+    # the peak learning rate (default: 3e-4, or 3e-5 for --tune full)
+    lr: NonNegativeFloat | None = None
+    warmup: Fraction = 0.03  # the fraction of the steps that is learning rate warmup
+    weight_decay: NonNegativeFloat = 0.0  # AdamW weight decay, on matrices only
     grad_clip: NonNegativeFloat = 1.0  # the maximum gradient norm; 0 turns it off
 
     family = "qwen3vl"
@@ -880,6 +879,8 @@ def train(opts: Options) -> None:
             run.save()
         if run.is_due(opts.eval_every):
             run.evaluate()
+        if run.is_due(run.val_loss_every):  # a short run gets a validation curve too
+            run.evaluate(loss_only=True)
         if run.should_stop():  # after Ctrl-C or SIGTERM, or when --patience runs out
             break
 

@@ -59,18 +59,19 @@ Edge = Annotated[int, 1, 4096]  # the authors' processor goes no further
 class Options(api.Options):
     """--help also lists what all scripts share."""
 
-    model: str = "HuggingFaceTB/SmolVLM-256M-Instruct"  # hub id or folder, as released
-    out: str = "runs/smolvlm"  # the run folder
-    longest_edge: Saved[Edge | None] = None  # of an image before tiling; by default from the data
+    model: str = "HuggingFaceTB/SmolVLM-256M-Instruct"  # a Hugging Face id, or a folder
+    out: str = "runs/smolvlm"  # the output folder
+    # resize images to this longest side before tiling (default: enough for 90% of the images)
+    longest_edge: Saved[Edge | None] = None
 
     tune: Literal["lora", "full", "frozen"] = "lora"  # how the language model trains
-    lora_rank: PositiveInt = 16  # width of the adapters
-    batch_size: PositiveInt | None = (
-        None  # rows per device; by default 16, and fewer for a small set
-    )
-    lr: NonNegativeFloat | None = None  # peak rate; by default 1e-3, or 1e-4 for --tune full
-    warmup: Fraction = 0.03  # fraction of the steps
-    weight_decay: NonNegativeFloat = 0.0  # on matrices only
+    lora_rank: PositiveInt = 16  # the LoRA rank
+    # rows per device (default: 16, or 8 or 4 for a small dataset)
+    batch_size: PositiveInt | None = None
+    # the peak learning rate (default: 1e-3, or 1e-4 for --tune full)
+    lr: NonNegativeFloat | None = None
+    warmup: Fraction = 0.03  # the fraction of the steps that is learning rate warmup
+    weight_decay: NonNegativeFloat = 0.0  # AdamW weight decay, on matrices only
     grad_clip: NonNegativeFloat = 1.0  # the maximum gradient norm; 0 turns it off
 
     family = "smolvlm"  # change it in a copy that changes the prompt or the model
@@ -184,10 +185,8 @@ class Attention(nn.Module):
         self.qkv = api.FusedMatmul()
 
     def forward(self, x: Tensor, cos: Tensor, sin: Tensor, tree: Tree) -> Tensor:
-        q, k, v = self.qkv(x, self.q_proj, self.k_proj, self.v_proj)  # as one matmul
-        q, k, v = (
-            t.unflatten(1, (-1, self.head_dim)) for t in (q, k, v)
-        )  # (tokens, heads, head_dim)
+        qkv = self.qkv(x, self.q_proj, self.k_proj, self.v_proj)  # as one matmul
+        q, k, v = (t.unflatten(1, (-1, self.head_dim)) for t in qkv)  # (tokens, heads, head_dim)
 
         # softmax(q k^T / sqrt(size)) v, over each token and those before it in its own row.
         attn_out = tree.attend(self, rotate(q, cos, sin), rotate(k, cos, sin), v)
@@ -515,6 +514,8 @@ def train(opts: Options) -> None:
             run.save()
         if run.is_due(opts.eval_every):
             run.evaluate()
+        if run.is_due(run.val_loss_every):  # a short run gets a validation curve too
+            run.evaluate(loss_only=True)
         if run.should_stop():  # after Ctrl-C or SIGTERM, or when --patience runs out
             break
 

@@ -46,23 +46,25 @@ from vltune.model import vocabulary
 class Options(api.Options):
     """An ordinary LoRA with the authors' optimiser. --help also lists what all scripts share."""
 
-    model: str = "THUDM/visualglm-6b"  # hub id or folder, as released
-    out: str = "runs/visualglm"  # the run folder
-    prompt: str = "描述这张图片。"  # for an image without a question; by default the data's
-    max_length: PositiveInt = 2048  # longer rows are skipped
+    model: str = "THUDM/visualglm-6b"  # a Hugging Face id, or a folder
+    out: str = "runs/visualglm"  # the output folder
+    # the question for an image without one; a question that all training rows share replaces this
+    prompt: str = "描述这张图片。"
+    max_length: PositiveInt = 2048  # skip rows with more tokens than this
 
     tune: Literal["lora", "full", "frozen"] = "lora"  # how the language model trains
-    lora_rank: PositiveInt = 16  # width of the adapters
-    # the names of the layers that get adapters
+    lora_rank: PositiveInt = 16  # the LoRA rank
+    # the layers that get LoRA adapters
     lora_targets: list[str] = field(default_factory=lambda: ["query_key_value", "dense"])
-    # the decoder's layers to adapt, from 0; by default all
+    # the decoder layers that get LoRA adapters, counted from 0 (default: all)
     lora_layers: api.ForTraining[list[api.NonNegativeInt]] = api.listed()
-    batch_size: PositiveInt = 4  # rows per device; it is --pack-tokens that bounds the memory
-    lr: NonNegativeFloat | None = None  # peak rate; by default 1e-4, or 1e-5 for --tune full
-    # annealing is MindFormers' AnnealingLR
+    batch_size: PositiveInt = 4  # rows per device; to save memory, lower --pack-tokens instead
+    # the peak learning rate (default: 1e-4, or 1e-5 for --tune full)
+    lr: NonNegativeFloat | None = None
+    # the learning rate schedule; annealing is MindFormers' AnnealingLR
     schedule: api.ForTraining[Literal["cosine", "annealing"]] = "cosine"
-    warmup: Fraction = 0.02  # fraction of the steps
-    weight_decay: NonNegativeFloat = 0.01  # on matrices only
+    warmup: Fraction = 0.02  # the fraction of the steps that is learning rate warmup
+    weight_decay: NonNegativeFloat = 0.01  # AdamW weight decay, on matrices only
     grad_clip: NonNegativeFloat = 0.1  # the maximum gradient norm; 0 turns it off
 
     family = "visualglm"
@@ -558,6 +560,8 @@ def train(opts: Options) -> None:
             run.save()
         if run.is_due(opts.eval_every):
             run.evaluate()
+        if run.is_due(run.val_loss_every):  # a short run gets a validation curve too
+            run.evaluate(loss_only=True)
         if run.should_stop():  # after Ctrl-C or SIGTERM, or when --patience runs out
             break
 

@@ -57,29 +57,28 @@ from vltune.tree import attention
 class Options(api.Options):
     """The authors' recipe, but for the epochs. --help also lists what all scripts share."""
 
-    model: str = "internlm/internlm-xcomposer2-vl-7b"  # hub id or folder, as released
-    out: str = "runs/xcomposer"  # the run folder
-    image_size: Saved[PositiveInt | None] = (
-        None  # by default as released; others interpolate positions
-    )
+    model: str = "internlm/internlm-xcomposer2-vl-7b"  # a Hugging Face id, or a folder
+    out: str = "runs/xcomposer"  # the output folder
+    # the side of an image (default: the checkpoint's); another interpolates the position embeddings
+    image_size: Saved[PositiveInt | None] = None
     pad_square: Saved[bool] = False  # pad images to a square with black, and do not stretch them
-    max_length: PositiveInt = 4096  # longer rows are skipped
+    max_length: PositiveInt = 4096  # skip rows with more tokens than this
 
-    # how the language model trains; plora trains its adapters for image tokens, and its head
+    # how the language model trains; plora trains its Partial-LoRA adapters and its head
     tune: Literal["lora", "plora", "full", "frozen"] = "lora"
-    lora_rank: PositiveInt = 64  # width of the adapters
-    lora_alpha: NonNegativeFloat | None = (
-        None  # adapters are scaled by alpha / rank; by default the rank
-    )
-    lora_dropout: Fraction = 0.05  # on the adapters' input, Partial-LoRA's too
-    # the names of the layers that get adapters
+    lora_rank: PositiveInt = 64  # the LoRA rank
+    # LoRA's output is scaled by alpha / rank (default: the rank)
+    lora_alpha: NonNegativeFloat | None = None
+    lora_dropout: Fraction = 0.05  # dropout on the input of LoRA and of Partial-LoRA
+    # the layers that get LoRA adapters
     lora_targets: list[str] = field(default_factory=lambda: ["wqkv", "wo", "w1", "w2", "w3"])
-    # biases that train; all is the tower's
+    # which biases train, as in peft; all includes the vision encoder's
     lora_bias: api.ForTraining[Literal["none", "lora_only", "all"]] = "none"
-    batch_size: PositiveInt = 8  # rows per device; it is --pack-tokens that bounds the memory
-    lr: NonNegativeFloat | None = None  # peak rate; by default 5e-5, or 1e-5 for --tune full
-    warmup: Fraction = 0.01  # fraction of the steps
-    weight_decay: NonNegativeFloat = 0.1  # on matrices only
+    batch_size: PositiveInt = 8  # rows per device; to save memory, lower --pack-tokens instead
+    # the peak learning rate (default: 5e-5, or 1e-5 for --tune full)
+    lr: NonNegativeFloat | None = None
+    warmup: Fraction = 0.01  # the fraction of the steps that is learning rate warmup
+    weight_decay: NonNegativeFloat = 0.1  # AdamW weight decay, on matrices only
     grad_clip: NonNegativeFloat = 1.0  # the maximum gradient norm; 0 turns it off
 
     # the weight of ImageGuard's image-caption loss, which also trains projector and embeddings
@@ -656,6 +655,8 @@ def train(opts: Options) -> None:
             run.save()
         if run.is_due(opts.eval_every):
             run.evaluate()
+        if run.is_due(run.val_loss_every):  # a short run gets a validation curve too
+            run.evaluate(loss_only=True)
         if run.should_stop():  # after Ctrl-C or SIGTERM, or when --patience runs out
             break
 

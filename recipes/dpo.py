@@ -38,9 +38,10 @@ from vltune.data import boxes
 class Options:
     """These join the script's own. A row of --batch-size is a pair."""
 
-    beta: NonNegativeFloat = 0.1  # the higher, the closer the model stays to where it began
+    # DPO's beta: the higher it is, the closer the model stays to the reference
+    beta: NonNegativeFloat = 0.1
     epochs: PositiveInt = 1  # passes over the data
-    lr: NonNegativeFloat = 1e-6  # peak rate
+    lr: NonNegativeFloat = 1e-6  # the peak learning rate
 
     objective = "dpo"
     reads = ("pairs",)
@@ -144,24 +145,21 @@ def evaluate(
     """DPO's loss, margin and accuracy, and generated answers scored against the chosen ones."""
     keys = {sample.index: (sample.index, sample.media) for sample in samples}
     reference = {index: known[key] for index, key in keys.items() if key in known}
-    own_margins = []
+    scores = {}
 
     def pair_token_losses(model: Any, pack: Pack) -> Tensor:
         losses = script.token_losses(model, pack)
-        own_margins.extend(margins_of(pack, losses, reference, model.opts.beta).tolist())
+        margins = margins_of(pack, losses, reference, model.opts.beta)
+        rows = zip(pack.samples[0::2], margins.tolist(), pair_losses(margins).tolist(), strict=True)
+        for sample, margin, loss in rows:
+            scores[sample.index] = {"loss": loss, "margin": margin, "accuracy": float(margin > 0)}
         return losses
 
     pairs = partial(prepare, prompter, scored=reference)
     evaluation = api.evaluate(
         model, prompter, samples, script.token_losses, pairs, pair_token_losses
     )
-
-    margins = torch.tensor(
-        [margin for of_rank in ranks.all_gather_object(own_margins) for margin in of_rank]
-    )
-    evaluation.scores["loss"] = pair_losses(margins).mean().item()
-    evaluation.scores["margin"] = margins.mean().item()
-    evaluation.scores["accuracy"] = (margins > 0).float().mean().item()
+    evaluation.add_row_scores(scores)
     return evaluation
 
 
@@ -245,6 +243,8 @@ def train(script: Any, opts: Any) -> None:
             run.save()
         if run.is_due(opts.eval_every):
             run.evaluate()
+        if run.is_due(run.val_loss_every):  # a short run gets a validation curve too
+            run.evaluate(loss_only=True)
         if run.should_stop():  # after Ctrl-C or SIGTERM, or when --patience runs out
             break
 

@@ -52,11 +52,14 @@ from vltune.scores import scoring
 class Options:
     """These join the script's own. A row of --batch-size is a question, with all its samples."""
 
-    reward: str | None = None  # a metric's name, or FILE.py:FUNCTION of (answer, row)
-    samples: Annotated[int, 2, math.inf] = 8  # answers to each question
-    temperature: NonNegativeFloat = 1.0  # of those answers; evaluation is greedy
+    # a metric's name, or FILE.py:FUNCTION for a function of (answer, row)
+    reward: str | None = None
+    # the number of answers that are sampled for each question
+    samples: Annotated[int, 2, math.inf] = 8
+    # the sampling temperature in training; evaluation is greedy
+    temperature: NonNegativeFloat = 1.0
     epochs: PositiveInt = 1  # passes over the data
-    lr: NonNegativeFloat = 1e-6  # peak rate
+    lr: NonNegativeFloat = 1e-6  # the peak learning rate
 
     objective = "grpo"
     reads = ("questions",)
@@ -223,9 +226,9 @@ def evaluate(
     evaluation = api.evaluate(model, greedy, samples, script.token_losses, partial(prepare, greedy))
 
     asked = [result.sample for result in evaluation.results]
-    own = rewards_of(reward, asked, [result.prediction for result in evaluation.results])
-    rewards = torch.tensor([value for of_rank in ranks.all_gather_object(own) for value in of_rank])
-    evaluation.scores["reward"] = rewards.mean().item()
+    rewards = rewards_of(reward, asked, [result.prediction for result in evaluation.results])
+    pairs = zip(asked, rewards, strict=True)
+    evaluation.add_row_scores({sample.index: {"reward": value} for sample, value in pairs})
     return evaluation
 
 

@@ -14,9 +14,11 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 import preload
 import pytest
 import torch
+from PIL import Image
 from safetensors.torch import load_file
 
 from vltune import api, cli, options
@@ -179,6 +181,17 @@ def read_json(path):
 def write_lines(path, rows):
     path.write_text("".join(json.dumps(row) + "\n" for row in rows))
     return path
+
+
+def tiles(folder, count, answer_of, rows_each=1, more=lambda _number: {}):
+    """A file of rows about `count` different images."""
+    rows = []
+    for number in range(count):
+        pixels = np.random.default_rng(number).integers(256, size=(8, 8, 3), dtype="uint8")
+        Image.fromarray(pixels).save(folder / f"{number}.png")
+        for row in range(rows_each):
+            rows.append({"image": f"{number}.png", "answer": answer_of(number, row)} | more(number))
+    return write_lines(folder / "rows.jsonl", rows)
 
 
 def weights(run):

@@ -22,7 +22,7 @@ from vltune.errors import BadRow, fail
 from vltune.modes import pages
 from vltune.options import flag
 from vltune.run import summary
-from vltune.scores import metrics, scoring
+from vltune.scores import comparisons, metrics, scoring
 
 Lines = list[dict[str, Any]]
 COLOURS = ("#2563eb", "#d9480f", "#2b8a3e", "#9c36b5", "#0b7285", "#a61e4d")
@@ -111,22 +111,14 @@ def chart(title: str, key: str, logs: list[Lines]) -> str:
 # ----------------------------------------------------------------------------------- a run's scores
 
 
-def logged_scores(line: dict[str, Any]) -> dict[str, Any]:
-    """An evaluation in log.jsonl, as metrics.json would hold it."""
-    found = {key.removeprefix("val_"): line[key] for key in line if key.startswith("val_")}
-    return found | {"step": line["step"]}
-
-
 def scores(run: Path, log: Lines) -> str:
     """The first, the best and the latest evaluation, each under the step that it is from."""
     latest = summary.read_metrics(run)
     if not latest:
         return ""
-    evaluations = [logged_scores(line) for line in log if "val_loss" in line]
-
     columns = {}
-    if evaluations and evaluations[0]["step"] == 0 and "not recorded" not in latest["on"]:
-        columns["before"] = evaluations[0] | files.read_optional(run / "before/metrics.json")
+    if before := summary.baseline_of(run, latest):
+        columns["before"] = before
     if best := files.read_optional(run / "best/metrics.json"):
         columns[f"best, step {best['step']}"] = best
 
@@ -145,7 +137,8 @@ def scores(run: Path, log: Lines) -> str:
     names = score_names(latest)
     rows = [[name, *(summary.cell(own, name) for own in columns.values())] for name in names]
     about = [f"On {latest.get('rows', '')} {latest['on']}.", *latest.get("notes", [])]
-    return table("Scores", ["", *columns], rows, " ".join(about))
+    claims = "".join(f"<p>{escape(line)}</p>" for line in summary.in_words(latest))
+    return table("Scores", ["", *columns], rows, " ".join(about)) + f"<div>{claims}</div>"
 
 
 def score_names(metrics: dict[str, Any]) -> list[str]:
@@ -169,8 +162,32 @@ def comparison(runs: Sequence[Path]) -> str:
 
     metrics = [summary.read_metrics(run) for run in runs]
     names = dict.fromkeys(name for own in metrics for name in score_names(own))
-    scores = [[key, *(own.get(key) for own in metrics)] for key in ("on", "rows", "step", *names)]
-    return table("Runs", ["", *runs], rows + scores)
+    for key in ("on", "rows", "step"):
+        rows.append([key, *(own.get(key, "") for own in metrics)])
+    rows += [[name, *(summary.cell(own, name) for own in metrics)] for name in names]
+    note = "Each run's scores are of its own rows. Only the paired differences below compare runs."
+    return table("Runs", ["", *runs], rows, note)
+
+
+def paired_comparison(first: Path, run: Path, most: int) -> str:
+    """A run against the first one on their common rows, with the answers that changed."""
+    theirs, ours = (files.read_log(folder / "predictions.jsonl") for folder in (first, run))
+    pairs = comparisons.paired_by_content(ours, theirs)
+    html = f"<h3>{escape(str(run))} against {escape(str(first))}</h3>"
+    found = comparisons.compare(summary.primary_of(run, ours), pairs) if pairs else None
+    if not found:
+        cure = "To compare them, score both on the same data with --mode eval."
+        return f"{html}<p>These runs have no scored rows in common. {cure}</p>"
+
+    metric, words = found["metric"], comparisons.in_words(found)
+    html += f"<p>{escape(metric)} on {found['rows']} common rows: {words}</p>"
+    for title, changed in zip(("Fixed", "Broken"), comparisons.changes(metric, pairs), strict=True):
+        shown = [new | {"earlier": old["prediction"]} for new, old in changed[:most]]
+        cards = "".join(card(row, [metric]) for row in shown)
+        html += (
+            f'<h3>{title} <small>({len(changed)})</small></h3><div class="gallery">{cards}</div>'
+        )
+    return html
 
 
 def forgetting(run: Path) -> str:
@@ -315,6 +332,7 @@ def card(row: dict[str, Any], metrics: Sequence[str]) -> str:
         "video": ", ".join(Path(path).name for path in row.get("videos", [])),
         "prompt": row["prompt"].replace("<image>", "").replace("<video>", "").strip(),
         "reference": " | ".join(dict.fromkeys(scoring.references_of(row))),
+        "earlier answer": row.get("earlier"),
         "thinking": row.get("thinking"),
         "answer, cut short" if row.get("truncated") else "answer": row["prediction"],
     }
@@ -369,6 +387,7 @@ def page(runs: Sequence[Path], most: int) -> str:
     charts = "".join(chart(title, key, logs) for key, title in titles.items())
     body = f'<h1>vltune report</h1><p>{" &emsp; ".join(names)}</p><div class="row">{charts}</div>'
     body += comparison(runs)
+    body += "".join(paired_comparison(runs[0], run, most) for run in runs[1:])
 
     for run, name, log in zip(runs, names, logs, strict=True):
         predictions = files.read_log(run / "predictions.jsonl")

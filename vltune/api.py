@@ -77,6 +77,8 @@ Run(opts, data, model, prompter, optimizer, scaler, evaluate)
     .save()          Write the weights and a checkpoint.
     .evaluate()      Save, then score the validation set with the script's `evaluate`, log the
                      scores, and apply --best. It may be called after any step.
+    .evaluate(loss_only=True)   Only log the validation loss, perhaps of a sample of the rows.
+    .val_loss_every  The steps between those that cost under a tenth of a short run, or 0.
     .should_stop()   True after Ctrl-C or SIGTERM, or when --patience has run out.
     .report()        The last evaluation, the control with shuffled images, and the verdict. If the
                      script never calls `.evaluate()`, this evaluates nothing either.
@@ -85,7 +87,8 @@ Run(opts, data, model, prompter, optimizer, scaler, evaluate)
 
 evaluate(model, prompter, samples, token_losses)
          Returns an `Evaluation`: each sample's loss and generated answer as `.results`, and an
-         empty dict `.scores`, to which a script may add its own. The model is in eval mode.
+         empty dict `.scores`. A script may add its own there, or for single rows with
+         `.add_row_scores({sample.index: {name: value}})`. The model is in eval mode.
 
 Script(Options, Model, Prompter, load_model, token_losses, evaluate)
          The parts of a script that the other modes and the recipes call.
@@ -123,12 +126,12 @@ from vltune.model.cache_key import open_cache
 from vltune.model.devices import inference
 from vltune.model.feature_cache import FeatureCache
 from vltune.model.fusion import FusedMatmul, linear
-from vltune.model.memory import Sizes, model_sizes, plan_memory
 from vltune.model.pretrained import CLIP
+from vltune.model.sizes import Sizes, model_sizes
 from vltune.modes.evaluating import answer, evaluate
 from vltune.options import DTYPES, Fraction, NonNegativeFloat, NonNegativeInt, PositiveInt
 from vltune.options import ForAsking, ForScoring, ForTraining, Free, FromInit, Modes, Saved, listed
-from vltune.run.preparing import read_data
+from vltune.run.preparing import plan_memory, read_data
 from vltune.run.protocol import Run
 from vltune.run.validation import Data
 from vltune.run.weights import load_init_state

@@ -216,7 +216,9 @@ def digest_once(path: str, *_state: int) -> str:
         return hashlib.file_digest(file, "sha1").hexdigest()
 
 
-def of_each_file(measure: Callable[[str], Any], paths: Iterable[str]) -> dict[str, Any]:
+def of_each_file(
+    measure: Callable[[str], Any], paths: Iterable[str], label: str = "reading file"
+) -> dict[str, Any]:
     """Measure many files, with the work shared among ranks and threads."""
     distinct = list(dict.fromkeys(paths))
     own = distinct[rank() :: world_size()]
@@ -224,7 +226,7 @@ def of_each_file(measure: Callable[[str], Any], paths: Iterable[str]) -> dict[st
     values = []
 
     # A network file system is slow to open a file.
-    with ThreadPoolExecutor(8) as pool, Bar("reading file", len(own)) as bar:
+    with ThreadPoolExecutor(8) as pool, Bar(label, len(own)) as bar:
         for measured in pool.map(lambda block: [measure(path) for path in block], blocks):
             values += measured
             bar.update(len(measured))

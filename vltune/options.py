@@ -157,16 +157,20 @@ class Options:
     val_split: Free[ForTraining[str | None]] = None
     # hold out this fraction of the images (default: the data's validation split, or else 0.05)
     val_fraction: Free[ForTraining[Fraction | None]] = None
+    # keep rows with the same value in this column, such as a patient's id, on one side of the
+    # split, and count them as one unit in the confidence intervals
+    split_by: Recipe[ForScoring[str | None]] = None
     # validate on a fixed sample of this many rows
     val_rows: Free[ForTraining[PositiveInt | None]] = None
-    # steps between evaluations; 0 evaluates only before and after training
+    # steps between evaluations; 0 evaluates only before and after training. Unless you give it, a
+    # short run also logs the validation loss a few times
     eval_every: Free[ForTraining[NonNegativeInt]] = 500
     # rows per evaluation batch; on a CPU, also the rows that are decoded together
     eval_batch_size: Free[ForRunning[PositiveInt]] = 32
     # in --mode eval, give each row another row's images, to test whether the model uses them
     shuffle_images: Free[Annotated[bool, Modes("eval")]] = False
     # metrics besides loss, ROUGE and exact match: cider, bleu4, cer, vqa, anls, relaxed, json, iou,
-    # map; `none` drops those of --init
+    # map; the verdict goes by the first. `none` drops those of --init
     metrics: Recipe[Free[ForRows[list[str]]]] = listed()
     # keep the weights that are best in this metric in OUT/best
     best: ForTraining[str | None] = None

@@ -17,6 +17,7 @@ Item = TypeVar("Item")
 
 
 compile_seconds = 0.0
+open_bars: list["Bar"] = []
 
 
 def clock() -> float:
@@ -32,6 +33,12 @@ def compilation() -> Iterator[None]:
         yield
     finally:
         compile_seconds += clock() - began
+
+
+def heartbeat() -> None:
+    """Let the innermost bar show that work goes on, although no item has finished."""
+    if open_bars:
+        open_bars[-1].update(0)
 
 
 def in_words(seconds: float) -> str:
@@ -66,13 +73,15 @@ class Bar:
             leave=False,
             delay=1,
             miniters=0,
-            disable=rank() > 0 or not sys.stderr.isatty(),
+            disable=rank() > 0 or not total or not sys.stderr.isatty(),
         )
 
     def __enter__(self) -> Self:
+        open_bars.append(self)
         return self
 
     def __exit__(self, *_error: object) -> None:
+        open_bars.remove(self)
         self.close()
 
     def close(self) -> None:
@@ -99,7 +108,7 @@ class Bar:
         self.mark = now
         count = min(count, self.total - self.done)
         self.done += count
-        if self.warms_up:
+        if self.warms_up and count:
             self.warms_up, self.worked, self.done_before = False, 0.0, self.done
 
         if not self.drawn.disable:

@@ -183,7 +183,12 @@ def test_copies_of_an_image_may_be_augmented_to_different_sizes(edit, captions, 
 # --------------------------------------------------------------------------------- the loop's lines
 
 BASELINE = "    run.evaluate()  # the baseline\n"
-IN_THE_LOOP = "        if run.is_due(opts.eval_every):\n            run.evaluate()\n"
+IN_THE_LOOP = """\
+        if run.is_due(opts.eval_every):
+            run.evaluate()
+        if run.is_due(run.val_loss_every):  # a short run gets a validation curve too
+            run.evaluate(loss_only=True)
+"""
 
 
 def test_without_the_evaluate_lines_a_run_has_no_evaluation(edit, original, tmp_path):

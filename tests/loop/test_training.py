@@ -28,7 +28,7 @@ from PIL import Image, ImageOps
 from safetensors.torch import save_file
 
 from vltune.data import images
-from vltune.model import memory, pretrained, tuning
+from vltune.model import pretrained, sizes, tuning
 from vltune.options import DTYPES
 from vltune.tree import packing
 
@@ -112,7 +112,7 @@ def test_chunked_loss_gives_the_plain_gradients(
     decoder, captions, gradients, tmp_path, monkeypatch
 ):
     decoder.train(tmp_path / "plain", *STEADY, *plain(decoder), "--max-steps", 1, data=captions)
-    monkeypatch.setattr(memory, "LOSS_CHUNK", 3)
+    monkeypatch.setattr(sizes, "LOSS_CHUNK", 3)
     decoder.train(tmp_path / "chunked", *STEADY, "--max-steps", 1, data=captions)
     assert relative_error(gradients[1], gradients[0]) < 1e-5
 
@@ -346,7 +346,7 @@ def test_the_run_folder_holds_what_the_docs_say(script, captions, tmp_path):
     )
     config, log = json.loads((run / "config.json").read_text()), lines(run / "log.jsonl")
     assert (
-        config["format_version"] == 4
+        config["format_version"] == 5
         and config["dtype"] == "fp32"
         and "torch" in config["versions"]
     )

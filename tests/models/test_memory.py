@@ -125,7 +125,7 @@ def test_smaller_packs_are_chosen_before_checkpointing_and_a_flag_wins(data, tmp
     def fitted(gigabytes, **given):
         monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (gigabytes * 1e9, 0))
         own = opts.but(device="cuda:0", given=frozenset(given), **given)
-        memory.plan_memory(own, script.Model, script.Prompter(opts), script.SCRIPT.model_sizes)
+        memory.fit(own, script.Model, script.Prompter(opts), script.SCRIPT.model_sizes)
         return own.pack_tokens, own.grad_checkpointing
 
     assert fitted(80) == (16384, False)
@@ -159,7 +159,7 @@ def test_a_mac_gets_packs_that_fit_its_memory(data, tmp_path, monkeypatch):
     monkeypatch.setattr(torch.mps, "recommended_max_memory", lambda: 11e9)  # of a 16 GB laptop
     monkeypatch.setattr(torch.mps, "driver_allocated_memory", lambda: 0)
     opts = opts.but(device="mps")
-    memory.plan_memory(opts, script.Model, script.Prompter(opts), script.SCRIPT.model_sizes)
+    memory.fit(opts, script.Model, script.Prompter(opts), script.SCRIPT.model_sizes)
     assert (
         memory.needed(opts, sizes_of(script, opts), opts.pack_tokens, opts.grad_checkpointing)
         < 11e9
@@ -170,7 +170,7 @@ def test_a_row_of_the_greatest_length_fits_a_small_card(data, tmp_path, monkeypa
     script, opts = real_size("Qwen3-VL-2B", data, tmp_path)
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (15e9, 0))
     opts = opts.but(device="cuda:0")
-    memory.plan_memory(opts, script.Model, script.Prompter(opts), script.SCRIPT.model_sizes)
+    memory.fit(opts, script.Model, script.Prompter(opts), script.SCRIPT.model_sizes)
     assert not opts.checkpoints(opts.pack_tokens)
     for tokens in range(1024, opts.max_length + 1, 512):
         assert memory.needed(opts, sizes_of(script, opts), tokens, opts.checkpoints(tokens)) < 15e9

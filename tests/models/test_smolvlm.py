@@ -151,6 +151,7 @@ def test_the_tiles_are_the_processors_at_any_size():
         assert torch.equal(prompter.pixels(image, grid).float(), theirs["pixel_values"][0])
 
 
+@pytest.mark.slow
 def test_the_released_weights_give_the_numbers_of_transformers(tmp_path):
     fetch = f"from vltune.model.pretrained import *; print(model_folder({RELEASE!r}, weights=True))"
     online = {name: value for name, value in os.environ.items() if name != "HF_HUB_OFFLINE"}

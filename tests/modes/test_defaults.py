@@ -101,7 +101,7 @@ def test_the_authors_recipes_are_files(name):
 def test_a_run_that_gained_nothing_says_so_and_does_not_offer_step_0(captions, tmp_path, capsys):
     QWEN.train(tmp_path / "run", "--val-data", captions, "--best", "loss", "--lr", 0, data=captions)
     said = capsys.readouterr().out
-    assert "Nothing was gained" in said and "run/best" not in said
+    assert "no export is suggested" in said and "run/best" not in said
 
 
 # ------------------------------------------------------------------------------------- what travels

@@ -195,6 +195,7 @@ def test_a_finished_file_scores_again_as_it_did(tmp_path, capsys):
 
     again = json.loads(capsys.readouterr().out)
     assert again == json.loads((tmp_path / "again.json").read_text())
+    assert again.pop("images") == 1 and "relaxed" in again.pop("intervals")
     assert again | {"loss": 1} == scoring.summarise(results, Options(metrics=names))
     assert again["vqa"] == pytest.approx((3 * 2 / 3 + 1) / 4 / 2)
 

@@ -109,9 +109,11 @@ def some_sizes(paths: Sequence[str], most: int) -> list[tuple[int, int]]:
     return sizes
 
 
-def open_image(path: str, blend: bool = True) -> Image.Image:
-    """An upright RGB image."""
+def open_image(path: str, blend: bool = True, at_least: int = 0) -> Image.Image:
+    """An upright RGB image. With `at_least`, a JPEG is decoded faster, at that side or more."""
     with open_header(path) as file:
+        if at_least:
+            file.draft(None, (at_least, at_least))
         image = ImageOps.exif_transpose(file)
     return as_rgb(image, blend)
 

@@ -152,12 +152,15 @@ def train_batches(
 
 
 def eval_batches(
-    samples: Sequence[Sample], prepare: Any, opts: Options, shuffle: bool = False
+    samples: Sequence[Sample], prepare: Any, opts: Options, shuffle: bool, has_bar: bool
 ) -> Iterator[Any]:
     """`prepare` of each of this rank's batches. A bar moves on as their packs are taken."""
     order = eval_order(samples, opts, shuffle)
     few_workers = opts.but(workers=min(opts.workers or 0, len(order) - 1) if order else 0)
     batches = load(samples, order, partial(prepare, training=False), few_workers)
+    if not has_bar:
+        yield from batches
+        return
     with Bar("evaluating row", sum(map(len, order))) as bar:
         for batch, places in zip(batches, order, strict=True):
             yield batch._replace(packs=bar.over(batch.packs, len(places)))

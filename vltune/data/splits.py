@@ -1,20 +1,24 @@
-"""Keeping validation apart from training. An image is its pixels, whatever its name or format."""
+"""Keeping validation apart from training. Copies of an image count as that image."""
 
 import hashlib
+import math
 import os
 import random
+import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Sequence
-from contextlib import suppress
 from dataclasses import replace
+from typing import Any, NamedTuple
 
 from vltune import files
-from vltune.data.images import VIDEO_TYPES, open_header, open_image
+from vltune.data import copies
+from vltune.data.images import VIDEO_TYPES
 from vltune.data.samples import Sample, Skip
-from vltune.errors import BadRow
+from vltune.errors import BadRow, fail
+from vltune.ranks import print0
 
 LARGE = 2**24  # a larger video is known by its size and its two ends
-DECODED_FILES, DECODED_BYTES = 5000, 2**28  # a set of no more is decoded whole, in seconds
+GROUP = "-"  # starts the digest of a value of --split-by, which so sorts before any image's
 Identities = dict[str, str]  # from a file's path to a short digest of its contents
 
 
@@ -29,74 +33,141 @@ def identity(path: str, reads_large_images: bool = True) -> str:
     return digest_of((os.path.getsize(path), files.fingerprint(path)))
 
 
-def pixel_digest(path: str) -> str:
-    with suppress(BadRow):
-        image = open_image(path)
-        return digest_of((image.size, hashlib.sha1(image.tobytes()).digest()))
-    return path
-
-
-def possible_twins(paths: Collection[str]) -> list[str]:
-    """The images to decode: all of a small set, and else those with one name in several formats."""
-    if len(paths) <= DECODED_FILES:
-        size = sum(os.path.getsize(path) for path in paths if os.path.exists(path))
-        if size <= DECODED_BYTES:
-            return list(paths)
-
-    names = {path: os.path.splitext(os.path.basename(path)) for path in paths}
-    formats = Counter(stem for stem, _ in set(names.values()))
-    return [path for path, (stem, _) in names.items() if formats[stem] > 1]
-
-
 def digest_of(value: object) -> str:
     return hashlib.sha1(repr(value).encode()).hexdigest()[:16]
 
 
-def identities(samples: Sequence[Sample]) -> Identities:
-    """Files with the same pixels all get the least of their bytes' digests."""
-    known = files.of_each_file(identity, (path for sample in samples for path in sample.media))
-    images = dict.fromkeys(path for sample in samples for path in sample.images)
-    pixels = files.of_each_file(pixel_digest, possible_twins(images))
+def identities(paths: Iterable[str], digests: Identities | None = None) -> Identities:
+    """The copies of an image all get the least of their `digests`, which are of their bytes."""
+    digests = digests or files.of_each_file(identity, paths)
+    distinct = {digest: path for path, digest in digests.items()}
+    images = [distinct[digest] for digest in sorted(distinct)]
+    images = [path for path in images if not path.lower().endswith(VIDEO_TYPES)]
 
-    least: dict[str, str] = {}
-    for path in sorted(pixels, key=known.__getitem__):
-        least.setdefault(pixels[path], known[path])
-    twins = {known[path]: least[digest] for path, digest in pixels.items()}
-    return {path: twins.get(name, name) for path, name in known.items()}
+    same = copies.Clusters()
+    for a, b in copies.find(images) if len(images) > 1 else ():
+        same.join(digests[a], digests[b])
+    return {path: same.root(digest) for path, digest in digests.items()}
 
 
-def subjects(sample: Sample, known: Identities) -> list[str]:
-    """What a row is about: its images, or else its words."""
-    return [known[path] for path in sample.media] or [digest_of(sample.turns[:-1])]
+def column_value(sample: Sample, column: str) -> str:
+    """Whatever the case and the spacing of the column's name and of its value."""
+
+    def plain(text: object) -> str:
+        return " ".join(unicodedata.normalize("NFC", str(text)).casefold().split())
+
+    for name, value in (sample.columns or {}).items():
+        if plain(name) == plain(column) and value is not None:
+            return plain(int(value) if isinstance(value, float) and value.is_integer() else value)
+    return ""
+
+
+class Subjects:
+    """What each row is about, which has to stay on one side of the split.
+
+    That is its images, or its words if it has none. With --split-by, all rows that have one value
+    in that column are about one subject, together with any other row that shows their images.
+    """
+
+    def __init__(self, samples: Sequence[Sample], column: str | None, known: Any = None) -> None:
+        paths = (path for sample in samples for path in sample.media)
+        self.digests = known or files.of_each_file(identity, paths)
+        self.known: Identities = known or identities((), self.digests)
+        self.column = column
+        self.groups = copies.Clusters()
+        if not column:
+            return
+
+        for sample in samples:
+            if marks := self.column_marks(sample):
+                for subject in self.shown(sample):
+                    self.groups.join(marks[0], subject)
+        if blank := sum(not self.column_marks(sample) for sample in samples):
+            if blank == len(samples):
+                names = list({name: None for sample in samples for name in sample.columns or ()})
+                fail(f"--split-by {column} is not among the rows' other columns, {names[:20]}")
+            print0(f"{blank} rows have no {column!r}, and are split by their images alone")
+
+    def shown(self, sample: Sample) -> list[str]:
+        return [self.known[path] for path in sample.media] or [digest_of(sample.turns[:-1])]
+
+    def column_marks(self, sample: Sample) -> list[str]:
+        value = column_value(sample, self.column) if self.column else ""
+        return [GROUP + digest_of(value)] if value else []
+
+    def of(self, sample: Sample) -> list[str]:
+        """Digests, which are random numbers that stay with their images or values."""
+        return [self.groups.root(name).removeprefix(GROUP) for name in self.shown(sample)]
+
+    def marks(self, samples: Iterable[Sample]) -> set[str]:
+        """The digests by which a later run recognises these rows' files and values."""
+        found: set[str] = set()
+        for sample in samples:
+            found.update(self.digests[path] for path in sample.media)
+            found.update(self.shown(sample), self.column_marks(sample))
+        return found
+
+    def marked(self, samples: Iterable[Sample], marks: set[str]) -> set[str]:
+        """The subjects of these rows that an earlier run's `marks` belong to."""
+        found: set[str] = set()
+        for sample in samples if marks else ():
+            for path, subject in zip(sample.media or [""], self.of(sample), strict=True):
+                names = [self.digests.get(path), self.known.get(path), *self.column_marks(sample)]
+                if subject in marks or not marks.isdisjoint(names):
+                    found.add(subject)
+        return found
+
+
+class Quota(NamedTuple):
+    """How much to hold out."""
+
+    fraction: float  # of the subjects, by their digests
+    fewest: int  # subjects, even if that is more than the fraction
+    most_rows: float  # that the fraction may come to
+    limit: float = math.inf  # rows, which nothing may exceed
 
 
 def held_subjects(
-    candidates: list[str],
+    candidates: set[str],
     rows: Counter[str],
-    classes: Iterable[set[str]],
-    fraction: float,
-    fewest: int,
-    most_rows: float,
+    quota: Quota,
+    held_before: Collection[str] = (),
+    to_validate: Iterable[set[str]] = (),
+    to_train: Iterable[set[str]] = (),
 ) -> set[str]:
-    """Which images to hold out, given the `rows` about each, and those of each class.
+    """Which subjects to hold out, given the number of `rows` about each.
 
-    A digest is a random number that stays with its image. So the least are taken, and an image
-    tends to keep its side in a later run on a part of the data.
+    Each class in `to_validate` gets one if it can spare one, and each in `to_train` keeps one.
+    The least digests are taken, so an image tends to keep its side when the data changes.
     """
-    candidates = sorted(candidates)
-    may_go = set(candidates)
-    held = {min(own & may_go) for own in classes if len(own) > 1 and own & may_go}
+    held = set(held_before)
     count = sum(rows[subject] for subject in held)
+    classes_of = defaultdict(list)
+    for members in to_train:
+        left = members - held
+        for subject in left:
+            classes_of[subject].append(left)
 
-    for subject in candidates:
-        if subject in held:
-            continue
-        is_wanted = int(subject, 16) < fraction * 16**16 and count + rows[subject] <= most_rows
-        is_enough = len(held) >= fewest and not is_wanted
+    def hold(subject: str) -> None:
+        nonlocal count
+        is_the_last = any(len(left) == 1 for left in classes_of[subject])
+        if subject not in held and not is_the_last and count + rows[subject] <= quota.limit:
+            held.add(subject)
+            count += rows[subject]
+            for left in classes_of[subject]:
+                left.remove(subject)
+
+    lacking = [members for members in to_validate if len(members) > 1 and not members & held]
+    for subject in sorted(min(members & candidates) for members in lacking if members & candidates):
+        hold(subject)
+
+    for subject in sorted(candidates - held):
+        is_drawn = int(subject, 16) < quota.fraction * 16**16
+        is_wanted = is_drawn and count + rows[subject] <= quota.most_rows
+        is_enough = len(held) >= quota.fewest and not is_wanted
         if held and (is_enough or len(held) == len(rows) - 1):
             break
-        held.add(subject)
-        count += rows[subject]
+        hold(subject)
     return held
 
 
@@ -140,18 +211,13 @@ def fixed_sample(samples: list[Sample], size: int, seed: int) -> list[Sample]:
     return sorted(chosen, key=lambda sample: sample.index)
 
 
-def is_readable(image: str) -> bool:
-    with suppress(BadRow), open_header(image):
-        return True
-    return False
-
-
 def with_wrong_images(
     samples: list[Sample], known: Identities, seed: int, spare: Sequence[Sample] = ()
 ) -> list[Sample]:
     """The control: each image and video is swapped for another. A lone one gets a `spare` row's."""
-    images = {path for sample in samples for path in sample.images}
-    damaged = {path for path in images if not is_readable(path)}
+    images = (path for sample in samples for path in sample.images)
+    thumbnails = files.of_each_file(copies.thumbnail_of, images)
+    damaged = [path for path, thumbnail in thumbnails.items() if not thumbnail]
     other = {known[path]: path for path in damaged}  # their rows are skipped, and no others
     for kind in ("images", "videos"):
         paths = {known[path]: path for sample in samples for path in getattr(sample, kind)}

@@ -77,10 +77,14 @@ class Prompter:
         return packing.pack_rows(rows, self.opts, size, 2 if to_generate else 1, together)
 
     def eval_batches(
-        self, samples: list[Sample], prepare: Any = None, shuffle: bool = False
+        self,
+        samples: list[Sample],
+        prepare: Any = None,
+        shuffle: bool = False,
+        has_bar: bool = True,
     ) -> Iterator[Batch]:
         """This rank's part of some samples, each batch by `prepare` or else by `batch`."""
-        return loader.eval_batches(samples, prepare or self.batch, self.opts, shuffle)
+        return loader.eval_batches(samples, prepare or self.batch, self.opts, shuffle, has_bar)
 
     def batch(
         self, samples: list[Sample], training: bool, make_row: Callable[[Sample], Row] | None = None

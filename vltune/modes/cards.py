@@ -9,10 +9,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from vltune.data.splits import GROUP
 from vltune.files import read_mapping, update_json
 from vltune.options import Options, Tag, flag
 from vltune.ranks import print0
-from vltune.run import migrate, summary, weights
+from vltune.run import runs, summary, validation, weights
 
 
 class Card(NamedTuple):
@@ -32,8 +33,16 @@ def as_text(words: str) -> str:
 def write_card(out: Path, opts: Options, card: Card) -> None:
     """Record the options that shape the input, for vltune and in a model card for people."""
     chosen = {name: getattr(opts, name) for name in opts.tagged(Tag.SAVED)}
-    update_json(out / "config.json", vltune_options=chosen, vltune_format=migrate.FORMAT_VERSION)
+    update_json(out / "config.json", vltune_options=chosen, vltune_format=runs.FORMAT_VERSION)
     update_json(out / "config.json", vltune_step=weights.step_of(opts))
+
+    # Values of --split-by, such as patients' ids, could be guessed from their digests.
+    sides = [
+        {mark for mark in side if not mark.startswith(GROUP)}
+        for side in validation.earlier_split(opts)
+    ]
+    runs.list_images(out, *sides)
+
     for limit in card.limits:
         print0(f"note: {limit}")
 
@@ -122,4 +131,6 @@ def describe_scores(init: str | None) -> str:
     lines = [f"On {as_text(found.rows)}:\n", "| " + " | ".join(found.header) + " |"]
     lines.append("|---" * len(found.header) + "|")
     lines += ["| " + " | ".join(cells) + " |" for cells in found.table]
-    return "\n".join([*lines, *(f"\n{as_text(note)}" for note in found.notes)])
+    return "\n".join(
+        [*lines, *(f"\n{as_text(note)}" for note in (*found.notes, *found.comparisons))]
+    )

@@ -1,7 +1,7 @@
 """Losses and answers of many rows, from a script's model."""
 
 import math
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -11,6 +11,7 @@ from torch import Tensor
 from vltune.data.samples import Sample, Skip
 from vltune.model import devices, sharding
 from vltune.model.prompting import Prompter
+from vltune.progress import Bar, heartbeat
 from vltune.ranks import world_size
 from vltune.scores import scoring
 from vltune.scores.scoring import Evaluation, Result
@@ -61,17 +62,27 @@ def choose_labels(
 
 
 def answer_batches(
-    model: Any, prompter: Prompter, batches: Iterable[Batch], rows: int, token_losses: TokenLosses
+    model: Any,
+    prompter: Prompter,
+    batches: Iterable[Batch],
+    rows: int,
+    token_losses: TokenLosses,
+    label: str = "",
 ) -> Iterator[Answered]:
-    """Answer a stream of about so many rows. The batches come back in their order."""
+    """Answer a stream of about so many rows. The batches come back in their order.
+
+    With a `label`, a progress bar counts the answered rows.
+    """
     opts = prompter.opts
     waiting: deque[Answered] = deque()
     replies: dict[int, Completion] = {}
+    rows_of = Counter[int]()  # how many rows each prompt answers
 
     def prompts() -> Iterator[Any]:
         for batch in batches:
             samples = [row.sample for row in batch.rows]
             waiting.append(Answered(samples, batch.skipped, batch.asked_as, {}))
+            rows_of.update(batch.asked_as.values())
             yield from batch.prompts
 
     def finished() -> Iterator[Answered]:
@@ -86,9 +97,11 @@ def answer_batches(
         stream = choose_labels(model, prompter, prompts(), token_losses)
     else:
         stream = answer(model, prompter, prompts(), rows)
-    for sample, reply in stream:
-        replies[sample.index] = reply
-        yield from finished()
+    with Bar(label, rows if label else 0) as bar:
+        for sample, reply in stream:
+            replies[sample.index] = reply
+            bar.update(rows_of.pop(sample.index))
+            yield from finished()
     yield from finished()
 
 
@@ -106,13 +119,18 @@ def evaluate(
     """
     model.eval()
     opts = prompter.opts
-    batches = prompter.eval_batches(list(map(prompter.to_score, samples)), prepare)
+
+    # Generation takes most of the time, so if there is any, it is the answers that are counted.
+    label = "evaluating row" if opts.max_new_tokens else ""
+    scored = list(map(prompter.to_score, samples))
+    batches = prompter.eval_batches(scored, prepare, has_bar=not label)
     results: dict[int, Result] = {}
 
     def after_their_losses() -> Iterator[Batch]:
         for batch in batches:
             with model.cache.one_batch():  # which lasts until its prompts have been read
                 for pack in batch.packs:
+                    heartbeat()
                     with devices.inference(opts):
                         losses = (pack_losses or token_losses)(model, pack.to(opts.device))
                     for result in scoring.results(pack, losses):
@@ -121,7 +139,9 @@ def evaluate(
 
     skipped = []
     own_rows = math.ceil(len(samples) / world_size())
-    for answered in answer_batches(model, prompter, after_their_losses(), own_rows, token_losses):
+    for answered in answer_batches(
+        model, prompter, after_their_losses(), own_rows, token_losses, label
+    ):
         skipped += answered.skipped
         for index, reply in answered.replies.items():
             results[index] = results[index]._replace(prediction=reply)

@@ -21,8 +21,8 @@ from vltune.model.prompting import Prompter
 from vltune.model.tuning import TrainableState
 from vltune.options import Options
 from vltune.ranks import all_gather_object, rank, world_size
-from vltune.run import migrate, weights
-from vltune.run.runs import FIRST_SAVE, STATE
+from vltune.run import weights
+from vltune.run.runs import FIRST_SAVE, FORMAT_VERSION, STATE, migrations
 
 # -------------------------------------------------------------------------------------------- files
 
@@ -116,7 +116,7 @@ class Saver:
             files = [self.out / "checkpoint" / name for name in state["parts"]]
             parts = [read_state(file, self.opts.out) for file in files]
         if "format_version" not in state:
-            migrate.name_the_moments(parts, self.out, self.trainable)
+            migrations().name_the_moments(parts, self.out, self.trainable)
 
         saved = {name for part in parts for name in part["weights"]}
         wanted = self.trainable.weights
@@ -176,7 +176,7 @@ class Saver:
 
     def write_checkpoint(self, step: int) -> None:
         state = {"step": step, "scaler": self.scaler.state_dict()}
-        state["format_version"] = migrate.FORMAT_VERSION
+        state["format_version"] = FORMAT_VERSION
         folder = self.out / "checkpoint"
         if self.opts.shard:
             name = f"step-{step}/rank-{rank()}.pt"

@@ -10,8 +10,9 @@ from vltune.files import read_mapping, read_optional
 from vltune.model import pretrained
 from vltune.options import Options, OptionsT, Tag, convert_options, flag
 from vltune.ranks import warn_once
-from vltune.run import migrate, runs, weights
+from vltune.run import runs, weights
 from vltune.run.runs import Holds
+from vltune.scores import scoring
 
 
 def passed_on(saved: dict[str, Any], names: list[str]) -> dict[str, Any]:
@@ -27,7 +28,11 @@ def from_export(opts: Options) -> dict[str, Any]:
     if not opts.base_model:
         return {}
     config = read_mapping(pretrained.model_folder(opts.base_model, opts.revision) / "config.json")
-    return passed_on(migrate.upgrade_export(config, opts.family), opts.tagged(Tag.SAVED))
+    if "vltune_options" not in config:
+        return {}
+    if config.get("vltune_format", 0) > runs.FORMAT_VERSION:
+        fail("--model was exported by a newer vltune; update this one")
+    return passed_on(runs.migrations().upgrade_export(config, opts.family), opts.tagged(Tag.SAVED))
 
 
 def saved_with(init: Path, cls: type[Options]) -> dict[str, Any]:
@@ -53,6 +58,18 @@ def recipe_of(saved: dict[str, Any], cls: type[Options], given: dict[str, Any]) 
     return recipe
 
 
+def scoring_of(saved: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
+    """--mode eval scores by the metrics of the run, with its primary metric first."""
+    names = [saved.get("best"), *saved.get("metrics", ())]
+    known = [*scoring.ALWAYS, *scoring.OF_A_WHOLE_SET, *scoring.OF_ONE_ANSWER, "iou"]
+    if labels := given.get("labels"):
+        known += scoring.OF_LABELS if len(labels) == 2 else ["label_accuracy"]
+    if given.get("max_new_tokens") == 0:
+        known = []
+    metrics = [name for name in dict.fromkeys(names) if name in known]
+    return {"metrics": metrics, "split_by": saved.get("split_by")}
+
+
 def from_init(
     init: Path, saved: dict[str, Any], cls: type[Options], given: dict[str, Any]
 ) -> dict[str, Any]:
@@ -60,6 +77,8 @@ def from_init(
     recalled = passed_on(saved, cls.tagged(Tag.SAVED, Tag.FROM_INIT))
     if given.get("mode", "train") in ("train", "check"):
         recalled |= recipe_of(saved, cls, given)
+    elif given.get("mode") == "eval":
+        recalled |= scoring_of(saved, given)
 
     if adapter := weights.adapter_settings(weights.weights_folder(init)):
         recalled |= {name: value for name, value in saved.items() if name.startswith("lora_")}
@@ -86,7 +105,12 @@ def record_to_resume(out: Path, cls: type[Options], given: dict[str, Any]) -> di
     # A run that failed before its first step is not worth inheriting from, unless asked to.
     is_worth_it = holds in runs.RUNS and (holds is not Holds.START or "data" not in given)
     if mode == "train" and is_worth_it and (out / "config.json").exists():
-        return runs.read_config(out, cls)
+        record = runs.read_config(out, cls)
+        if holds in runs.SAVED_RUNS:
+            return record
+
+        # It starts afresh, perhaps on other data, so only what the user chose is kept.
+        return {name: record[name] for name in ("given", *record["given"]) if name in record}
     return {}
 
 
@@ -142,8 +166,9 @@ def resolve(cls: type[OptionsT], given: dict[str, Any]) -> OptionsT:
 
     # The question that earlier rows asked is not that of new captions.
     learns_answers = mode in ("train", "check") and cls.objective == "supervised"
-    is_older = migrate.is_before_format_4(record.get("began_in_format", 0))
-    if learns_answers and not (is_older or migrate.had_own_prompt(saved)):
+    is_older = 0 < record.get("began_in_format", 0) < 4
+    had_own_prompt = saved.get("format_version", 0) >= 4 and "prompt" in saved["given"]
+    if learns_answers and not (is_older or had_own_prompt):
         inherited.pop("prompt", None)
     opts = cls(**inherited | own)
 

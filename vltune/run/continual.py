@@ -60,7 +60,7 @@ def train_in_turn(
         steps = sum(weights.trained_step(folder) or 0 for folder in folders[:finished])
         rows.append(score_tasks(opts.but(init=starts[finished]), script, data, steps))
         gc.collect()
-        runs.list_images(out, data.trained_on)
+        runs.list_images(out, data.trained_on, data.held_out)
         if ranks.rank() == 0:
             record_tasks(out, config, names, rows)
         ranks.all_gather_object(None)

@@ -3,15 +3,19 @@
 import heapq
 import math
 import string
+import sys
+from collections import Counter
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 from vltune.data.samples import Sample, shared_question, shared_system
+from vltune.errors import BadRow
 from vltune.model.prompting import Prompter
 from vltune.options import Options
 from vltune.ranks import world_size
 from vltune.run.validation import Data, classes_of
-from vltune.tree import compiling
+from vltune.tree import compiling, packing
 
 ENOUGH_ROWS = 10_000  # for a single epoch
 MOST_EPOCHS = 10
@@ -34,6 +38,21 @@ def batch_size_for(rows: int, opts: Options) -> int:
     return next((size for size in BATCH_SIZES if size <= most), BATCH_SIZES[-1])
 
 
+def is_usable(sample: Sample, prompter: Prompter) -> bool:
+    return bool(packing.encode_rows([sample], prompter.row)[0])
+
+
+def without_unusable_outliers(train: list[Sample], prompter: Prompter) -> list[Sample]:
+    """Without the few rows that have another prompt than all others, if those will be skipped."""
+    prompts = Counter(sample.turns[:-1] for sample in train)
+    usual, count = prompts.most_common(1)[0]
+    if not 0 < len(train) - count <= min(count, 50):
+        return train
+    if any(is_usable(sample, prompter) for sample in train if sample.turns[:-1] != usual):
+        return train
+    return [sample for sample in train if sample.turns[:-1] == usual]
+
+
 def room_for_answers(samples: Sequence[Sample], prompter: Prompter) -> int:
     """Tokens for the longest last answer with its reasoning, and a quarter more."""
 
@@ -53,8 +72,16 @@ def room_for_answers(samples: Sequence[Sample], prompter: Prompter) -> int:
         *heapq.nlargest(200, samples, in_bytes),
         *heapq.nlargest(200, samples, in_other_signs),
     ]
-    counts = [len(prompter.encode(text_of(prompter.as_written(sample)))) for sample in longest]
-    return math.ceil(1.25 * max(counts, default=0)) + 8
+
+    def tokens(sample: Sample) -> int:
+        with suppress(BadRow):
+            return len(prompter.encode(text_of(prompter.as_written(sample))))
+        return 0
+
+    # A row that will be skipped sets no default.
+    longest.sort(key=tokens, reverse=True)
+    room = next((tokens(sample) for sample in longest if is_usable(sample, prompter)), 0)
+    return min(math.ceil(1.25 * room) + 8, prompter.opts.max_length or sys.maxsize)
 
 
 def resolve_prompts(opts: Options, train: Sequence[Sample]) -> None:
@@ -83,7 +110,8 @@ def resolve_length(opts: Options, rows: Sequence[Sample], prompter: Prompter) ->
 
 def resolve_training(opts: Options, data: Data, prompter: Prompter) -> None:
     rows = [*data.train, *data.val.samples]
-    resolve_prompts(opts, data.train)
+    opts.resolve_data_defaults(data.train)  # the prompter needs these to try any row
+    resolve_prompts(opts, without_unusable_outliers(data.train, prompter))
     if "answers_locate" not in opts.given:
         opts.answers_locate |= any(own.objects and own.objects.in_last_answer for own in rows)
     if opts.epochs is None:
@@ -92,7 +120,7 @@ def resolve_training(opts: Options, data: Data, prompter: Prompter) -> None:
         opts.batch_size = batch_size_for(len(data.train), opts)
     if "labels" not in opts.given and opts.objective == "supervised" and opts.max_new_tokens:
         opts.classes = tuple(classes_of(data.train, data.val.samples) if data.val.samples else ())
-    opts.resolve_data_defaults(data.train)
+    opts.resolve_data_defaults(data.train)  # again, as a script may overrule the above
     resolve_length(opts, rows, prompter)
 
 

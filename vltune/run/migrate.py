@@ -1,40 +1,36 @@
-"""Folders of earlier formats are upgraded here as they are read. All other code knows one format.
+"""Folders of earlier formats are upgraded here as they are read. It is imported only then.
 
 1   vltune 0.1
 2   vltune 0.2: runs record their objective and a digest of their images
 3   the optimiser's state is stored by name, and validation is split by an image's bytes
 4   vltune 0.4: a run records which options the user gave, and validation is split by pixels
+5   resized and recompressed copies are one image, and a run lists the images that it holds out
 """
 
+import hashlib
 import os
 import random
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable
+from contextlib import suppress
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 from vltune.data import splits
-from vltune.data.samples import Objects, Sample, Skip
-from vltune.errors import fail
-from vltune.files import of_each_file, read_mapping
+from vltune.data.images import open_image
+from vltune.data.samples import Sample, Skip
+from vltune.errors import BadRow, fail
+from vltune.files import of_each_file, read_mapping, read_optional, stream_log, update_json
 from vltune.model import vocabulary
 from vltune.model.tuning import TrainableState
-
-FORMAT_VERSION = 4  # of the run folder
-READ_OTHERWISE = (
-    "An earlier vltune began this run. If its data is unchanged, a fault that has since been "
-    "mended makes the rows read differently"
-)
 
 # ------------------------------------------------------------------------------------------ options
 
 
-def upgrade_config(saved: dict[str, Any], run: Path, out: str, family: str) -> dict[str, Any]:
+def upgrade_config(saved: dict[str, Any], out: str, family: str) -> dict[str, Any]:
     """A config.json or predict.json, for the script of this family and default --out."""
     version = saved.get("format_version", 0)
-    if version > FORMAT_VERSION:
-        fail(f"{run} was written by a newer vltune; update this one")
     if version < 3:
         saved = to_format_3(saved, version, out, family)
     return to_format_4(saved) if version < 4 else saved
@@ -65,16 +61,9 @@ def to_format_4(saved: dict[str, Any]) -> dict[str, Any]:
 def upgrade_export(config: dict[str, Any], family: str) -> dict[str, Any]:
     """The options in an export's config.json."""
     options = config.get("vltune_options", {})
-    if config.get("vltune_format", 0) > FORMAT_VERSION:
-        fail("--model was exported by a newer vltune; update this one")
     if options and "vltune_format" not in config:
         return options | earlier_ways(options | {"family": family})
     return options
-
-
-def had_own_prompt(saved: dict[str, Any]) -> bool:
-    """Whether a run's prompt is known to be the user's. Before format 4 it may be its rows'."""
-    return saved.get("format_version", 0) >= 4 and "prompt" in saved["given"]
 
 
 def earlier_ways(options: dict[str, Any]) -> dict[str, Any]:
@@ -100,18 +89,60 @@ def had_sentence_pieces(folder: Path, template: str) -> bool:
 # --------------------------------------------------------------------------------------------- rows
 
 
-def splits_by_name(began_in_format: int) -> bool:
-    return began_in_format in (1, 2)
-
-
-def is_before_format_4(began_in_format: int) -> bool:
-    """Such a run keeps to its end the ways in which it read and split its rows."""
-    return began_in_format in (1, 2, 3)
-
-
 def identities_by_bytes(samples: list[Sample]) -> splits.Identities:
     paths = (path for sample in samples for path in sample.media)
     return of_each_file(partial(splits.identity, reads_large_images=False), paths)
+
+
+def pixel_digest(path: str) -> str:
+    with suppress(BadRow):
+        image = open_image(path)
+        return splits.digest_of((image.size, hashlib.sha1(image.tobytes()).digest()))
+    return path
+
+
+def possible_twins(paths: Collection[str]) -> list[str]:
+    """The images to decode: all of a small set, and else those with one name in several formats."""
+    if len(paths) <= 5000:
+        size = sum(os.path.getsize(path) for path in paths if os.path.exists(path))
+        if size <= 2**28:
+            return list(paths)
+
+    names = {path: os.path.splitext(os.path.basename(path)) for path in paths}
+    formats = Counter(stem for stem, _ in set(names.values()))
+    return [path for path, (stem, _) in names.items() if formats[stem] > 1]
+
+
+def identities_by_pixels(samples: list[Sample]) -> splits.Identities:
+    """Format 4: files with the same pixels all get the least of their bytes' digests."""
+    known = of_each_file(splits.identity, (path for sample in samples for path in sample.media))
+    images = dict.fromkeys(path for sample in samples for path in sample.images)
+    pixels = of_each_file(pixel_digest, possible_twins(images))
+
+    least: dict[str, str] = {}
+    for path in sorted(pixels, key=known.__getitem__):
+        least.setdefault(pixels[path], known[path])
+    twins = {known[path]: least[digest] for path, digest in pixels.items()}
+    return {path: twins.get(name, name) for path, name in known.items()}
+
+
+def identities(samples: list[Sample], began_in_format: int) -> splits.Identities:
+    return (identities_by_pixels if began_in_format == 4 else identities_by_bytes)(samples)
+
+
+def held_out_by(run: Path) -> set[str]:
+    """Before format 5, only a run's predictions tell which images it held out."""
+    if not read_optional(run / "metrics.json").get("on", "").startswith("held-out"):
+        return set()
+    paths = (path for line in stream_log(run / "predictions.jsonl") for path in line["images"])
+    return set(of_each_file(splits.identity, paths).values())
+
+
+def record_decoding(run: Path, names: Iterable[str]) -> None:
+    """Before format 5, a baseline does not say how it was decoded. The run's config still does."""
+    file, config = run / "before/metrics.json", read_optional(run / "config.json")
+    if file.exists() and config.get("format_version") == 4:
+        update_json(file, decoding={name: config[name] for name in names})
 
 
 def held_by_bytes(everything: set[str], fraction: float, trained_on: Collection[str]) -> set[str]:
@@ -135,20 +166,6 @@ def hold_out_by_name(
     everything = list(dict.fromkeys(name for sample in samples for name in about(sample)))
     count = max(1, round(fraction * len(everything)))
     return splits.hold_out(samples, about, set(random.Random(seed).sample(everything, count)))
-
-
-def objects_as_digested(objects: Objects | None) -> str:
-    """The text that format 2 took the digest of. It differs for a turned image, as its boxes do."""
-    if objects is None:
-        return "None"
-    frames = [
-        f"Frame(width={width}, height={height}, orientation=1)" for width, height in objects.sizes
-    ]
-    listed = ", ".join(frames) + "," * (len(frames) == 1)
-    return (
-        f"Objects(names={objects.names!r}, boxes={objects.boxes}, images={objects.images}, "
-        f"frames=({listed}), in_last_answer={objects.in_last_answer})"
-    )
 
 
 # ------------------------------------------------------------------------------- weights and scores
@@ -181,16 +198,8 @@ def name_the_moments(parts: list[dict[str, Any]], run: Path, trainable: Trainabl
                 del part["weights"][name]
 
 
-def remove_other_layout(folder: Path, names: Iterable[str]) -> None:
-    """Format 1 may have written the same run's weights under other file names."""
-    for name in names:
-        (folder / name).unlink(missing_ok=True)
-
-
 def upgrade_metrics(metrics: dict[str, Any], log: list[dict[str, Any]]) -> dict[str, Any]:
     """Earlier scores do not name their rows, and --mode eval may have replaced a run's own."""
-    if not metrics or "on" in metrics:
-        return metrics
     for line in reversed(log):
         if "val_loss" in line and line["val_loss"] == metrics.get("loss"):
             return {"on": "validation rows", "step": line["step"]} | metrics

@@ -4,11 +4,13 @@ import math
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from vltune.data import coordinates, dataset, overview
 from vltune.data.samples import Sample, question
 from vltune.data.skips import Skips
 from vltune.model.prompting import Prompter
+from vltune.model.sizes import SizesOf, model_sizes
 from vltune.options import Options
 from vltune.ranks import print0, world_size
 from vltune.run import defaults, runs, validation
@@ -48,6 +50,16 @@ def read_data(opts: Options, prompter: Prompter, make_row: MakeRow | None = None
     if opts.mode == "train":
         identity = runs.begin(opts, rows, rows_per_step(opts), data.val.samples)
     return replace(data, train=rows, as_read=data.train, identity=identity)
+
+
+def plan_memory(
+    opts: Options, model_class: Any, prompter: Prompter, sizes_of: SizesOf = model_sizes
+) -> None:
+    """On a GPU, choose the --pack-tokens and --grad-checkpointing that fit its free memory."""
+    if opts.device != "cpu":
+        from vltune.model import memory
+
+        memory.fit(opts, model_class, prompter, sizes_of)
 
 
 def require_usable(

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from vltune.data import loader
+from vltune.data import loader, splits
 from vltune.data.samples import Sample
 from vltune.errors import fail
 from vltune.files import read_optional, write_json
@@ -18,7 +18,7 @@ from vltune.model.prompting import Prompter
 from vltune.options import Options
 from vltune.progress import Bar, clock
 from vltune.ranks import all_gather_object, all_reduce_ints, print0, rank, world_size
-from vltune.run import checkpoints, conclusion, forecast, runs, summary
+from vltune.run import checkpoints, forecast, runs, summary
 from vltune.run.preparing import rows_per_step, steps_for
 from vltune.run.runlog import RunLog
 from vltune.run.stopping import StopSignal
@@ -30,6 +30,9 @@ from vltune.tree.packing import Batch, Picture
 
 JUDGED_AFTER = 3  # steps with images. By then every weight that trains must have had a gradient
 WORTH_A_FORECAST = 20  # steps
+CURVE_POINTS = 4  # validation losses between the two evaluations of a short run
+CURVE_COST = 0.08  # of the run
+FEWEST_CURVE_ROWS = 8
 EVALUATING = "checkpoint/evaluating.json"  # names the step of the last evaluation that began
 
 Evaluate = Callable[[Any, Any, list[Sample]], Evaluation]  # a script's: (model, prompter, samples)
@@ -73,7 +76,7 @@ class Run:
 
         self.logger = RunLog(opts, data.skips)
         self.logger.start(config, self.step, self.steps, len(data.train))
-        runs.list_images(self.out, data.trained_on)
+        runs.list_images(self.out, data.trained_on, data.held_out)
         self.stop = StopSignal()
         self.logger.callback(self.stop.restore_handlers)
         self.forecast = forecast.Forecast(opts)
@@ -84,6 +87,7 @@ class Run:
         self.bad_steps = 0
         self.evaluates = False  # whether the script calls `evaluate` at all
         self.evaluation_seconds = 0.0
+        self.val_loss_every, self.curve_samples = self.plan_curve()
 
         # A checkpoint must name the right step, wherever in its loop a script saves.
         optimizer.register_step_post_hook(lambda *_: self.count_step())
@@ -232,13 +236,18 @@ class Run:
 
     # ----------------------------------------------------------------------------------- evaluation
 
-    def evaluate(self) -> None:
+    def evaluate(self, loss_only: bool = False) -> None:
         """Score the validation set, log the scores, and keep the weights if they are the best."""
         self.evaluates = True
+        if loss_only:
+            self.add_to_curve()
+            return
         if self.step == self.first_step and self.step > 0:
             # On --resume this is no baseline. It only repeats an evaluation that the stop cut off.
             was_evaluating = read_optional(self.out / EVALUATING).get("step") == self.step
             if not (was_evaluating or self.is_due(self.opts.eval_every)):
+                if self.is_due(self.val_loss_every):
+                    self.add_to_curve()
                 return
         self.validate()
 
@@ -256,6 +265,27 @@ class Run:
         self.evaluation_seconds = clock() - began
         if self.opts.best and self.best_step() == self.step:
             self.saver.save_as_best(self.step)
+
+    def plan_curve(self) -> tuple[int, list[Sample]]:
+        """For a run with few evaluations: the steps between validation losses, and their rows."""
+        opts, val = self.opts, self.data.val.samples
+        is_wanted = "eval_every" not in opts.given and not opts.trains_on_its_answers
+        if not (is_wanted and 2 * CURVE_POINTS <= self.steps < 2 * opts.eval_every):
+            return 0, []
+
+        # A row costs a forward pass here, at least two in a step, and two in each full evaluation.
+        passes = 2 * self.steps * rows_per_step(opts) + (6 if opts.max_new_tokens else 3) * len(val)
+        size = int(CURVE_COST * passes / CURVE_POINTS)
+        if size < min(len(val), FEWEST_CURVE_ROWS) or not val:
+            return 0, []
+        period = math.ceil(self.steps / (CURVE_POINTS + 1))
+        return period, splits.fixed_sample(val, size, opts.seed)
+
+    def add_to_curve(self) -> None:
+        if self.curve_samples and self.step not in (*self.logger.history, self.steps):
+            prompter = self.prompter.but(max_new_tokens=0, labels=[])
+            evaluation = self.evaluate_samples(prompter, self.curve_samples)
+            self.logger.validation_loss(evaluation, self.step)
 
     def evaluation_of(self, samples: list[Sample]) -> Evaluation:
         """Each row's loss and answer, and for a dataset of classes the probability of each."""
@@ -336,23 +366,25 @@ class Run:
 
     def verdict(self) -> tuple[Path, bool]:
         """Show the scores, and say what they mean. Returns the weights, and if they are of use."""
-        found = summary.read_summary(self.out) if self.logger.history else None
-        if not found:
+        if self.step not in self.logger.history:
             print0("Nothing was validated, so it is unknown if this worked; see --val-fraction.")
             return self.out, True
-        summary.show(found)
 
-        costs, best = self.costs(), self.best_step()
-        weights, step = self.out, self.step
-        if self.opts.best and best and best != step:
-            weights, step = self.out / "best", best
-            print0(f"Step {best} had the best {self.opts.best}. This is about it, in {weights}:")
+        folders, best = [self.out], self.best_step()
+        if self.opts.best and best:
+            folders.append(self.out / "best")
+        skipped = {(skip.file, skip.row) for skip in self.data.skips.all}
+        trained = [row for row in self.data.train if (row.file, row.row) not in skipped]
+        for folder in folders:
+            summary.add_comparisons(self.out, folder, trained)
 
-        has_gained = conclusion.is_gain("loss", costs.get(step, math.inf), costs.get(0, 1e9))
-        sentences, is_of_use = conclusion.conclude(self.opts, weights, self.data.train, has_gained)
-        if best and conclusion.is_gain("loss", costs[best], costs.get(step, 1e9)):
-            sentences.append(f"Step {best} scored better than the last; --best keeps such weights.")
-        print0("\n" + " ".join(sentences))
+        weights = folders[0] if best == self.step else folders[-1]
+        summary.show(self.out)
+        if weights != self.out:
+            print0(f"\nStep {best} had the best {self.opts.best}, and is kept in {weights}.")
+            summary.show(weights)
+        sentences, is_of_use = summary.verdict(summary.read_metrics(weights))
+        print0(f"\n{sentences}")
         return weights, is_of_use
 
 

@@ -23,7 +23,7 @@ from vltune.progress import Bar
 from vltune.ranks import all_gather_object, print0, rank, world_size
 from vltune.run import runs, summary
 from vltune.run.validation import Scored
-from vltune.scores import doubt, scoring
+from vltune.scores import intervals, scoring
 from vltune.scores.scoring import Evaluation, Result
 from vltune.tree.packing import Batch
 
@@ -73,9 +73,11 @@ class RunLog(ExitStack):
         # What was logged after the checkpoint is dropped, as it will happen again.
         lines = read_log(self.out / "log.jsonl") if step and rank() == 0 else []
         lines = [line for line in lines if line["step"] <= (step if "lr" in line else step - 1)]
-        for line in all_gather_object([line for line in lines if "val_loss" in line])[0]:
+        for line in all_gather_object(list(filter(summary.is_an_evaluation, lines)))[0]:
             metrics = {name[4:]: value for name, value in line.items() if name.startswith("val_")}
             self.history[line["step"]] = metrics
+        if step and rank() == 0 and self.opts.began_in_format == 4:
+            runs.migrations().record_decoding(self.out, summary.DECODING)
         if not (self.out / "log.jsonl").exists():
             runs.set_aside_scores(self.out)
         if rank() == 0:
@@ -175,15 +177,25 @@ class RunLog(ExitStack):
         self.skips.add(skipped, among=0 if results else len(skipped))
 
         lines = [result.as_record() for result in results]
-        scorers = scoring.of_an_evaluation(lines, self.opts)
+        scorers, primary = scoring.of_an_evaluation(lines, self.opts)
         metrics = scoring.values_of(scorers, len(lines)) | evaluation.scores
+        groups = intervals.Groups(scoring.groups_of(lines))
         if rank() == 0:
-            of_rows = {name: own for name, own in scorers.items() if name not in evaluation.scores}
-            doubts = doubt.intervals(of_rows, lines)
-            self.show(step, rows, doubt.in_a_line(metrics, doubts), lines)
-            origin = {"step": step, "rows": len(results), "on": rows.name, "notes": rows.notes}
+            of_rows = {name: s for name, s in scorers.items() if name not in evaluation.scores}
+            found = intervals.of_scores(of_rows, groups)
+            self.show(step, rows, intervals.in_a_line(metrics, found), lines)
+
+            about: dict[str, Any] = {
+                "step": step,
+                "rows": len(results),
+                "on": rows.name,
+                "primary": primary,
+            }
+            about["skipped"] = len({skip[:2] for skip in self.skips.all})
+            about["notes"] = rows.notes_with(self.skips.all)
+            about["decoding"] = {name: getattr(self.opts, name) for name in summary.DECODING}
             write_json(folder / "predictions.jsonl", *lines)
-            write_json(folder / "metrics.json", metrics | origin | doubts)
+            write_json(folder / "metrics.json", metrics | about | found)
         return results, metrics
 
     def validation(self, evaluation: Evaluation, rows: Scored, step: int) -> None:
@@ -192,6 +204,16 @@ class RunLog(ExitStack):
         for name in ("predictions.jsonl", "metrics.json") if step == rank() == 0 else ():
             copy_file(self.out / name, self.out / summary.BEFORE / name)
         self.write(step, **{f"val_{name}": value for name, value in self.history[step].items()})
+        self.resume_timing()
+
+    def validation_loss(self, evaluation: Evaluation, step: int) -> None:
+        """A point of the curve between two evaluations. It does not count for --best."""
+        results = [result for own in all_gather_object(evaluation.results) for result in own]
+        if results:
+            results.sort(key=lambda result: result.sample.index)
+            scores = scoring.summarise(results, self.opts.but(max_new_tokens=0)) | evaluation.scores
+            print0(f"validation loss at step {step}: {scores['loss']:.3f} ({len(results)} rows)")
+            self.write(step, val_loss=scores["loss"], curve_rows=len(results))
         self.resume_timing()
 
     def resume_timing(self) -> None:
@@ -204,7 +226,9 @@ class RunLog(ExitStack):
         print0(f"{len(lines)} rows evaluated{when}: {scores} ({rows.name})")
         if not self.opts.max_new_tokens:
             return
-        distinct = list({scoring.subject_of(line): line for line in lines}.values())
+        distinct = list(
+            {repr(scoring.media_of(line) or line["row"]): line for line in lines}.values()
+        )
         for line in distinct[:: math.ceil(len(distinct) / 3)]:
             prompt, prediction = line["prompt"][-80:], line["prediction"][:120]
             print0(f"  {prompt!r} -> {prediction!r}, reference {line['reference'][:120]!r}")

@@ -13,7 +13,7 @@ from typing import Any
 
 import filelock
 
-from vltune.data.samples import Sample
+from vltune.data.samples import Objects, Sample, holds_media
 from vltune.errors import fail
 from vltune.files import (
     atomic,
@@ -27,13 +27,23 @@ from vltune.files import (
 )
 from vltune.options import Options, Tag, flag
 from vltune.ranks import print0, rank
-from vltune.run import migrate
+
+FORMAT_VERSION = 5  # of the run folder. migrate.py lists the earlier ones
 
 PARTIAL = ".partial"  # an export on its way
 TRAINED_ON = "trained-on.txt"  # a digest of each image that the weights have trained on
+HELD_OUT = "held-out.txt"  # the same for the images that our own split has held out
 STATE = "checkpoint/state.pt"
 FIRST_SAVE = "checkpoint/first-save"  # exists only while a run is saved for the first time
 PREDICTION = "predict.json"  # the options of --mode predict
+
+
+def migrations() -> Any:
+    """The module that upgrades what earlier versions stored."""
+    import vltune.run.migrate
+
+    return vltune.run.migrate
+
 
 # ------------------------------------------------------------------------------ what a folder holds
 
@@ -93,11 +103,20 @@ def set_aside_scores(out: Path) -> None:
     print0(f"the scores that were in {out} are now in {aside}")
 
 
-def list_images(out: Path, trained_on: set[str]) -> None:
-    """So that later scores can say which of their images were trained on."""
-    if rank() == 0:
-        with atomic(out / TRAINED_ON) as file:
-            file.write("\n".join(sorted(trained_on)).encode())
+def list_images(out: Path, trained_on: set[str], held_out: set[str]) -> None:
+    """So that a later run or evaluation knows on which side of the split its images were."""
+    for name, marks in ((TRAINED_ON, trained_on), (HELD_OUT, held_out)) if rank() == 0 else ():
+        with atomic(out / name) as file:
+            file.write("\n".join(sorted(marks)).encode())
+
+
+def require_no_data(opts: Options) -> None:
+    """A folder that a command has written to is passed over when its parent is read as data."""
+    out = Path(opts.out).resolve()
+    folders = [Path(path).resolve() for path in (*opts.data, *opts.val_data)]
+    is_inside = any(map(out.is_relative_to, folders)) and holds_media(str(out))
+    if out in folders or is_inside:
+        fail(f"{opts.out} is a folder of the data; choose another --out")
 
 
 @contextmanager
@@ -120,7 +139,11 @@ def locked(out: Path) -> Iterator[None]:
 
 def read_config(run: Path, cls: type[Options], name: str = "config.json") -> dict[str, Any]:
     """The options of an earlier run, which the same script must have made."""
-    saved = migrate.upgrade_config(read_mapping(run / name), run, Path(cls.out).name, cls.family)
+    saved = read_mapping(run / name)
+    if saved.get("format_version", 0) > FORMAT_VERSION:
+        fail(f"{run} was written by a newer vltune; update this one")
+    if saved.get("format_version", 0) < FORMAT_VERSION:
+        saved = migrations().upgrade_config(saved, Path(cls.out).name, cls.family)
     if saved.get("family") != cls.family:
         script = f"train_{saved.get('family', '<its model>')}.py"
         fail(f"{run} is not a run of this script; use {script}")
@@ -149,13 +172,27 @@ def text_digest(samples: Sequence[Sample]) -> str:
     return digest.hexdigest()[:12]
 
 
+def objects_as_digested(objects: Objects | None) -> str:
+    """The text that format 2 took the digest of. It differs for a turned image, as its boxes do."""
+    if objects is None:
+        return "None"
+    frames = [
+        f"Frame(width={width}, height={height}, orientation=1)" for width, height in objects.sizes
+    ]
+    listed = ", ".join(frames) + "," * (len(frames) == 1)
+    return (
+        f"Objects(names={objects.names!r}, boxes={objects.boxes}, images={objects.images}, "
+        f"frames=({listed}), in_last_answer={objects.in_last_answer})"
+    )
+
+
 def media_digest(samples: Sequence[Sample]) -> str:
     """Of all that `text_digest` leaves out. Files count by their contents, so they may move."""
     numbers = of_each_file(fingerprint, (path for sample in samples for path in sample.media))
     digest = hashlib.sha1()
     for sample in samples:
         media = [numbers[path] for path in sample.media]
-        objects = migrate.objects_as_digested(sample.objects)
+        objects = objects_as_digested(sample.objects)
         digest.update(f"({media}, {objects}, {sample.thoughts!r}, {sample.rejected!r})".encode())
         if sample.spans or sample.tools or sample.calls:
             digest.update(repr((sample.spans, sample.tools, sample.calls)).encode())
@@ -177,8 +214,8 @@ def record(opts: Options, **more: Any) -> dict[str, Any]:
     config["given"] = opts.given
     config["family"] = opts.family
     config["script"] = opts.script
-    config["format_version"] = migrate.FORMAT_VERSION
-    config["began_in_format"] = opts.began_in_format or migrate.FORMAT_VERSION
+    config["format_version"] = FORMAT_VERSION
+    config["began_in_format"] = opts.began_in_format or FORMAT_VERSION
     config["versions"] = versions()
     return json.loads(json_line(config))
 
@@ -187,7 +224,8 @@ def differences(before: dict[str, Any], now: dict[str, Any], opts: Options) -> s
     """What differs between two recorded sets of options, in words, if that changes the result."""
     free = {"given", "versions", "format_version", "began_in_format", "family", "script"}
     free.update(opts.tagged(Tag.FREE))
-    if opts.mode == "train" and not opts.trains_on_its_answers:
+    uses_its_answers = opts.trains_on_its_answers or opts.best not in (None, "loss")
+    if opts.mode == "train" and not uses_its_answers:
         free.update(opts.tagged(Tag.DECODING))
     if now.get("continual") and Path(now["out"]).name.startswith("task-"):
         free.add("init")  # a task starts from its neighbour, wherever the folder has gone
@@ -208,8 +246,11 @@ def require_same_run(opts: Options, now: dict[str, Any]) -> None:
     changes = differences(before, now, opts)
     if changes and kind_of(out) in SAVED_RUNS:
         cure = f"Undo that, or train on from its weights with --init {out} and a new --out"
-        if migrate.is_before_format_4(before["began_in_format"]) and "rows" in changes:
-            cure = f"{migrate.READ_OTHERWISE}; --init {out} with a new --out takes its weights"
+        if before["began_in_format"] < 4 and "rows" in changes:
+            cure = (
+                "An earlier version of vltune began this run. If its data is unchanged, a bug fix "
+                f"makes the rows read differently; --init {out} with a new --out takes its weights"
+            )
         fail(f"cannot resume {out}: {changes}.\n{cure}")
     if changes:
         print0(f"{out} has no checkpoint, so it starts afresh as another run: {changes}")

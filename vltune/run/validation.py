@@ -2,26 +2,27 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
 from pathlib import Path
 
 from vltune.data import dataset, splits
 from vltune.data.dataset import Part
-from vltune.data.samples import Sample, Turn, shared_question, shared_system
+from vltune.data.samples import Sample, Skip, Turn, shared_question, shared_system
 from vltune.data.skips import Skips
 from vltune.data.sources import Reader, Source, sources_in
-from vltune.data.splits import Identities
+from vltune.data.splits import Identities, Quota, Subjects
 from vltune.errors import fail
+from vltune.model import pretrained
 from vltune.options import Options
 from vltune.ranks import print0
-from vltune.run import migrate, runs, weights
+from vltune.run import runs, weights
 from vltune.scores import scoring
 
 USUAL_FRACTION = 0.05  # of the images, held out unless the data has a validation split
 FEWEST_ROWS = 100  # smaller data trains whole
 FEWEST_IMAGES = 20  # held out, if that leaves four fifths to train on
+MOST_HELD = 0.3  # of the rows, unless --val-fraction asks for more
 MOST_LABELS = 50
 MOST_ROWS = 1000  # of a validation set that nobody asked for
 USUAL_SPLITS = {
@@ -29,6 +30,8 @@ USUAL_SPLITS = {
     "eval": ["test", "val", "train"],
     "check": ["train", "val", "test"],
 }
+
+RowsByClass = list[tuple[str, set[tuple[str, int]]]]  # each class, with its rows' file and number
 
 
 @dataclass
@@ -38,10 +41,26 @@ class Scored:
     samples: list[Sample] = field(default_factory=list)
     name: str = ""  # as it follows a number: "held-out rows of train.jsonl"
     notes: list[str] = field(default_factory=list)
+    classes: RowsByClass = field(default_factory=list)  # of the scored rows, and of training
+
+    def notes_with(self, skipped: Iterable[Skip]) -> list[str]:
+        """The notes, and what has gone missing from the scores."""
+        places = {(skip.file, skip.row) for skip in skipped}
+        notes = list(self.notes)
+        if places:
+            notes.append(
+                f"Skipped rows of the data: {len(places)}. The reasons are in skipped.jsonl."
+            )
+        if lost := dict.fromkeys(name for name, rows in self.classes if rows <= places):
+            names = ", ".join(map(repr, lost))
+            notes.append(
+                f"The scores say nothing about the class {names}, whose rows were skipped."
+            )
+        return notes
 
     def shuffled(self, known: Identities, seed: int, spare: Sequence[Sample] = ()) -> "Scored":
         samples = splits.with_wrong_images(self.samples, known, seed, spare)
-        return Scored(samples, f"{self.name}, with shuffled images", self.notes)
+        return replace(self, samples=samples, name=f"{self.name}, with shuffled images")
 
 
 @dataclass
@@ -51,6 +70,7 @@ class Data:
     skips: Skips
     control: Scored = field(default_factory=Scored)  # the same rows, each with another's images
     trained_on: set[str] = field(default_factory=set)  # the images of this run and of --init
+    held_out: set[str] = field(default_factory=set)  # the same for our own splits
     as_read: list[Sample] = field(default_factory=list)  # `train` before `Prompter.training_rows`
     identity: dict[str, object] = field(default_factory=dict)  # see runs.begin
     is_one_task: bool = False  # of --continual, so that its run ends without a verdict
@@ -80,18 +100,77 @@ def classes_of(train: Sequence[Sample], val: Sequence[Sample]) -> list[str]:
     return sorted(own.most_common(1)[0][0] for own in spellings.values())
 
 
-def trained_on_before(init: str | None) -> set[str]:
-    run = weights.run_of(init) if init else None
-    if run and run.name == "best":
-        run = run.parent
-    file = run / runs.TRAINED_ON if run else None
-    return set(file.read_text().split()) if file and file.exists() else set()
+def class_of(sample: Sample) -> list[str]:
+    """A row's short answer, or the labels of its boxes."""
+    if sample.objects:
+        return list(sample.objects.names)
+    answer = sample.turns[-1].content
+    return [scoring.plain(answer)] if len(answer) <= 60 else []
 
 
-def note_seen_images(val: Scored, known: Identities, trained_on: set[str]) -> None:
-    images = {known[path] for sample in val.samples for path in sample.media}
-    if seen := len(images & trained_on):
-        val.notes.append(f"{seen} of their {len(images)} images were also trained on.")
+def has_classes(samples: Sequence[Sample]) -> bool:
+    """Whether `class_of` gives classes, however many, and not free answers."""
+    names = Counter(name for sample in samples for name in class_of(sample))
+    if not 0 < len(names) <= names.total() / 2:
+        return False
+    has_boxes = any(sample.objects for sample in samples)
+    is_short = all(len(name.split()) <= scoring.SHORT_ANSWER for name in names)
+    return has_boxes or len(names) <= MOST_LABELS or (is_short and bool(shared_question(samples)))
+
+
+def rows_by_class(samples: Sequence[Sample], parts: Sequence[Part]) -> RowsByClass:
+    """With the rows of some parts that were unusable from the start."""
+    rows = defaultdict(set)
+    for sample in samples:
+        for name in class_of(sample):
+            rows[name].add((sample.file, sample.row))
+    for skip, answer in (lost for part in parts for lost in part.lost):
+        rows[scoring.plain(answer)].add((skip.file, skip.row))
+    return list(rows.items())
+
+
+def earlier_split(opts: Options) -> tuple[set[str], set[str]]:
+    """What the weights of --init and of an export as --model have trained on, and held out."""
+    folders = []
+    if opts.base_model:
+        folders.append(pretrained.model_folder(opts.base_model, opts.revision))
+    if run := weights.run_of(opts.init) if opts.init else None:
+        folders.append(run.parent if run.name == "best" else run)
+
+    def listed(file: Path) -> set[str]:
+        return set(file.read_text().split()) if file.exists() else set()
+
+    trained_on = {mark for folder in folders for mark in listed(folder / runs.TRAINED_ON)}
+    held_out = {mark for folder in folders for mark in listed(folder / runs.HELD_OUT)}
+    if run and not (folders[-1] / runs.HELD_OUT).exists():
+        held_out |= runs.migrations().held_out_by(folders[-1])
+    return trained_on, held_out - trained_on
+
+
+def subjects_of(samples: list[Sample], opts: Options) -> Subjects:
+    """A stored run goes on with the rules that it began with."""
+    if 0 < opts.began_in_format < runs.FORMAT_VERSION:
+        return Subjects(samples, None, runs.migrations().identities(samples, opts.began_in_format))
+
+    column = opts.split_by
+    is_inherited = "split_by" in opts.inherited
+    if column and is_inherited and not any(splits.column_value(row, column) for row in samples):
+        print0(f"these rows have no {column!r}, so the --split-by of {opts.init} is left out")
+        column = None
+    return Subjects(samples, column)
+
+
+def finish(scored: Scored, subjects: Subjects, trained_on: set[str]) -> None:
+    """Give each row its group for the confidence intervals, and note what flatters the scores."""
+    for sample in scored.samples:
+        sample.group = "+".join(dict.fromkeys(subjects.of(sample)))
+
+    everything = {subject for sample in scored.samples for subject in subjects.of(sample)}
+    kind = f"values of {subjects.column}" if subjects.column else "images"
+    with_media = [sample for sample in scored.samples if sample.media or subjects.column]
+    if seen := len(subjects.marked(with_media, trained_on)):
+        scored.notes.append(f"{seen} of their {len(everything)} {kind} were also trained on.")
+    note_unscored_calls(scored)
 
 
 def note_unscored_calls(val: Scored) -> None:
@@ -106,15 +185,12 @@ def read_to_score(opts: Options, skips: Skips) -> Scored:
     sources = [replace(own, split=own.split or opts.split) for own in sources_in(opts.data, opts)]
     parts = dataset.read_parts(sources, Reader(opts), USUAL_SPLITS["eval"], skips, strict=False)
     scored = Scored(dataset.samples_of(parts), f"rows of {name_of(parts)}")
-    note_unscored_calls(scored)
+    if has_classes(scored.samples):
+        scored.classes = rows_by_class(scored.samples, parts)
 
-    trained_on = trained_on_before(opts.init)
-    if trained_on or opts.shuffle_images:
-        known = splits.identities(scored.samples)
-        note_seen_images(scored, known, trained_on)
-        if opts.shuffle_images:
-            scored = scored.shuffled(known, opts.seed)
-    return scored
+    subjects = subjects_of(scored.samples, opts)
+    finish(scored, subjects, earlier_split(opts)[0])
+    return scored.shuffled(subjects.known, opts.seed) if opts.shuffle_images else scored
 
 
 def validation_sources(opts: Options, parts: Sequence[Part]) -> list[Source]:
@@ -137,43 +213,68 @@ def asking_as_trained(sources: list[Source], train: list[Sample], opts: Options)
 
 
 def choose_held(
-    samples: list[Sample], known: Identities, trained_on: set[str], opts: Options
+    samples: list[Sample], subjects: Subjects, earlier: tuple[set[str], set[str]], opts: Options
 ) -> set[str]:
     """Enough images for a score to say something, of every class, and no more than are scored."""
-    rows = Counter(subject for own in samples for subject in set(splits.subjects(own, known)))
+    rows = Counter(subject for sample in samples for subject in set(subjects.of(sample)))
     fraction = opts.val_fraction or USUAL_FRACTION
-    if migrate.is_before_format_4(opts.began_in_format):
-        return migrate.held_by_bytes(set(rows), fraction, trained_on)
+    trained, held = (subjects.marked(samples, marks) for marks in earlier)
+    if opts.began_in_format == 3:
+        return runs.migrations().held_by_bytes(set(rows), fraction, trained)
 
     classes = defaultdict(set)
-    for sample in samples if classes_of(samples, []) else ():
-        classes[scoring.plain(sample.turns[-1].content)].update(splits.subjects(sample, known))
+    are_labels = bool(classes_of(samples, []))
+    for sample in samples if are_labels or has_classes(samples) else ():
+        for name in class_of(sample):
+            classes[name].update(subjects.of(sample))
+    to_validate = list(classes.values()) if are_labels else []
 
     is_ours = not (opts.val_fraction or opts.val_rows)
-    fewest = min(FEWEST_IMAGES, len(rows) // 5) if is_ours else 1
     most_rows = opts.val_rows or (MOST_ROWS if is_ours else math.inf)
-    candidates = list(rows.keys() - trained_on or rows)
-    return splits.held_subjects(candidates, rows, classes.values(), fraction, fewest, most_rows)
+    candidates = rows.keys() - trained
+    if opts.began_in_format == 4:
+        quota = Quota(fraction, min(FEWEST_IMAGES, len(rows) // 5) if is_ours else 1, most_rows)
+        return splits.held_subjects(candidates or set(rows), rows, quota, (), to_validate)
+
+    held -= trained
+    if is_ours and len(samples) < FEWEST_ROWS:  # then only an earlier run's split is kept
+        return held
+    fewest = min(FEWEST_IMAGES, len(held) + len(candidates - held) // 5) if is_ours else 1
+    limit = math.inf if opts.val_fraction else MOST_HELD * len(samples)
+    quota = Quota(fraction, fewest, most_rows, limit)
+    return splits.held_subjects(candidates, rows, quota, held, to_validate, classes.values())
 
 
 def hold_out(
-    samples: list[Sample], known: Identities, trained_on: set[str], opts: Options, skips: Skips
+    samples: list[Sample],
+    subjects: Subjects,
+    earlier: tuple[set[str], set[str]],
+    opts: Options,
+    skips: Skips,
 ) -> tuple[list[Sample], list[Sample]]:
-    """Split by image, so that none is on both sides."""
+    """Split by image, or by --split-by, so that none is on both sides."""
     fraction = opts.val_fraction or USUAL_FRACTION
-    if migrate.splits_by_name(opts.began_in_format):
-        train, val, between = migrate.hold_out_by_name(samples, fraction, opts.seed)
+    if opts.began_in_format in (1, 2):
+        train, val, between = runs.migrations().hold_out_by_name(samples, fraction, opts.seed)
     else:
-        held = choose_held(samples, known, trained_on, opts)
-        train, val, between = splits.hold_out(samples, partial(splits.subjects, known=known), held)
+        held = choose_held(samples, subjects, earlier, opts)
+        train, val, between = splits.hold_out(samples, subjects.of, held)
 
-    if opts.val_fraction is None and len(train) < 0.7 * len(samples):
-        print0("there is no validation: holding any image out would cost too many of the rows")
+    is_too_costly = opts.val_fraction is None and len(train) < (1 - MOST_HELD) * len(samples)
+    if not val or (is_too_costly and not subjects.marked(val, earlier[1])):
+        everything = {subject for sample in samples for subject in subjects.of(sample)}
+        cause = "each image is the last of its class, or has too large a share of the rows"
+        if subjects.marked(samples, earlier[0]) == everything:
+            cause = "the weights that this run starts from have trained on all of its images"
+        if opts.val_fraction or len(samples) >= FEWEST_ROWS:
+            print0(f"there is no validation, as {cause}; give --val-data")
         return samples, []
+
     skips.add(between)
+    if not train and subjects.marked(val, earlier[1]):
+        fail("an earlier run held out all these images; to train on them, give --val-fraction 0")
     if not train:
-        cure = "lower it, or give --val-data"
-        fail(f"--val-fraction {fraction} leaves no image to train on; {cure}")
+        fail(f"--val-fraction {fraction} leaves no image to train on; lower it, or give --val-data")
     print0(f"validation holds out {len(val)} rows, and leaves {len(train)} to train on")
     return train, val
 
@@ -186,7 +287,7 @@ def without_training_rows(
 
     # A stored run that compares its scores has to go on with the rows that it began with.
     compares = opts.best or opts.patience or getattr(opts, "continual", False)
-    must_keep = compares and migrate.splits_by_name(opts.began_in_format)
+    must_keep = compares and opts.began_in_format in (1, 2)
     if doubles and not unseen:
         val.name = f"training {val.name.removeprefix('validation ')}"
         val.notes.append("All of them are training rows, so they say nothing about new data.")
@@ -205,21 +306,25 @@ def read_to_train(opts: Options, skips: Skips) -> Data:
     train = dataset.samples_of(parts)
 
     val = Scored()
+    given: list[Part] = []
     sources = validation_sources(opts, parts)
     if sources:
         sources = asking_as_trained(sources, train, opts)
         given = dataset.read_parts(sources, reader, ["val", "test", "train"], skips, strict)
         val = Scored(dataset.samples_of(given), f"validation rows of {name_of(given)}")
-    is_older = migrate.is_before_format_4(opts.began_in_format)
-    known = (migrate.identities_by_bytes if is_older else splits.identities)([*train, *val.samples])
-    trained_on = trained_on_before(opts.init)
+    subjects = subjects_of([*train, *val.samples], opts)
+    trained_on, held_out = earlier_split(opts)
+    is_older = 0 < opts.began_in_format < 4
+    if 0 < opts.began_in_format < 5:
+        held_out = set()
 
     is_unasked = opts.val_fraction is None and not (opts.val_data or opts.val_split)
     if val.samples:
-        without_training_rows(val, train, known, opts)
-    elif opts.val_fraction or (is_unasked and len(train) >= FEWEST_ROWS):
-        train, held = hold_out(train, known, trained_on, opts, skips)
+        without_training_rows(val, train, subjects.known, opts)
+    elif opts.val_fraction or (is_unasked and (len(train) >= FEWEST_ROWS or held_out)):
+        train, held = hold_out(train, subjects, (trained_on, held_out), opts, skips)
         val = Scored(held, f"held-out rows of {name_of(parts)}")
+        held_out |= subjects.marks(held)
     train = dataset.repeated(parts, train, opts.seed)
 
     # Our own split holds out no more than is scored. The data's may be of any size.
@@ -235,13 +340,14 @@ def read_to_train(opts: Options, skips: Skips) -> Data:
                 sample.thoughts = sample.thoughts and ("", *sample.thoughts)
                 sample.calls = sample.calls and ("", *sample.calls)
 
-    trained_on |= {known[path] for sample in train for path in sample.media}
-    note_seen_images(val, known, trained_on)
-    note_unscored_calls(val)
+    trained_on |= subjects.marks(train)
+    finish(val, subjects, trained_on)
+    if has_classes([*train, *val.samples]):
+        val.classes = rows_by_class(val.samples, given) + rows_by_class(train, parts)
     if val.notes:
         print0(f"{len(val.samples)} {val.name}. {' '.join(val.notes)}")
 
-    control = val.shuffled(known, opts.seed, train)
+    control = val.shuffled(subjects.known, opts.seed, train)
     if all(a.media == b.media for a, b in zip(val.samples, control.samples, strict=True)):
         control = Scored()  # there is no image, or no other
-    return Data(train, val, skips, control, trained_on)
+    return Data(train, val, skips, control, trained_on, held_out - trained_on)

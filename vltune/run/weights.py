@@ -23,7 +23,6 @@ from vltune.model.tuning import (
 )
 from vltune.options import Options, Tag
 from vltune.ranks import rank
-from vltune.run import migrate
 
 PEFT_CONFIG = "adapter_config.json"
 OWN_CONFIG = "lora.json"  # the same under a name that peft does not look for
@@ -227,8 +226,8 @@ def write_weights(folder: Path, opts: Options, trainable: TrainableState, step: 
 
     stored = {name: layout[ours] for name, ours in names.items()}
     write_tensors(folder / file, stored, fetch, step=str(step))
-    if rank() == 0:
-        migrate.remove_other_layout(folder, {*FILES, PEFT_CONFIG, OWN_CONFIG} - {file, config})
+    for name in {*FILES, PEFT_CONFIG, OWN_CONFIG} - {file, config} if rank() == 0 else ():
+        (folder / name).unlink(missing_ok=True)  # format 1 may have used the other layout
 
 
 def copy_weights(source: Path, target: Path) -> None:

@@ -1,7 +1,6 @@
 """Scores of boxes and points, from lines of predictions.jsonl."""
 
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -13,10 +12,11 @@ from vltune.scores import metrics
 NEAR = 0.05  # a point scores a half when it is off by this fraction of its image's diagonal
 THRESHOLDS = np.linspace(0.5, 0.95, 10)  # of the overlap, in mAP
 RECALLS = np.linspace(0, 1, 101)
+FEWEST_IMAGES = 10  # of a typical label, for a confidence interval
 
 
 def plain_label(label: str | None) -> str | None:
-    return label and " ".join(label.lower().split())
+    return label and " ".join(metrics.composed(label).lower().split())
 
 
 def things_of(record: dict[str, Any], prefix: str = "") -> list[Detection]:
@@ -31,12 +31,6 @@ def things_of(record: dict[str, Any], prefix: str = "") -> list[Detection]:
             labels = [None] * len(own)
         things += map(Detection, map(plain_label, labels), own)
     return things
-
-
-def is_about_locating(record: dict[str, Any]) -> bool:
-    """Whether a line has right boxes or points, if only an empty list of them."""
-    is_empty_list = str(record.get("reference")).strip() == "[]"
-    return "reference_boxes" in record or "reference_points" in record or is_empty_list
 
 
 def overlaps(ours: np.ndarray, theirs: np.ndarray, are_crowds: bool = False) -> np.ndarray:
@@ -110,30 +104,35 @@ def matches(ours: list[Detection], theirs: list[Detection], record: dict[str, An
     return counts
 
 
-def mean_average_precision(records: Sequence[dict[str, Any]]) -> metrics.Scorer:
+class MeanAveragePrecision:
     """COCO's mAP for boxes that all have one confidence, so that no order ranks them.
 
-    The curve of a label is then one step: its precision, up to its recall.
+    The precision-recall curve of a label is then one step: its precision, up to its recall.
     """
-    numbers: dict[str | None, int] = {}  # of the labels
-    places, labels, found = [], [], []
-    for place, record in enumerate(records):
-        ours = [thing for thing in things_of(record) if len(thing.box) == 4]
-        theirs = [thing for thing in things_of(record, "reference_") if len(thing.box) == 4]
-        if theirs and not any(thing.label for thing in theirs):
-            ours = [thing._replace(label=None) for thing in ours]
-        for label in {thing.label for thing in ours + theirs}:
-            own = [[thing for thing in some if thing.label == label] for some in (ours, theirs)]
-            places.append(place)
-            labels.append(numbers.setdefault(label, len(numbers)))
-            found.append(matches(own[0], own[1], record))
-    counts = np.array(found).reshape(-1, 3 * len(THRESHOLDS))
-    of_label = np.arange(len(numbers))[:, None] == np.array(labels)  # (labels, len(counts))
 
-    def score(times: np.ndarray) -> float:
-        sums = ((of_label * times[places]) @ counts).reshape(-1, 3, len(THRESHOLDS))
+    def __init__(self, records: dict[int, dict[str, Any]]) -> None:
+        numbers: dict[str | None, int] = {}  # of the labels
+        places, labels, found = [], [], []
+        for place, record in records.items():
+            ours = [thing for thing in things_of(record) if len(thing.box) == 4]
+            theirs = [thing for thing in things_of(record, "reference_") if len(thing.box) == 4]
+            if theirs and not any(thing.label for thing in theirs):
+                ours = [thing._replace(label=None) for thing in ours]
+            for label in {thing.label for thing in ours + theirs}:
+                own = [[thing for thing in some if thing.label == label] for some in (ours, theirs)]
+                places.append(place)
+                labels.append(numbers.setdefault(label, len(numbers)))
+                found.append(matches(own[0], own[1], record))
+        self.places = np.array(places, dtype=int)
+        self.counts = np.array(found).reshape(-1, 3 * len(THRESHOLDS))
+        self.of_label = np.arange(len(numbers))[:, None] == np.array(labels)  # (labels, entries)
+
+        # A mean over labels that have few images is biased, so that no interval around it covers.
+        images = self.of_label @ (self.counts[:, -1] > 0).astype(int)
+        self.is_biased = not images.any() or np.median(images[images > 0]) < FEWEST_IMAGES
+
+    def __call__(self, times: np.ndarray) -> float:
+        sums = ((self.of_label * times[self.places]) @ self.counts).reshape(-1, 3, len(THRESHOLDS))
         right, wrong, wanted = sums[sums[:, 2, 0] > 0].transpose(1, 0, 2)
         reached = RECALLS.searchsorted(right / wanted, "right") / len(RECALLS)
         return float((reached * right / (right + wrong).clip(1)).mean()) if len(right) else 0.0
-
-    return score

@@ -24,6 +24,23 @@ def ratio(amounts: Sequence[float], sizes: Sequence[float]) -> Scorer:
     return lambda times: float(times @ above / (times @ below)) if times @ below else math.nan
 
 
+class Mean:
+    """The mean of a value that some of the rows have, by their places."""
+
+    def __init__(self, values: dict[int, float]) -> None:
+        self.places = np.array(list(values), dtype=int)
+        self.values = np.array(list(values.values()), dtype=float)
+
+    def __call__(self, times: np.ndarray) -> float:
+        counts = times[self.places]
+        return float(counts @ self.values / counts.sum()) if counts.any() else math.nan
+
+
+def composed(text: str) -> str:
+    """Tokenizers may compose accents, so all text is compared in one Unicode form."""
+    return unicodedata.normalize("NFC", text)
+
+
 # Thai, Lao, Burmese, Khmer, Japanese and Chinese, which are written without spaces.
 UNSPACED = re.compile(
     "([\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff\U00020000-\U0003ffff])"
@@ -157,9 +174,12 @@ def field_count(value: Any) -> int:
     return 1
 
 
-def as_field(value: Any) -> str:
+def as_field(value: Any) -> object:
+    """A number equals the same digits in quotes. true, false and null equal no text."""
+    if value is None or isinstance(value, bool):
+        return (value,)
     is_whole = isinstance(value, float) and value.is_integer()
-    return str(int(value) if is_whole else value).strip()
+    return composed(str(int(value) if is_whole else value)).strip()
 
 
 def paired(scores: np.ndarray) -> list[tuple[int, int]]:
@@ -179,6 +199,7 @@ def paired(scores: np.ndarray) -> list[tuple[int, int]]:
 def equal_fields(ours: Any, theirs: Any) -> int:
     """How many values two documents share, each under the same keys and in the same item."""
     if isinstance(ours, dict) and isinstance(theirs, dict) and ours and theirs:
+        ours, theirs = ({composed(key): item for key, item in d.items()} for d in (ours, theirs))
         return sum(equal_fields(ours[key], theirs[key]) for key in ours.keys() & theirs.keys())
     if not (isinstance(ours, list) and isinstance(theirs, list) and ours and theirs):
         return int(
@@ -211,7 +232,7 @@ CLITIC = re.compile(r"(n't|'(?:s|re|ve|ll|d|m))\b")
 
 def caption_words(text: str) -> str:
     """Lower case and no punctuation. As in the Treebank, `two-lane` is one word and `it's` two."""
-    text = unicodedata.normalize("NFC", text).lower().replace("’", "'")
+    text = composed(text).lower().replace("’", "'")
     kept = ""
     for place, letter in enumerate(text):
         is_letter = unicodedata.category(letter)[0] in "LMN"

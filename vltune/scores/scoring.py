@@ -16,13 +16,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import Tensor
 
-from vltune.data import coordinates
+from vltune.data import coordinates, splits
 from vltune.data.samples import Sample, Skip
 from vltune.errors import fail, require
 from vltune.options import Options
 from vltune.ranks import print0
-from vltune.scores import detection, metrics
-from vltune.scores.metrics import UNSPACED, Scorer, ratio
+from vltune.scores import metrics
+from vltune.scores.metrics import UNSPACED, Mean, Scorer, composed, ratio
 from vltune.tree.answers import Completion
 
 Record = dict[str, Any]
@@ -30,6 +30,7 @@ Metric = Callable[[str, list[str]], float]
 
 ALWAYS = ("rouge1", "rouge2", "rougeL", "exact_match")
 OF_A_WHOLE_SET = ("cider", "bleu4", "cer", "map")
+SHORT_ANSWER = 4  # words
 OF_LABELS = ("label_accuracy", "auc")
 OF_ONE_ANSWER: dict[str, Metric] = {
     "vqa": metrics.vqa,
@@ -68,6 +69,8 @@ def as_record(sample: Sample, reply: Completion) -> Record:
     record["truncated"] = reply.truncated
     record["input"] = sample.columns or {}
     record |= {"file": sample.file, "row": sample.row}
+    if sample.group:
+        record["group"] = sample.group
 
     for name in ("confidence", "probabilities", "thinking"):
         if getattr(reply, name) not in (None, ""):
@@ -90,9 +93,12 @@ class Result(NamedTuple):
     loss: float  # summed over its supervised tokens
     tokens: int
     prediction: Completion = Completion("")
+    scores: dict[str, float] | None = None  # a script's own, which are averaged over the rows
 
     def as_record(self) -> Record:
-        losses = {"loss": self.loss / self.tokens, "tokens": self.tokens}
+        losses: Record = {"loss": self.loss / self.tokens, "tokens": self.tokens}
+        if self.scores:
+            losses["scores"] = self.scores
         return as_record(self.sample, self.prediction) | losses
 
 
@@ -102,6 +108,11 @@ class Evaluation(NamedTuple):
     results: list[Result]
     skipped: list[Skip]
     scores: dict[str, float]
+
+    def add_row_scores(self, by_index: dict[int, dict[str, float]]) -> None:
+        """Scores of single samples, by their `index`. Their means get confidence intervals."""
+        for place, result in enumerate(self.results):
+            self.results[place] = result._replace(scores=by_index.get(result.sample.index))
 
 
 def results(pack: Any, losses: Tensor) -> list[Result]:
@@ -113,7 +124,29 @@ def results(pack: Any, losses: Tensor) -> list[Result]:
 def references_of(record: Record) -> list[str]:
     """A file that other software wrote may have only `reference`."""
     references = record.get("references") or [record.get("reference")]
-    return [reference for reference in references if reference]
+    return [composed(reference) for reference in references if reference]
+
+
+def is_about_locating(record: dict[str, Any]) -> bool:
+    """Whether a line has right boxes or points, if only an empty list of them."""
+    is_empty_list = str(record.get("reference")).strip() == "[]"
+    return "reference_boxes" in record or "reference_points" in record or is_empty_list
+
+
+def media_of(record: Record) -> list[str]:
+    return [*record.get("images", ()), *record.get("videos", ())]
+
+
+def groups_of(records: Sequence[Record]) -> list[object]:
+    """For each row, what its confidence intervals count as one unit: as a rule, its image."""
+    if all("group" in record for record in records):
+        return [record["group"] for record in records]
+    known = splits.identities(path for record in records for path in media_of(record))
+    return [
+        tuple(known[path] for path in media_of(record))
+        or (record.get("file"), record.get("row", n))
+        for n, record in enumerate(records)
+    ]
 
 
 # ---------------------------------------------------------------------------- ROUGE and exact match
@@ -121,7 +154,7 @@ def references_of(record: Record) -> list[str]:
 
 def words(text: str) -> list[str]:
     """Runs of letters and digits, or single characters in scripts that have no spaces."""
-    text = unicodedata.normalize("NFC", text).lower()
+    text = composed(text).lower()
     kept = "".join(c if unicodedata.category(c)[0] in "LMN" else " " for c in text)
     if not kept.strip():
         return list("".join(text.split()))  # an answer of symbols alone
@@ -130,7 +163,7 @@ def words(text: str) -> list[str]:
 
 def plain(text: str) -> str:
     """What has to be equal in an exact match: the text up to case, spacing and a last full stop."""
-    return " ".join(text.lower().split()).rstrip(".。 ")
+    return " ".join(composed(text).lower().split()).rstrip(".。 ")
 
 
 def longest_common_subsequence(a: list[str], b: list[str]) -> int:
@@ -173,20 +206,23 @@ def score(prediction: str, references: Sequence[str]) -> dict[str, float]:
 
 def score_one(record: Record, names: Sequence[str]) -> dict[str, float]:
     """An answer's scores, as far as its record has something to compare it with."""
-    prediction, references = record["prediction"], references_of(record)
+    prediction, references = composed(record["prediction"]), references_of(record)
     scores = {}
     if references:
         scores = score(prediction, references)
     for name in names:
         if name in OF_ONE_ANSWER and references:
             scores[name] = float(OF_ONE_ANSWER[name](prediction, references))
-        if name == "iou" and detection.is_about_locating(record):
+        if name == "iou" and is_about_locating(record):
+            from vltune.scores import detection
+
             scores[name] = detection.iou(record)
     return scores
 
 
 def verdict(record: Record, names: Sequence[str]) -> tuple[str, float, bool] | None:
     """The first of these metrics that can judge one answer, its score, and if that is right."""
+    names = ["iou" if name == "map" else name for name in names]
     scores = score_one(record, names)
     for name in (*names, "exact_match"):
         if name in scores:
@@ -195,20 +231,10 @@ def verdict(record: Record, names: Sequence[str]) -> tuple[str, float, bool] | N
     return None
 
 
-def subject_of(record: Record) -> str:
-    """What a row is about: its images, or else itself."""
-    media = [*record.get("images", ()), *record.get("videos", ())]
-    return repr(media or [record.get("file"), record.get("row", id(record))])
-
-
 def on_rows(places: Sequence[int], scorer: Scorer) -> Scorer:
     """A scorer of some rows, as one of all."""
     index = np.array(places, dtype=int)
     return lambda times: scorer(times[index])
-
-
-def mean_of(values: dict[int, float]) -> Scorer:
-    return on_rows(list(values), ratio(list(values.values()), [1] * len(values)))
 
 
 def one_for_each_row(records: Sequence[Record]) -> dict[int, Record]:
@@ -240,12 +266,16 @@ def of_captions(name: str, rows: dict[int, Record]) -> Scorer:
 
 def of_a_whole_set(name: str, rows: dict[int, Record]) -> Scorer:
     if name == "map":
-        rows = {place: own for place, own in rows.items() if detection.is_about_locating(own)}
-        return on_rows(list(rows), detection.mean_average_precision(list(rows.values())))
-    if name == "cer":
-        rows = {place: own for place, own in rows.items() if references_of(own)}
+        from vltune.scores import detection
+
+        return detection.MeanAveragePrecision(
+            {p: r for p, r in rows.items() if is_about_locating(r)}
+        )
+    if name == "cer":  # what is invented for a blank reference counts too
+        rows = {p: r for p, r in rows.items() if references_of(r) or r.get("reference") == ""}
         edits = [
-            metrics.character_edits(own["prediction"], references_of(own)) for own in rows.values()
+            metrics.character_edits(composed(record["prediction"]), references_of(record) or [""])
+            for record in rows.values()
         ]
         return on_rows(
             list(rows), ratio([count for count, _ in edits], [size for _, size in edits])
@@ -264,7 +294,7 @@ def of_labels(rows: dict[int, Record]) -> dict[str, Scorer]:
     for place, record in rows.items():
         likeliest = max(record["probabilities"], key=record["probabilities"].get)
         is_right[place] = float(plain(likeliest) in map(plain, references_of(record)))
-    found = {"label_accuracy": mean_of(is_right)}
+    found: dict[str, Scorer] = {"label_accuracy": Mean(is_right)}
 
     labels = list(next(iter(rows.values()))["probabilities"])
     truths = {place: plain(references_of(own)[0]) for place, own in rows.items()}
@@ -284,21 +314,65 @@ def of_answers(records: Sequence[Record], names: Sequence[str]) -> dict[str, Sco
         for name, value in score_one(record, names).items():
             values[name][place] = value
 
-    found = {name: mean_of(own) for name, own in values.items()}
+    found: dict[str, Scorer] = {name: Mean(own) for name, own in values.items()}
     found |= {name: of_a_whole_set(name, rows) for name in names if name in OF_A_WHOLE_SET}
     return found | of_labels(rows)
 
 
-def of_an_evaluation(records: Sequence[Record], opts: Options) -> dict[str, Scorer]:
-    """The loss over all tokens, and the scores if answers were generated."""
-    tokens = [record["tokens"] for record in records]
-    means = [math.nan if record["loss"] is None else record["loss"] for record in records]
-    found = {"loss": ratio(np.multiply(means, tokens).tolist(), tokens)}
-    return found | (of_answers(records, chosen(opts)) if opts.max_new_tokens else {})
+def of_records(
+    records: Sequence[Record], names: Sequence[str], answered: bool = True
+) -> dict[str, Scorer]:
+    """The loss over all tokens, the scores of any answers, and a script's own scores of rows."""
+    found: dict[str, Scorer] = {}
+    if all("loss" in record and "tokens" in record for record in records):
+        tokens = [record["tokens"] for record in records]
+        means = [math.nan if record["loss"] is None else record["loss"] for record in records]
+        found["loss"] = ratio(np.multiply(means, tokens).tolist(), tokens)
+    if answered:
+        found |= of_answers(records, names)
+
+    values: dict[str, dict[int, float]] = defaultdict(dict)
+    for place, record in enumerate(records):
+        for name, value in record.get("scores", {}).items():
+            values[name][place] = value
+    return found | {name: Mean(own) for name, own in values.items()}
+
+
+def primary_metric(records: Sequence[Record], names: Sequence[str], answered: bool = True) -> str:
+    """The first metric that was asked for, or else one that suits the data."""
+    if names:
+        return names[0]
+    if not answered:
+        return "loss"
+    located = list(filter(is_about_locating, records))
+    if 2 * len(located) > len(records) and any(r.get("reference_boxes") for r in located):
+        return "map"
+    if 2 * len(located) > len(records) and any(r.get("reference_points") for r in located):
+        return "iou"
+
+    references = [found[0] for found in map(references_of, records) if found]
+    if not references:  # GRPO's rows need none
+        return next(iter(records[0].get("scores", ())), "loss")
+    documents = [isinstance(metrics.parsed(text), dict | list) for text in references]
+    if 2 * sum(documents) > len(references):
+        return "json"
+    is_short = np.median([len(words(text)) for text in references]) <= SHORT_ANSWER
+    return "exact_match" if is_short or "probabilities" in records[0] else "rougeL"
+
+
+def of_an_evaluation(records: Sequence[Record], opts: Options) -> tuple[dict[str, Scorer], str]:
+    """The scores that the options ask for, and the primary metric, which is among them."""
+    names, answered = chosen(opts), opts.max_new_tokens > 0
+    primary = primary_metric(records, names, answered)
+    return of_records(records, names or [primary], answered), primary
+
+
+def value_of(scorer: Scorer, rows: int) -> float:
+    return scorer(np.ones(rows))
 
 
 def values_of(scorers: dict[str, Scorer], rows: int) -> dict[str, float]:
-    return {name: scorer(np.ones(rows)) for name, scorer in scorers.items()}
+    return {name: value_of(scorer, rows) for name, scorer in scorers.items()}
 
 
 def score_all(records: Sequence[Record], names: Sequence[str]) -> dict[str, float]:
@@ -313,7 +387,7 @@ def chosen(opts: Options) -> list[str]:
 
 def summarise(results: Sequence[Result], opts: Options) -> dict[str, float]:
     records = [result.as_record() for result in results]
-    return values_of(of_an_evaluation(records, opts), len(records))
+    return values_of(of_records(records, chosen(opts), opts.max_new_tokens > 0), len(records))
 
 
 # -------------------------------------------------------------------------- before any weights load
@@ -346,7 +420,7 @@ def why_always_zero(name: str, records: Sequence[Record]) -> str | None:
 def require_references(names: Sequence[str], records: Sequence[Record]) -> None:
     for name in names:
         if name in ("iou", "map"):
-            if not any(map(detection.is_about_locating, records)):
+            if not any(map(is_about_locating, records)):
                 fail(f"the metric {name} needs answers with boxes: typed, or under `objects`")
         elif not any(map(references_of, records)):
             fail(f"the metric {name} needs answers to compare with, and no row has one")

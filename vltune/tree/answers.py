@@ -12,6 +12,7 @@ from torch import Tensor
 from vltune.data.coordinates import Detections
 from vltune.data.samples import Sample
 from vltune.options import Options
+from vltune.progress import heartbeat
 from vltune.transfers import upload
 
 
@@ -74,6 +75,7 @@ def extend(answers: Sequence[Generation], logits: Tensor, tokens: Tensor) -> lis
     """Add one token to each answer. Returns the places of those that go on."""
     logprobs = -F.cross_entropy(logits.float(), tokens, reduction="none")
     chosen = torch.stack([tokens.float(), logprobs], dim=1).tolist()  # the step's one wait
+    heartbeat()
     going = []
     for place, (answer, (token, logprob)) in enumerate(zip(answers, chosen, strict=True)):
         if answer.add(int(token), logprob):

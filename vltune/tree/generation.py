@@ -111,6 +111,7 @@ class Scheduler:
             if self.running and (pack.kind != self.kind or not self.has_room_for(pack)):
                 return
             self.next_pack = None
+            progress.heartbeat()
             yield pack.to(self.opts.device), Prefill(pack, self.opts)
 
     def add_prefill(self, prompts: Prefill, hidden: Tensor) -> None:

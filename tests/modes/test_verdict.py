@@ -1,154 +1,161 @@
-"""The closing table can be trusted: its rows, its intervals, its conclusion and its commands."""
+"""The closing table can be trusted: its rows, its comparisons, its verdict and its commands."""
 
 import contextlib
 import io
 import json
 import random
 import shlex
+import unicodedata
 
-import numpy as np
 import pytest
-from harness import QWEN_3, SMOLVLM, generated_as, lines, read_json, refusal, write_lines
+from harness import QWEN_3, SMOLVLM, generated_as, lines, read_json, refusal, tiles, write_lines
 from PIL import Image
 
-from tools import report
-from vltune.data import splits
-from vltune.data.samples import Sample, Turn, question
-from vltune.data.skips import Skips
-from vltune.options import Options
-from vltune.run import conclusion, defaults, validation
-from vltune.scores import doubt, scoring
+from tools import report, score
+from vltune.data.samples import question
+from vltune.run import defaults, summary
+from vltune.scores import comparisons, scoring
+
+# -------------------------------------------------------------------------------------- comparisons
 
 
-def tiles(folder, count, answer_of, rows_each=1):
-    rows = []
-    for number in range(count):
-        Image.new("RGB", (8, 8), (number % 256, number // 256, 0)).save(folder / f"{number}.png")
-        for row in range(rows_each):
-            rows.append({"image": f"{number}.png", "answer": answer_of(number, row)})
-    return write_lines(folder / "rows.jsonl", rows)
+def answers(right, loss=1.0, rows=range(40)):
+    """The records of a model that gets the rows in `right` right."""
+    return [
+        {"images": [], "prompt": f"{row}?", "file": "a", "row": row, "tokens": 1, "loss": loss}
+        | {"reference": f"{row}", "prediction": f"{row}" if row in right else "no"}
+        for row in rows
+    ]
 
 
-def split_of(data, **options):
-    opts = Options(data=[str(data)], out=str(data.parent / "out"), **options)
-    return validation.read_to_train(opts, Skips(data.parent / "out"))
+def finished_run(folder, after, before=None, shuffled=None, decoded_before=None):
+    """The files of a run that has these answers. Returns its metrics.json and its verdict."""
+    about = {"on": "rows", "images": len(after), "primary": "exact_match", "decoding": {}}
+    evaluations = {".": (9, after), "before": (0, before), "shuffled": (9, shuffled)}
+    for name, (step, records) in evaluations.items():
+        if records:
+            (folder / name).mkdir(parents=True, exist_ok=True)
+            write_lines(folder / name / "predictions.jsonl", records)
+            decoding = {"decoding": decoded_before} if step == 0 and decoded_before else {}
+            write_lines(folder / name / "metrics.json", [about | {"step": step} | decoding])
+    write_lines(folder / "log.jsonl", [{"step": 0 if before else 9, "val_loss": 1}])
 
-
-def images_of(samples):
-    return {path for sample in samples for path in sample.images}
-
-
-# ---------------------------------------------------------------------------------------- the split
-
-
-@pytest.mark.parametrize(("images", "rows_each", "held"), [(120, 1, 20), (22, 5, 4)])
-def test_twenty_images_are_held_out_or_else_a_fifth(images, rows_each, held, tmp_path):
-    data = split_of(tiles(tmp_path, images, lambda *own: f"caption {own}", rows_each))
-    assert len(images_of(data.val.samples)) == held
-
-
-def test_every_class_that_can_spare_an_image_is_held_out(tmp_path):
-    rare = {0: "alone", **{number: f"class {number // 2}" for number in range(2, 22)}}
-    data = split_of(tiles(tmp_path, 120, lambda number, _: rare.get(number, "ok")))
-    trained, held = ({own.turns[-1].content for own in s} for s in (data.train, data.val.samples))
-    assert trained - held == {"alone"} and held < trained
-
-
-def test_no_more_rows_are_held_out_than_are_scored(tmp_path, monkeypatch):
-    monkeypatch.setattr(validation, "MOST_ROWS", 25)
-    data = split_of(tiles(tmp_path, 900, lambda number, _: f"caption {number}"))
-    assert (len(data.val.samples), len(data.train)) == (25, 875)
-
-
-@pytest.mark.parametrize("decoded", [5000, 0], ids=["small", "large"])
-def test_the_same_pixels_in_two_formats_stay_on_one_side(decoded, tmp_path, monkeypatch):
-    monkeypatch.setattr(splits, "DECODED_FILES", decoded)
-    rows = lines(tiles(tmp_path, 60, lambda number, _: f"caption {number}"))
-    for row in list(rows):
-        twin = row["image"].replace("png", "bmp")
-        Image.open(tmp_path / row["image"]).save(tmp_path / twin)
-        rows.append(row | {"image": twin})
-    data = split_of(write_lines(tmp_path / "rows.jsonl", rows))
-    trained, held = (
-        {path[:-4] for path in images_of(own)} for own in (data.train, data.val.samples)
-    )
-    assert len(held) == 12 and not held & trained
-
-
-def test_large_scans_that_differ_in_their_middle_are_two_images(tmp_path, monkeypatch):
-    monkeypatch.setattr(splits, "LARGE", 1000)
-    for number in range(2):
-        scan = np.zeros((400, 400), "uint16")
-        scan[200, 100 + number] = 3000
-        Image.fromarray(scan).save(tmp_path / f"{number}.tif")
-    samples = [question([str(path)], "?") for path in tmp_path.iterdir()]
-    assert len(set(splits.identities(samples).values())) == 2
-
-
-def test_other_spans_and_other_calls_are_other_rows():
-    turns = Turn("user", "?"), Turn("assistant", "")
-    train = [Sample((), turns, spans=((0, 1),)), Sample((), turns, calls=("", "[1]"))]
-    val = [Sample((), turns, spans=((1, 2),)), Sample((), turns, calls=("", "[2]"))]
-    assert splits.unseen_rows([*val, *train], train, {}) == val
-
-
-# ---------------------------------------------------------------------------------------- intervals
-
-
-def records(is_right, losses, rows_each=1):
-    found = []
-    for number, (right, loss) in enumerate(zip(is_right, losses, strict=True)):
-        answer = {"reference": f"{number}", "prediction": f"{number}" if right else "no"}
-        where = {"images": [f"{number}.png"], "file": "a", "prompt": "?", "tokens": 1, "loss": loss}
-        found += [answer | where | {"row": number * rows_each + own} for own in range(rows_each)]
-    return found
-
-
-def interval_of(found):
-    return doubt.intervals(scoring.of_answers(found, []), found)
-
-
-def test_an_interval_is_the_binomials_and_copies_of_a_row_do_not_narrow_it():
-    found = interval_of(records([True, False] * 200, [0] * 400))
-    assert found["intervals"]["exact_match"] == pytest.approx([0.451, 0.549], abs=0.008)
-    assert interval_of(records([True, False] * 200, [0] * 400, rows_each=5)) == found
-    assert found["images"] == 400
-
-
-def test_a_score_has_no_more_digits_than_its_interval_bears():
-    assert doubt.in_digits(0.51234, [0.2, 0.8]) == "0.5 (0.2 to 0.8)"
-    assert doubt.in_digits(0.51234, [0.46, 0.56]) == "0.51 (0.46 to 0.56)"
-
-
-NOISE = np.random.default_rng(0).uniform(1, 5, 40)
-HALF = [True, False] * 20
+    summary.add_comparisons(folder, folder, [question([], "?").answered("0")])
+    metrics = read_json(folder / "metrics.json")
+    return metrics, *summary.verdict(metrics)
 
 
 @pytest.mark.parametrize(
-    ("before", "shuffled", "images", "words", "is_of_use"),
+    ("right_before", "right_after", "result", "words", "is_exported"),
     [
-        (NOISE + 0.1, NOISE + 0.1, 40, "Training helped. The model uses the image.", True),
-        (NOISE + 0.1, NOISE, 40, "may go by the text alone", True),
-        (NOISE + 1e-4, NOISE, 40, "Nothing was gained", False),
-        (NOISE[::-1] + 0.1, NOISE, 40, "Nothing was gained", False),
-        (NOISE + 0.1, NOISE + 0.1, 4, "too few images (4)", True),
+        (4, 36, "better", "Training helped.", True),
+        (36, 4, "worse", "Training made the model worse.", False),
+        (20, 22, "inconclusive", "with the baseline is inconclusive", True),
+        (22, 20, "inconclusive", "with the baseline is inconclusive", False),
     ],
 )
-def test_the_conclusion_is_from_paired_differences(
-    before, shuffled, images, words, is_of_use, tmp_path
+def test_the_verdict_goes_by_the_primary_metric_and_not_by_the_loss(
+    right_before, right_after, result, words, is_exported, tmp_path
 ):
-    for folder, losses in (("", NOISE), ("before", before), ("shuffled", shuffled)):
-        (tmp_path / folder).mkdir(exist_ok=True)
-        write_lines(tmp_path / folder / "predictions.jsonl", records(HALF, losses)[:images])
-    train = [question([], "?").answered("0")]
-    found = conclusion.conclude(Options(out=str(tmp_path)), tmp_path, train, has_gained=True)
-    assert words in " ".join(found.sentences) and found.is_of_use == is_of_use
+    after = answers(range(right_after), loss=right_after)
+    before = answers(range(right_before), loss=right_before)
+    metrics, sentences, is_of_use = finished_run(tmp_path, after, before)
+    found = metrics["comparisons"]["before"]
+    assert found.keys() == {"metric", "rows", "difference", "interval", "result"}
+    assert found["difference"] == pytest.approx((right_after - right_before) / 40)
+    assert (found["metric"], found["rows"], found["result"]) == ("exact_match", 40, result)
+    assert words in sentences and is_of_use == is_exported
 
 
-def test_a_model_that_is_no_better_than_the_commonest_answer_is_told_so():
-    found = [{"reference": own, "prediction": "ok"} for own in ["ok"] * 9 + ["defect"]]
-    (sentence,) = conclusion.against_the_commonest(found, [question([], "?").answered("OK.")])
-    assert "always answering 'ok', which gets 90%" in sentence
+def test_shuffled_images_and_the_majority_answer_are_compared_with_too(tmp_path):
+    metrics, sentences, _ = finished_run(tmp_path, answers(range(30)), shuffled=answers(range(29)))
+    results = {name: found["result"] for name, found in metrics["comparisons"].items()}
+    assert results == {"shuffled": "inconclusive", "majority": "better"}
+    assert "with shuffled images is inconclusive" in sentences
+
+
+@pytest.mark.parametrize("baseline", [{}, {"before": answers([]), "decoded_before": {"labels": 2}}])
+def test_there_is_no_comparison_without_a_baseline_that_was_decoded_alike(baseline, tmp_path):
+    metrics, sentences, _ = finished_run(tmp_path, answers(range(40)), **baseline)
+    assert "before" not in metrics["comparisons"] and "helped" not in sentences
+
+
+def test_a_lower_loss_is_better():
+    pairs = list(zip(answers([], loss=1.0), answers([], loss=2.0), strict=True))
+    assert comparisons.compare("loss", pairs)["result"] == "better"
+
+
+@pytest.mark.parametrize(
+    ("record", "metric"),
+    [
+        ({"reference": "yes"}, "exact_match"),
+        ({"reference": "A dog runs along the beach."}, "rougeL"),
+        ({"reference": '{"total": 3}'}, "json"),
+        ({"reference": "[[1, 2, 3, 4]]", "reference_boxes": [[1, 2, 3, 4]]}, "map"),
+    ],
+)
+def test_the_primary_metric_suits_the_answers(record, metric):
+    assert scoring.primary_metric([record], []) == metric
+    assert scoring.primary_metric([record], ["cer", "anls"]) == "cer"
+    assert scoring.primary_metric([record], [], answered=False) == "loss"
+
+
+def test_two_runs_are_compared_on_their_common_rows(tmp_path, capsys):
+    first, second = tmp_path / "first", tmp_path / "second"
+    finished_run(first, answers({0, 1}, rows=range(20)))
+    renumbered = [row | {"row": 99 - row["row"]} for row in answers(range(1, 30))]
+    finished_run(second, renumbered[::-1])
+
+    score.main([str(first), str(second)])
+    found = json.loads(capsys.readouterr().out)
+    assert found["exact_match"] == 29 / 40 and "exact_match" in found["intervals"]
+    assert found["comparison"]["rows"] == 20 and found["comparison"]["result"] == "better"
+    assert found["comparison"]["difference"] == pytest.approx(17 / 20)
+    assert len(found["fixed"]) == 18
+    assert [(row["before"], row["after"]) for row in found["broken"]] == [("0", "no")]
+
+    report.main([str(first), str(second), "--out", str(tmp_path / "report.html")])
+    assert comparisons.in_words(found["comparison"]) in (tmp_path / "report.html").read_text()
+
+
+def test_two_runs_without_a_common_row_are_not_compared(tmp_path):
+    finished_run(tmp_path / "first", answers([], rows=range(20)))
+    finished_run(tmp_path / "second", answers([], rows=range(20, 40)))
+    assert "no row in common" in refusal(score.main, [f"{tmp_path}/first", f"{tmp_path}/second"])
+
+
+# ------------------------------------------------------------------------------------ a whole run
+
+
+def test_skipped_rows_and_a_lost_class_are_named_beside_the_table_and_in_the_model_card(
+    tmp_path, capsys
+):
+    data = tiles(tmp_path, 120, lambda number, _: "rare" if number < 12 else "ab"[number % 2])
+    for number in range(12):
+        (tmp_path / f"{number}.png").write_bytes((tmp_path / f"{number}.png").read_bytes()[:99])
+    flags = "--max-steps", 7, "--batch-size", 16, "--max-new-tokens", 1
+    run = SMOLVLM.train(tmp_path / "run", *flags, data=data)
+    table = capsys.readouterr().out.partition("\nOn ")[2]
+    export = SMOLVLM.run("--mode", "export", "--init", run, "--out", tmp_path / "merged")
+
+    for text in (table, (export / "README.md").read_text()):
+        assert "Skipped rows of the data: 12." in text and "the class 'rare'" in text
+    metrics = read_json(run / "metrics.json")
+    assert metrics["comparisons"]["shuffled"]["rows"] == metrics["rows"]
+
+
+def test_a_short_run_logs_its_validation_loss_in_between(tmp_path):
+    data = tiles(tmp_path, 100, lambda number, _: f"caption {number}")
+    flags = "--max-steps", 15, "--batch-size", 16, "--max-new-tokens", 0
+    log = lines(SMOLVLM.train(tmp_path / "run", *flags, data=data) / "log.jsonl")
+    assert [line["step"] for line in log if "val_loss" in line] == [0, 3, 6, 9, 12, 15]
+    assert sum(line.get("curve_rows", 0) for line in log) < 0.1 * 2 * 15 * 16
+
+
+def test_a_row_that_is_skipped_sets_no_default():
+    prompter = SMOLVLM.prompter("--max-length", 200)
+    rows = [question([], "?").answered(answer) for answer in ("yes", "word " * 1000)]
+    assert defaults.room_for_answers(rows, prompter) < 20
 
 
 # ----------------------------------------------------------------------------- one name, one number
@@ -247,9 +254,22 @@ def test_typed_boxes_are_scored_and_a_borrowed_image_does_not_move_a_box(caption
     assert generated_as(prompter, sample, answer).boxes == line["reference_boxes"]
 
 
+@pytest.mark.parametrize("name", ["exact_match", "rougeL", "anls", "relaxed", "json", "cer"])
+def test_an_answer_is_right_in_any_unicode_normal_form(name):
+    text = '{"màu": "đỏ thẫm 한글"}'
+    record = {"prediction": text, "reference": unicodedata.normalize("NFD", text)}
+    assert scoring.score_all([record], [name])[name] == (0 if name == "cer" else 1)
+
+
+def test_cer_counts_what_is_invented_for_a_blank_reference():
+    records = [{"prediction": "ab", "reference": "ab"}, {"prediction": "xyz", "reference": ""}]
+    assert scoring.score_all(records, ["cer"])["cer"] == 3 / 2
+
+
 @pytest.mark.parametrize(
     ("name", "prediction", "reference", "wanted"),
     [
+        ("json", '{"paid": "True", "tip": "None"}', '{"paid": true, "tip": null}', 0),
         ("relaxed", "105.", "100", 1),
         ("relaxed", "Yes.", "yes", 1),
         ("cer", "Kitten.", "kitten", 2 / 6),
