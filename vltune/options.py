@@ -11,6 +11,7 @@ import sys
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, fields
+from functools import cache
 from pathlib import Path
 from types import NoneType
 from typing import (
@@ -410,7 +411,8 @@ def convert_option(name: str, kind: Any, value: Any) -> Any:
     fail(f"{flag(name)} must be {wanted}, not {value!r}")
 
 
-def help_texts(cls: type[Options]) -> tuple[dict[str, str], dict[str, str]]:
+@cache
+def help_texts(cls: Any) -> tuple[dict[str, str], dict[str, str]]:
     """Each option's help, which is the comment beside or above it, and its heading in --help."""
     texts: dict[str, str] = {}
     headings: dict[str, str] = {}

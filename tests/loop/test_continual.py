@@ -176,6 +176,7 @@ def test_a_sequence_resumes_within_and_between_tasks(tasks, tmp_path):
     ).read_text()
 
 
+@pytest.mark.slow
 def test_a_sequence_on_two_ranks_matches_one_process_across_a_stop(tasks, tmp_path):
     flags = (*MOE, "--lora-dropout", 0, "--lr", 1e-4, "--resume")
     QWEN.run(*sequence(tmp_path / "one", tasks, *flags, "--batch-size", 2))

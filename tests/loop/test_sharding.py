@@ -57,7 +57,6 @@ def compare(script, flags, ranks, data, folder, prepare=None):
         assert ours["loss"] == pytest.approx(theirs["loss"], rel=1e-5)
 
 
-@pytest.mark.every_script
 def test_lora_on_two_ranks_matches_one_process(chat, uneven, tmp_path):
     compare(chat, STEADY, 2, uneven, tmp_path)
 

@@ -290,7 +290,7 @@ def test_an_export_has_the_release_layout_and_the_same_loss(decoder, tmp_path):
     assert "not empty" in refusal(decoder.run, "--mode", "export", "--init", run, "--out", run)
 
 
-@pytest.mark.parametrize("bits", [pytest.param("4bit", marks=pytest.mark.every_script), "8bit"])
+@pytest.mark.parametrize("bits", ["4bit", "8bit"])
 def test_qlora_trains_reloads_and_exports_onto_the_weights_that_it_trained_on(
     decoder, bits, captions, tmp_path
 ):
@@ -367,11 +367,11 @@ def test_the_run_folder_holds_what_the_docs_say(script, captions, tmp_path):
         lines(run / "predictions.jsonl"),
     )
     assert {"loss", "rouge1", "rouge2", "rougeL", "exact_match"} <= metrics.keys()
-    columns = {"images", "prompt", "reference", "prediction", "loss", "tokens"}
-    assert all(
-        row.keys() == columns | {"input", "references", "truncated", "file", "row", "confidence"}
-        for row in predictions
-    )
+    columns = {"images", "prompt", "reference", "prediction", "loss", "tokens", "group"}
+    columns |= {"input", "references", "truncated", "file", "row", "confidence"}
+    if script.contrastive:
+        columns.add("scores")
+    assert all(row.keys() == columns for row in predictions)
     assert len(predictions) == 4 and len({row["images"][0] for row in predictions}) == 2
     mean = sum(row["loss"] * row["tokens"] for row in predictions) / sum(
         row["tokens"] for row in predictions

@@ -405,6 +405,7 @@ def test_captions_train_whole_unless_a_length_is_given(stage, times, captions):
     assert sum(label >= 0 for label in cut.labels) <= 20
 
 
+@pytest.mark.slow
 def test_compiled_layers_give_the_eager_losses(captions, tmp_path):
     flags = ("--batch-size", 3, "--dropout", 0)
     with torch.compiler.set_stance(force_backend="eager"):
