@@ -417,9 +417,7 @@ class VLM(nn.Module):
     """
 
     TOWER: str  # the name of the vision encoder's list of blocks, where --lora-vision puts adapters
-    LAYERS: (
-        str  # the name of the decoder's list of layers, which are adapted, quantised and sharded
-    )
+    LAYERS: str  # the name of the decoder's list of layers, for LoRA, quantization and FSDP
     EMBEDDINGS: str  # the name of the token embeddings
     HEAD = "lm_head"  # the name of the layer that gives logits. It is tied if the config says so
     UNUSED = "$^"  # a regex for the checkpoint's tensors that may go unused

@@ -246,15 +246,17 @@ class Options:
         """Fill in those that depend on the data. run/defaults.py has the ones of all scripts."""
 
     def without_effect(self) -> dict[str, str]:
-        """The options that others leave with nothing to do, and why. To type one is an error."""
+        """The options that have no effect beside the others, and why. To type one is an error."""
         idle: dict[str, str] = {}
         if not self.has_lora:
-            names = [own.name for own in fields(self) if own.name.startswith("lora_")]
+            names = [option.name for option in fields(self) if option.name.startswith("lora_")]
             for_the_tower = ("lora_vision", "lora_rank", "lora_alpha", "lora_dropout")
             names = [name for name in names if not (self.lora_vision and name in for_the_tower)]
             idle |= dict.fromkeys(names, f"with --tune {self.tune}")
         if self.frozen_tower:
             idle["vision_lr"] = "without --train-vision or --lora-vision"
+        elif self.is_training:
+            idle["cache_dir"] = "while the vision encoder trains"
         if self.frozen_projector:
             idle["projector_lr"] = "without --train-projector"
         if self.val_fraction and (self.val_data or self.val_split):
@@ -263,6 +265,8 @@ class Options:
             idle |= dict.fromkeys(["top_k", "top_p"], "without a --temperature")
         if not self.shard:
             idle["shard_ranks"] = "without --shard"
+        if "WORLD_SIZE" not in os.environ and self.mode != "check":
+            idle["shard"] = "without torchrun"
         return idle
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -277,7 +281,7 @@ class Options:
         return other
 
     def checkpoints(self, tokens: int = 0, patches: int = 0) -> bool:
-        """Whether a pass over so many tokens, or patches in the tower, recomputes activations."""
+        """Whether a pass over so many tokens, or image patches, uses gradient checkpointing."""
         is_long = tokens > self.planned_tokens or patches > self.planned_patches
         return self.grad_checkpointing or is_long
 
@@ -328,7 +332,7 @@ class Options:
     @classmethod
     def tagged(cls, *tags: Tag) -> list[str]:
         """The options that have any of these tags."""
-        return [name for name, own in tags_of(cls).items() if any(tag in own for tag in tags)]
+        return [name for name, found in tags_of(cls).items() if any(tag in found for tag in tags)]
 
 
 OptionsT = TypeVar("OptionsT", bound=Options)
@@ -341,7 +345,7 @@ def flag(name: str) -> str:
 
 
 def split_tags(hint: Any) -> tuple[Any, list[Tag | Modes]]:
-    """A field's type without its tags, and those."""
+    """Split a field's annotation into its type and its tags."""
     if get_origin(hint) is not Annotated:
         return hint, []
     kind, *notes = get_args(hint)
@@ -361,8 +365,8 @@ def tags_of(cls: type[Options]) -> dict[str, list[Tag | Modes]]:
     tags: dict[str, list[Tag | Modes]] = {option.name: [] for option in fields(cls)}
     for base in reversed(cls.__mro__):
         for name, hint in get_type_hints(base, include_extras=True).items():
-            if own := split_tags(hint)[1]:
-                tags[name] = own
+            if stated := split_tags(hint)[1]:
+                tags[name] = stated
     return tags
 
 
@@ -384,7 +388,7 @@ def convert_option(name: str, kind: Any, value: Any) -> Any:
         if len(values) != len(kinds):
             fail(f"{flag(name)} takes {len(kinds)} values, not {len(values)}")
         pairs = zip(kinds, values, strict=True)
-        return tuple(convert_option(name, own, item) for own, item in pairs)
+        return tuple(convert_option(name, kind, item) for kind, item in pairs)
 
     if kind is bool or get_origin(kind) is Literal:
         choices = {str(choice).lower(): choice for choice in inner}
@@ -412,7 +416,7 @@ def convert_option(name: str, kind: Any, value: Any) -> Any:
 
 
 @cache
-def help_texts(cls: Any) -> tuple[dict[str, str], dict[str, str]]:
+def help_texts(cls: type[Options]) -> tuple[dict[str, str], dict[str, str]]:
     """Each option's help, which is the comment beside or above it, and its heading in --help."""
     texts: dict[str, str] = {}
     headings: dict[str, str] = {}
@@ -459,7 +463,7 @@ def make_parser(cls: type[Options], description: str | None) -> argparse.Argumen
     parser.error = lambda message: fail(f"{message}; see --help")  # type: ignore[method-assign]
     parser._negative_number_matcher = re.compile(r"-\.?\d")  # or -1e-3 is taken for a flag
 
-    texts, headings = help_texts(cls)
+    texts, headings = help_texts(cls)  # type: ignore[arg-type]
     groups = {title: parser.add_argument_group(title) for title in dict.fromkeys(headings.values())}
     defaults = asdict(cls())
     for name, kind in kinds_of(cls).items():
@@ -532,7 +536,7 @@ def require_used(cls: type[Options], names: Iterable[str], mode: str) -> None:
 
 
 def require_effect(opts: Options) -> None:
-    """The same for a flag that another option makes idle. A default or a 0 misleads nobody."""
+    """Refuse a flag that has no effect beside the other options, unless it is a default or 0."""
     defaults = type(opts)()
     for name, reason in opts.without_effect().items():
         if name in opts.typed and getattr(opts, name) not in (getattr(defaults, name), 0):
