@@ -53,7 +53,7 @@ def val_losses(run):
     return [line["val_loss"] for line in lines(run / "log.jsonl") if "val_loss" in line]
 
 
-@pytest.mark.parametrize("title", ["Another optimiser", "An 8-bit optimiser", "An augmentation"])
+@pytest.mark.parametrize("title", ["Another optimizer", "An 8-bit optimizer", "An augmentation"])
 def test_an_edit_changes_the_training_and_resumes_exactly(
     title, edit, original, tmp_path, stopped_after
 ):
