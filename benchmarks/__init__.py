@@ -1,1 +1,1 @@
-"""What reproduces the figures in the docs. Run each as `python -m benchmarks.NAME`."""
+"""Scripts that reproduce the results in the docs. Run each as `python -m benchmarks.NAME`."""

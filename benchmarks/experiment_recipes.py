@@ -3,7 +3,7 @@
 python -m benchmarks.experiment_recipes --out runs/recipes
 
 Each starts from a model whose supervised data taught it a habit: to say "unsure" before DPO, and
-"red" before GRPO. Each seed has its own pictures, order of rows and samples.
+"red" before GRPO. The seed sets the images, the data order and the sampling.
 """
 
 import argparse
@@ -20,11 +20,11 @@ from vltune.files import read_log, read_mapping
 
 QUESTION = {"What colour is it?": "{colour}"}
 HABITS = {"dpo": "unsure", "grpo": "red"}
-HABIT_FRACTION = 0.6  # of the supervised answers, whatever the picture shows
+HABIT_FRACTION = 0.6  # the share of supervised answers that the habit replaces
 SUPERVISED = "--tune full --train-vision --train-projector --batch-size 24 --val-fraction 0"
 LORA = "--lora-rank 64 --lora-targets q_proj k_proj v_proj o_proj --val-fraction 0"
 
-# For each recipe, the flags of the supervised run that it starts from, and its own.
+# For each recipe: the flags of the supervised run that it starts from, and the recipe's flags.
 RUNS = {
     "dpo": ("--max-steps 500 --lr 1e-3", "--max-steps 120 --lr 1e-4 --beta 2"),
     "grpo": ("--max-steps 200 --lr 1e-3", "--max-steps 200 --lr 1e-4 --reward exact_match"),
@@ -32,7 +32,7 @@ RUNS = {
 
 
 def write_data(folder: Path, seed: int) -> dict[str, Path]:
-    """Three sets of pictures: for the supervised run, for the recipe, and to test on."""
+    """Write three datasets: for the supervised run, for the recipe, and for testing."""
     files = {}
     for name, images in (("supervised", 600), ("questions", 600), ("test", 120)):
         files[name] = shapes.write_task(folder / f"{name}-{seed}.jsonl", images, QUESTION)
@@ -45,7 +45,7 @@ def write_data(folder: Path, seed: int) -> dict[str, Path]:
                 row["answer"] = habit
         files[f"before {recipe}"] = shapes.write_rows(folder / f"{habit}-{seed}.jsonl", rows)
 
-    # Against the habit alone, any colour would do. So half the pairs reject a wrong one.
+    # If only the habit were rejected, any colour would win. So half the pairs reject a wrong one.
     pairs = read_log(files["questions"])
     for row in pairs:
         row["chosen"] = row.pop("answer")
@@ -60,8 +60,8 @@ def words(*parts: object) -> list[str]:
 
 
 def exact_match(run: Path, test: Path, *flags: str) -> float:
-    places = "--init", run, "--data", test, "--out", run / "test"
-    out = train_qwen2vl.main(words("--mode", "eval", *places, *flags))
+    paths = "--init", run, "--data", test, "--out", run / "test"
+    out = train_qwen2vl.main(words("--mode", "eval", *paths, *flags))
     return read_mapping(out / "metrics.json")["exact_match"]
 
 
@@ -71,12 +71,12 @@ def experiment(
     """Held-out exact match before the recipe, after it, and after it with shuffled images."""
     start, run = out / f"{recipe}-{seed}-start", out / f"{recipe}-{seed}"
     first, second = (flags.split() for flags in RUNS[recipe])
-    places = "--model", model, "--data", files[f"before {recipe}"], "--out", start
-    train_qwen2vl.main(words(*places, "--seed", seed, *SUPERVISED.split(), *first))
+    paths = "--model", model, "--data", files[f"before {recipe}"], "--out", start
+    train_qwen2vl.main(words(*paths, "--seed", seed, *SUPERVISED.split(), *first))
 
     module, data = (dpo, files["pairs"]) if recipe == "dpo" else (grpo, files["questions"])
-    places = "--init", start, "--data", data, "--out", run
-    module.main(words("qwen2vl", *places, "--seed", seed, *LORA.split(), *second))
+    paths = "--init", start, "--data", data, "--out", run
+    module.main(words("qwen2vl", *paths, "--seed", seed, *LORA.split(), *second))
 
     test = files["test"]
     shuffled = exact_match(run, test, "--shuffle-images")

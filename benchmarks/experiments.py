@@ -1,9 +1,9 @@
-"""The experiments behind the figures in the docs, on generated pictures. Each takes some minutes.
+"""The experiments behind the figures in the docs, on generated images. Each takes a few minutes.
 
 python -m benchmarks.experiments forgetting --out runs/forgetting  # three tasks in turn, four ways
 python -m benchmarks.experiments arithmetic --out runs/arithmetic  # adding and subtracting images
 python -m benchmarks.experiments pointing --out runs/pointing      # one file of boxes, three models
-python -m benchmarks.experiments detecting --out runs/detecting    # a set in COCO's form
+python -m benchmarks.experiments detecting --out runs/detecting    # a dataset in COCO format
 """
 
 import argparse
@@ -80,7 +80,7 @@ def forgetting(out: Path) -> None:
 
 
 def arithmetic(out: Path) -> None:
-    """What is a red circle, plus a blue square, less a red square?"""
+    """What is a red circle, plus a blue square, minus a red square?"""
     train = shapes.write_task(out / "data/train.jsonl", 1200, shapes.QUESTIONS["english"])
     recipe = ["--model", random_model.write("internvl", out / "model", [train]), "--data", train]
     terms = {out / "a.png": "red circle", out / "b.png": "blue square", out / "c.png": "red square"}
@@ -114,8 +114,8 @@ def pointing(out: Path) -> None:
         script, folder = importlib.import_module(f"train_{family}"), out / family
         model = random_model.write(family, folder / "model", [train])
         recipe = [*demo.FROM_SCRATCH.split(), "--lr", 1e-3, "--max-steps", 1000, *size, *scoring]
-        places = ["--model", model, "--data", train, "--val-data", test, "--out", folder / "run"]
-        run(script, *recipe, *places, "--eval-every", 0)
+        paths = ["--model", model, "--data", train, "--val-data", test, "--out", folder / "run"]
+        run(script, *recipe, *paths, "--eval-every", 0)
         print(f"| {family} | {closing_scores(folder / 'run', 'iou')} |", flush=True)
 
 
@@ -124,10 +124,10 @@ def detecting(out: Path) -> None:
     train = shapes.write_instances(out / "data/train.json", 6000)
     test = shapes.write_instances(out / "data/test.json", 200)
     model = random_model.write("qwen3vl", out / "model", [train])
-    places = ["--model", model, "--data", train, "--val-data", test, "--out", out / "run"]
+    paths = ["--model", model, "--data", train, "--val-data", test, "--out", out / "run"]
     recipe = [*demo.FROM_SCRATCH.split(), "--lr", 1e-3, "--max-steps", 2000, "--eval-every", 0]
     scoring = ["--metrics", "map", "iou", "--max-new-tokens", 128]
-    run(train_qwen3vl, *places, *recipe, *scoring, "--max-pixels", 4 * 32**2)
+    run(train_qwen3vl, *paths, *recipe, *scoring, "--max-pixels", 4 * 32**2)
 
     print("| | Before | After | With shuffled images |")
     print("|---" * 4 + "|")
@@ -145,7 +145,7 @@ def closing_scores(folder: Path, metric: str) -> str:
 
 def main() -> None:
     functions = forgetting, arithmetic, pointing, detecting
-    experiments = {own.__name__: own for own in functions}
+    experiments = {function.__name__: function for function in functions}
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )

@@ -1,4 +1,4 @@
-"""Count the rows on which an export gives its run's answers: in transformers, or from a server.
+"""Count how many of a run's answers its export reproduces, in transformers or through a server.
 
 python -m benchmarks.exports merged --data test.jsonl --scored runs/test
 python -m benchmarks.exports merged --data test.jsonl --scored runs/test --port 8000
@@ -30,9 +30,9 @@ def in_transformers(export: str, new_tokens: int) -> Ask:
 
     def ask(image: Path, question: str) -> str:
         content = [{"type": "image", "path": str(image)}, {"type": "text", "text": question}]
-        how = {"tokenize": True, "return_dict": True, "return_tensors": "pt"}
+        kwargs = {"tokenize": True, "return_dict": True, "return_tensors": "pt"}
         chat = [{"role": "user", "content": content}]
-        inputs = processor.apply_chat_template(chat, add_generation_prompt=True, **how)
+        inputs = processor.apply_chat_template(chat, add_generation_prompt=True, **kwargs)
         (ids,) = model.generate(**inputs, max_new_tokens=new_tokens)
         return processor.decode(ids[inputs["input_ids"].shape[1] :], skip_special_tokens=True)
 
@@ -66,8 +66,8 @@ def main() -> None:
     parser.add_argument("export")
     parser.add_argument("--data", type=Path, required=True, help="rows with one image each")
     parser.add_argument("--scored", type=Path, required=True)
-    parser.add_argument("--port", type=int, help="of a server on this machine")
-    parser.add_argument("--resize", type=int, help="send the server squares of this side")
+    parser.add_argument("--port", type=int, help="the port of a local OpenAI-compatible server")
+    parser.add_argument("--resize", type=int, help="send square images of this size to the server")
     args = parser.parse_args()
 
     settings = files.read_mapping(Path(args.export, "config.json"))["vltune_options"]
@@ -80,14 +80,14 @@ def main() -> None:
     answers = [line["prediction"] for line in files.read_log(args.scored / "predictions.jsonl")]
     pairs = list(zip(rows, answers, strict=True))[:: max(1, len(rows) // ROWS)][:ROWS]
     same = 0
-    for row, wanted in pairs:
-        found = ask(
+    for row, expected in pairs:
+        actual = ask(
             args.data.parent / row["image"], row.get("question", settings["prompt"])
         ).strip()
-        same += found == wanted
-        if found != wanted:
-            print(f"{row['image']}: {found!r}, where the run said {wanted!r}", flush=True)
-    print(f"{same} of {len(pairs)} answers are the run's")
+        same += actual == expected
+        if actual != expected:
+            print(f"{row['image']}: {actual!r}, where the run said {expected!r}", flush=True)
+    print(f"{same} of {len(pairs)} answers match the run's")
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""One trainer on one workload, in a process of its own. The peers get their fastest settings.
+"""Run one trainer on one workload, in a separate process. The peers get their fastest settings.
 
 All train LoRA of rank 16 on the decoder's projections, without gradient checkpointing.
 All compute in bf16, or in fp32 on a CPU without bf16 instructions.
@@ -26,15 +26,15 @@ PROJECTIONS = "q_proj|k_proj|v_proj|o_proj|in_proj_qkv|in_proj_z|out_proj|(gate|
 
 
 class Work(NamedTuple):
-    data: str  # VQA-RAD's rows by image (shared), or one for each image (distinct), or drawn pages
+    data: str  # VQA-RAD with "shared" images or one row per image ("distinct"), or drawn "pages"
     rows: int
-    batch: int  # rows or questions
+    batch: int  # the batch size, in rows or in GRPO's questions
     epochs: int = 1
-    tokens: int = 0  # in a generated answer
+    tokens: int = 0  # the most new tokens in a generated answer
 
 
-# The released SmolVLM's workloads suit any device. The Qwens have random weights, and need a GPU.
-# They train for 160 steps, which is long enough for vltune to compile by default.
+# The pretrained SmolVLM's workloads suit any device. The Qwens have random weights and need a GPU.
+# Their supervised runs take 160 steps, which is long enough for vltune to compile by default.
 WORKS = {
     "smolvlm": {
         "shared": Work("shared", 128, 16, epochs=3),
@@ -51,7 +51,7 @@ WORKS = {
 HAS_GPU = torch.cuda.is_available()
 DTYPE = "bf16" if HAS_GPU or cpu_has_bf16() else "fp32"
 ONE_TILE = 512  # SmolVLM's longest edge
-SAMPLES = 8  # GRPO's answers to a question
+SAMPLES = 8  # GRPO's completions per question
 
 
 @dataclass
@@ -62,11 +62,11 @@ class Job:
     work: Work
     out: Path
     flags: list[str]  # for vltune
-    peer_batch: int  # the rows in one of a peer's training passes, or 0 for a whole batch
+    peer_batch: int  # a peer's micro-batch size, or 0 for the whole batch
 
 
 def reward(answer: str, _row: object = None) -> float:
-    """It differs between the answers to a question, so that no trainer has any to leave out."""
+    """A random reward, so that no trainer can skip a group for having zero advantage."""
     return random.random()
 
 
@@ -74,7 +74,7 @@ def reward(answer: str, _row: object = None) -> float:
 
 
 def ours(job: Job, name: str) -> None:
-    """The command as a user gives it."""
+    """Run vltune with the command that a user would give."""
     script = importlib.import_module(f"vltune.train_{job.family}")
     work = job.work
     flags: list[object] = ["--model", job.model, "--data", job.data, "--out", job.out, *job.flags]
@@ -110,12 +110,12 @@ def stock(job: Job) -> tuple[Any, Any]:
 
 
 def settings(job: Job) -> dict[str, Any]:
-    at_once = job.peer_batch or job.work.batch
+    micro_batch = job.peer_batch or job.work.batch
     return {
         "output_dir": str(job.out),
         "num_train_epochs": job.work.epochs,
-        "per_device_train_batch_size": at_once,
-        "gradient_accumulation_steps": job.work.batch // at_once,
+        "per_device_train_batch_size": micro_batch,
+        "gradient_accumulation_steps": job.work.batch // micro_batch,
         "learning_rate": 1e-4,
         "optim": "adamw_torch_fused",
         "gradient_checkpointing": False,
@@ -147,27 +147,27 @@ def trl(job: Job, name: str) -> None:
     targets = rf".*(language|text)_model.*\.({PROJECTIONS})"
     lora = peft.LoraConfig(r=16, lora_alpha=32, target_modules=targets)
     if name == "grpo":
-        # It samples a whole step's answers at once, and trains on a question's at a time.
-        how = settings(job) | {"per_device_train_batch_size": SAMPLES, "num_generations": SAMPLES}
-        how |= {"gradient_accumulation_steps": job.work.batch}
-        how |= {"max_completion_length": job.work.tokens}
+        # TRL samples a whole step's completions at once, and trains on one question's at a time.
+        args = settings(job) | {"per_device_train_batch_size": SAMPLES, "num_generations": SAMPLES}
+        args |= {"gradient_accumulation_steps": job.work.batch}
+        args |= {"max_completion_length": job.work.tokens}
 
         def rewards(completions: list[Any], **_: Any) -> list[float]:
             return list(map(reward, completions))
 
-        trl_recipes.grpo(model, processor, rows, rewards, lora, **how).train()
+        trl_recipes.grpo(model, processor, rows, rewards, lora, **args).train()
         return
 
     config = trl.SFTConfig(**settings(job), max_length=None)
     data = trl_recipes.as_dataset(rows)
-    how = {"train_dataset": data, "processing_class": processor, "peft_config": lora}
-    trl.SFTTrainer(model, config, **how).train()
+    args = {"train_dataset": data, "processing_class": processor, "peft_config": lora}
+    trl.SFTTrainer(model, config, **args).train()
 
 
 def chat_of(row: dict[str, Any]) -> list[dict[str, Any]]:
-    asked = [{"type": "image", "image": row["image"]}, {"type": "text", "text": row["question"]}]
-    said = [{"type": "text", "text": row["answer"]}]
-    return [{"role": "user", "content": asked}, {"role": "assistant", "content": said}]
+    question = [{"type": "image", "image": row["image"]}, {"type": "text", "text": row["question"]}]
+    answer = [{"type": "text", "text": row["answer"]}]
+    return [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]
 
 
 def unsloth(job: Job, _name: str) -> None:
@@ -185,27 +185,27 @@ def unsloth(job: Job, _name: str) -> None:
     collator = UnslothVisionDataCollator(
         model, processor, resize="max", train_on_responses_only=True, **parts
     )
-    as_they_are: dict[str, Any] = {"remove_unused_columns": False, "dataset_text_field": ""}
-    as_they_are["dataset_kwargs"] = {"skip_prepare_dataset": True}
-    config = trl.SFTConfig(**settings(job), max_length=None, **as_they_are)
+    raw_data: dict[str, Any] = {"remove_unused_columns": False, "dataset_text_field": ""}
+    raw_data["dataset_kwargs"] = {"skip_prepare_dataset": True}
+    config = trl.SFTConfig(**settings(job), max_length=None, **raw_data)
     chats = [{"messages": chat_of(row)} for row in files.read_log(job.data)]
-    how = {"processing_class": processor, "data_collator": collator, "train_dataset": chats}
-    trl.SFTTrainer(model=model, args=config, **how).train()
+    kwargs = {"processing_class": processor, "data_collator": collator, "train_dataset": chats}
+    trl.SFTTrainer(model=model, args=config, **kwargs).train()
 
 
 def generate(job: Job, _name: str) -> None:
-    """transformers' own, greedily, on batches that are padded on the left."""
+    """Greedy decoding with transformers' `generate`, on left-padded batches."""
     model, processor = stock(job)
     rows = files.read_log(job.data)
 
-    size = job.work.batch
-    for start in range(0, len(rows), size):
-        some = rows[start : start + size]
-        chats = [chat_of(row)[:1] for row in some]
+    batch_size = job.work.batch
+    for start in range(0, len(rows), batch_size):
+        batch = rows[start : start + batch_size]
+        chats = [chat_of(row)[:1] for row in batch]
         texts = processor.apply_chat_template(chats, add_generation_prompt=True)
-        images = [[Image.open(row["image"])] for row in some]
-        how = {"padding": True, "padding_side": "left", "return_tensors": "pt"}
-        inputs = processor(images=images, text=texts, **how).to(model.device)
+        images = [[Image.open(row["image"])] for row in batch]
+        kwargs = {"padding": True, "padding_side": "left", "return_tensors": "pt"}
+        inputs = processor(images=images, text=texts, **kwargs).to(model.device)
         model.generate(**inputs, max_new_tokens=job.work.tokens, do_sample=False)
 
 
@@ -226,7 +226,7 @@ def main() -> None:
     work = WORKS[args.family][args.work]
     job = Job(args.family, args.model, args.data, work, args.out, args.flags, args.peer_batch)
 
-    # cuDNN's attention plans anew for each shape, which would slow the peers unfairly.
+    # cuDNN's attention builds a plan for each new shape, which would slow the peers unfairly.
     torch.backends.cuda.enable_cudnn_sdp(False)
 
     # One clock for every trainer: the time at which each optimizer step has finished.
@@ -240,7 +240,7 @@ def main() -> None:
     register_optimizer_step_post_hook(note_step)
     TRAINERS[args.trainer](job, args.work)
 
-    # On a GPU, what is reserved counts, as the graphs' pool is not allocated between steps.
+    # On a GPU, count reserved memory, as the CUDA graphs' pool does not show as allocated.
     peak = 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     if HAS_GPU:
         peak = torch.cuda.max_memory_reserved()

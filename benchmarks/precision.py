@@ -1,4 +1,4 @@
-"""How far half precision takes the released SmolVLM from fp32: here, and in transformers.
+"""Compare the pretrained SmolVLM in bf16 and fp16 with fp32, in vltune and in transformers.
 
 python -m benchmarks.precision --vqa-rad vqa-rad --out runs/precision
 """
@@ -19,7 +19,7 @@ from vltune import files
 from vltune.options import DTYPES
 
 ROWS = 100
-BATCH = 20  # of transformers' answers
+BATCH = 20  # the batch size of transformers' `generate`
 NEW_TOKENS = 24
 
 
@@ -50,8 +50,8 @@ def theirs(data: Path, dtype: str) -> Results:
         texts = processor.apply_chat_template(chats, add_generation_prompt=is_prompt)
         texts = [text.rstrip("\n") for text in texts]  # the last newline is not supervised
         images = [[Image.open(row["image"])] for row in rows]
-        how = {"padding": True, "padding_side": "left", "return_tensors": "pt"}
-        inputs = processor(images=images, text=texts, **how).to(device)
+        kwargs = {"padding": True, "padding_side": "left", "return_tensors": "pt"}
+        inputs = processor(images=images, text=texts, **kwargs).to(device)
 
         x = model.get_input_embeddings()(inputs.input_ids)
         for number, row in enumerate(rows):
@@ -64,10 +64,10 @@ def theirs(data: Path, dtype: str) -> Results:
 
     results, rows = Results([], []), files.read_log(data)
     for row in rows:
-        ids, whole = inputs_of([row], is_prompt=False)
+        ids, full = inputs_of([row], is_prompt=False)
         prompt_ids, _ = inputs_of([row], is_prompt=True)
         targets = ids[0, prompt_ids.shape[1] :]
-        logits = model(**whole, logits_to_keep=len(targets) + 1).logits[0, :-1]
+        logits = model(**full, logits_to_keep=len(targets) + 1).logits[0, :-1]
         results.losses.append(torch.nn.functional.cross_entropy(logits.float(), targets).item())
 
     for start in range(0, len(rows), BATCH):
@@ -94,7 +94,7 @@ def main() -> None:
     data = workloads.write_rows(Work("shared", ROWS, BATCH), args.vqa_rad, args.out / "rows.jsonl")
 
     exact = theirs(data, "fp32")
-    table = ["| Type | Run by | Mean error of a loss | Largest | Same answers |", "|---" * 5 + "|"]
+    table = ["| dtype | Run by | Mean loss error | Largest | Same answers |", "|---" * 5 + "|"]
     for dtype in ("bf16", "fp16", "fp32"):
         table.append(f"| {dtype} | vltune | {compared(ours(data, dtype, args.out), exact)} |")
         if dtype != "fp32":

@@ -1,9 +1,9 @@
-"""Measure the memory that --shard saves, on a CPU under Linux, with a model of 400M random weights.
+"""Measure the memory that --shard saves, on a Linux CPU, with a random model of 400M parameters.
 
 python -m benchmarks.sharding --out runs/sharding   # takes 12 GB of memory and 20 GB of disk
 
-It fully tunes the model for two steps, evaluates, generates and saves: in one process, and then on
-two ranks. Last it exports. The peak counts a process's own memory and the files that it has mapped.
+It runs two steps of full fine-tuning, evaluates, generates and saves, first in one process and then
+on two ranks. Finally it exports. The peak is resident memory, including memory-mapped files.
 """
 
 import argparse
@@ -25,21 +25,21 @@ SCRIPT = Path(__file__).resolve().parents[1] / "train_qwen2vl.py"
 
 
 def write_model(folder: Path, data: Path) -> None:
-    """Nearly all of it is in 32 layers, and it is stored in bf16, in shards of up to 400 MB."""
+    """Write a model that is nearly all in its 32 decoder layers, in bf16 shards of up to 400 MB."""
     tower = {"depth": 1, "embed_dim": 64}
     random_model.write("qwen2vl", folder, [data], 1024, 32, vision_config=tower)
     loader = transformers.AutoModelForImageTextToText
     model = loader.from_pretrained(folder, dtype=torch.bfloat16)
     (folder / "model.safetensors").unlink()
     model.save_pretrained(folder, max_shard_size="400MB")
-    print(f"{model.num_parameters() / 1e6:.0f} million weights\n")
+    print(f"{model.num_parameters() / 1e6:.0f} million parameters\n")
 
 
 def peak_of(command: list[object], out: Path) -> float:
-    """A whole process's resident memory, in GB."""
+    """Run a command, and return its peak resident memory in GB."""
     with out.with_suffix(".txt").open("w") as printed:
-        words = [*map(str, command), "--out", str(out)]
-        process = subprocess.Popen(words, stdout=printed, stderr=printed)
+        args = [*map(str, command), "--out", str(out)]
+        process = subprocess.Popen(args, stdout=printed, stderr=printed)
         _, status, usage = os.wait4(process.pid, 0)
     if status:
         fail(f"{command[1]} failed; its output is in {printed.name}")
@@ -55,7 +55,7 @@ def main() -> None:
     if out.exists():
         fail(f"{out} exists; give a new folder as --out")
     data = shapes.write_task(out / "data/rows.jsonl", 2, shapes.QUESTIONS["captions"])
-    # In a process of its own, since a child's peak starts from its parent's.
+    # Build the model in a subprocess, since a child inherits its parent's peak memory.
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         pool.submit(write_model, out / "model", data).result()
 

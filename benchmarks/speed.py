@@ -1,9 +1,9 @@
-"""Time vltune's defaults beside other trainers: a steady-state step, and the whole process.
+"""Time vltune's defaults against other trainers: a steady-state step, and the whole process.
 
 python -m benchmarks.speed --vqa-rad vqa-rad --out runs/speed
 python -m benchmarks.speed --vqa-rad vqa-rad --out runs/speed --model Qwen3-VL-2B
 
-The model is the released SmolVLM, or for a GPU a Qwen of its real size with random weights.
+The model is the pretrained SmolVLM or, on a GPU, a full-size Qwen with random weights.
 The peers need trl, and on a GPU perhaps unsloth. Run this with the Python that has them.
 """
 
@@ -83,12 +83,12 @@ def main() -> None:
     parser.add_argument("--model", choices=["SmolVLM", *workloads.QWENS], default="SmolVLM")
     parser.add_argument("--works", nargs="+", choices=PEERS, help="by default all of the model's")
     parser.add_argument("--peers", nargs="*", default=["generate", *installed])
-    parser.add_argument("--runs", type=int, default=3, help="of ours, of which the median counts")
-    parser.add_argument("--peer-batch", type=int, default=0, help="rows in a peer's training pass")
-    parser.add_argument("--flags", default="", help="for vltune")
+    parser.add_argument("--runs", type=int, default=3, help="vltune runs, to take the median of")
+    parser.add_argument("--peer-batch", type=int, default=0, help="a peer's micro-batch size")
+    parser.add_argument("--flags", default="", help="extra flags for vltune")
     args = parser.parse_args()
 
-    # The rows and the model, before any clock runs.
+    # Prepare the data and the model before any timing starts.
     family = "smolvlm" if args.model == "SmolVLM" else "qwen3vl"
     data = {}
     for name, work in WORKS[family].items():

@@ -1,10 +1,10 @@
-"""One trial of the recipe, on the released SmolVLM. docs/results.md has those behind the defaults.
+"""One hyperparameter trial on the pretrained SmolVLM. docs/results.md has those for the defaults.
 
 python -m benchmarks.trials classes 105 --sets data --out runs/trials --batch-size 4 --epochs 10
 
---sets is the folder that holds ucm-captions and vqa-rad. Other flags go to the training.
-The trial is scored on validation rows, and with --test on test rows. No image is in two of the
-three. The scores are added to OUT/trials.jsonl.
+--sets is the folder that holds ucm-captions and vqa-rad. Other flags go to the training script.
+The trial is scored on the validation split, or with --test on the test split. No image is in two
+splits. The scores are appended to OUT/trials.jsonl.
 """
 
 import argparse
@@ -45,21 +45,21 @@ def class_of(row: Row) -> str:
 
 
 def ucm(file: Path) -> Iterable[list[Row]]:
-    """The classes take turns, so that any number of the first images is balanced."""
-    of_class = defaultdict(list)
+    """Interleave the classes, so that any prefix of the images is balanced."""
+    by_class = defaultdict(list)
     for rows in by_image(file):
-        of_class[class_of(rows[0])].append(rows)
-    return itertools.chain(*zip(*of_class.values(), strict=False))
+        by_class[class_of(rows[0])].append(rows)
+    return itertools.chain(*zip(*by_class.values(), strict=False))
 
 
 def vqa_rad(folder: Path, split: str) -> list[Row]:
-    """The release has seen the training questions, so both others are halves of the test file.
+    """SmolVLM was pretrained on the training file, so val and test are halves of the test file.
 
-    That shares its images with the training file, so those that the trials train on are left out.
+    The two files share images, so test rows about an image that the trials train on are left out.
     """
     train = by_image(folder / "train.jsonl")[100:200]
-    seen = {rows[0]["image"] for rows in train}
-    others = [rows for rows in by_image(folder / "test.jsonl") if rows[0]["image"] not in seen]
+    used = {rows[0]["image"] for rows in train}
+    others = [rows for rows in by_image(folder / "test.jsonl") if rows[0]["image"] not in used]
     return list(itertools.chain(*{"train": train, "val": others[::2], "test": others[1::2]}[split]))
 
 

@@ -1,4 +1,4 @@
-"""TRL's DPO and GRPO trainers, for the recipes to be timed and checked against."""
+"""TRL's DPO and GRPO trainers, as references for the speed and the results of the recipes."""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 import datasets
 import trl
 
-# Without recomputing and in fp32, as the recipes run beside it.
+# No gradient checkpointing and fp32, to match the recipes that they are compared with.
 SETTINGS = {"gradient_checkpointing": False, "bf16": False, "save_strategy": "no"}
 
 
@@ -38,7 +38,7 @@ def grpo(
     tokenizer = processor.tokenizer
     tokenizer.padding_side = "left"
 
-    # A random model also says image tokens, which TRL would then take for an image's slots.
+    # A random model also generates image tokens, which TRL would mistake for image placeholders.
     added = set(tokenizer.get_added_vocab().values()) - {tokenizer.eos_token_id}
     unnamed = range(len(tokenizer), model.config.text_config.vocab_size)
     settings.setdefault("generation_kwargs", {})["suppress_tokens"] = [*added, *unnamed]

@@ -25,9 +25,9 @@ QUESTION = "Describe this image."
 
 
 class RememberingTower:
-    """TRL runs the frozen tower for every row of every epoch, which would triple the trial's time.
+    """A feature cache for TRL, which would otherwise take three times as long for the trial.
 
-    This runs it once for an image and counts the other passes. No gradient changes.
+    It runs the frozen vision encoder once per image, and counts the calls. No gradient changes.
     """
 
     def __init__(self, encode: Any) -> None:
@@ -86,16 +86,16 @@ def main() -> None:
     targets = rf".*text_model.*\.({PROJECTIONS})"
     lora = peft.LoraConfig(r=16, lora_alpha=32, lora_dropout=0.05, target_modules=targets)
     data = trl_recipes.as_dataset([as_chat(row) for row in files.read_log(args.captions)])
-    how = {"train_dataset": data, "processing_class": processor, "peft_config": lora}
-    trainer = trl.SFTTrainer(model, config, **how)
+    kwargs = {"train_dataset": data, "processing_class": processor, "peft_config": lora}
+    trainer = trl.SFTTrainer(model, config, **kwargs)
     trainer.train()
 
     trainer.model.merge_and_unload().save_pretrained(args.out)
     processor.save_pretrained(args.out)
 
     minutes = (time.process_time() - began - tower.seconds) / 60
-    each = tower.seconds / len(tower.features)
-    print(f"{minutes:.1f} CPU minutes, and {tower.passes:,} passes of the tower at {each:.2f} s")
+    seconds = tower.seconds / len(tower.features)
+    print(f"{minutes:.1f} CPU minutes, and {tower.passes:,} encoder passes at {seconds:.2f} s")
 
 
 if __name__ == "__main__":

@@ -39,17 +39,17 @@ def defaults_for(name: str, folder: Path) -> tuple[Any, memory.Sizes]:
 
 
 def main() -> None:
-    print("| Model | Tuning | Weights, GB | Packs of 4,096 | Least | 24 GB cards | 80 GB cards |")
+    print("| Model | Tuning | Weights, GB | Packs of 4,096 | Least | 24 GB GPUs | 80 GB GPUs |")
     print("|---" * 7 + "|")
     for name in real_sizes.RELEASES:
         with tempfile.TemporaryDirectory() as folder:
             defaults, sizes = defaults_for(name, Path(folder))
-        for way, flags in WAYS.items():
+        for method, flags in WAYS.items():
             opts = defaults.but(**flags)
             needs = [memory.weight_bytes(opts, sizes)]
             needs.append(memory.needed(opts, sizes, 4096, checkpointing=False))
             needs.append(memory.needed(opts, sizes, 1024, checkpointing=True))
-            cells = [name if way == "LoRA" else "", way, *(f"{b / 1e9:.0f}" for b in needs)]
+            cells = [name if method == "LoRA" else "", method, *(f"{b / 1e9:.0f}" for b in needs)]
             cells += [fewest_cards(opts, sizes, gigabytes) for gigabytes in (24, 80)]
             print(f"| {' | '.join(cells)} |")
 

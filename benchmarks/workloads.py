@@ -15,11 +15,11 @@ from benchmarks.jobs import HAS_GPU, Work
 from vltune import files
 from vltune.model import processors
 
-QWENS = {name: own for name, own in real_sizes.RELEASES.items() if name.startswith("Qwen3")}
+QWENS = {name: spec for name, spec in real_sizes.RELEASES.items() if name.startswith("Qwen3")}
 
 
 def vqa_rows(folder: Path) -> list[dict[str, Any]]:
-    """VQA-RAD's, with those about an image together, so that the first ones share images too."""
+    """VQA-RAD's training rows, sorted by image so that any prefix of them shares images too."""
     rows = sorted(files.read_log(folder / "train.jsonl"), key=lambda row: row["image"])
     fields = ("question", "answer")
     return [
@@ -55,7 +55,7 @@ def write_rows(work: Work, vqa_rad: Path, file: Path) -> Path:
 
 
 def write_qwen(name: str, folder: Path, data: list[Path]) -> None:
-    """With a template and a limit on pixels, which every trainer then reads from it."""
+    """Write a random Qwen with a chat template and pixel limits, which every trainer then uses."""
     real_sizes.write(*QWENS[name], folder, data, "cuda" if HAS_GPU else "cpu")
     processors.write_pixel_limits(folder, 64 * 64, 1024 * 1024)
     processors.write_template(folder, script.CHATML)

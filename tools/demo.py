@@ -1,10 +1,10 @@
-"""Watch a model learn from pictures, on a CPU.
+"""A demo of fine-tuning on generated images, which runs on a CPU.
 
 python tools/demo.py
 python tools/demo.py qwen2vl
 
-The first tunes the released SmolVLM to route parcels by their tags. With any other family, a small
-random model in that release's layout learns to see, and nothing is downloaded.
+The first fine-tunes the pretrained SmolVLM to route parcels by their tags. Any other family trains
+a small random model of that architecture to name shapes and colours, and downloads nothing.
 """
 
 import argparse
@@ -51,7 +51,7 @@ def run(family: str, *flags: object) -> None:
 
 
 def parcels(out: Path) -> tuple[object, Path, Path]:
-    """The released model, and a task that it cannot know: to train on, and to test on."""
+    """The pretrained SmolVLM, and the training and test files of a task that it cannot know."""
     model = train_smolvlm.Options.model
     try:
         pretrained.model_folder(model, weights=True)
@@ -63,7 +63,7 @@ def parcels(out: Path) -> tuple[object, Path, Path]:
 
 
 def coloured_shapes(family: str, out: Path) -> tuple[object, Path, Path]:
-    """The same with a model that has seen nothing."""
+    """A small randomly initialized model, and the training and test files of the shapes task."""
     kind = {"visualglm": "chinese", "blip2": "captions"}.get(family, "english")
     names = shapes.CHINESE if kind == "chinese" else None
     train = shapes.write_task(out / "data/train.jsonl", 1200, shapes.QUESTIONS[kind], names)
@@ -72,7 +72,7 @@ def coloured_shapes(family: str, out: Path) -> tuple[object, Path, Path]:
 
 
 def show_answers(trained: Path, test: Path) -> None:
-    """A few of the run's last answers, beside those of the model as it was released."""
+    """Print a few of the run's final answers next to those of the pretrained model."""
     edge = files.read_mapping(trained / "config.json")["longest_edge"]
     untuned = train_smolvlm.load(None, longest_edge=edge, max_new_tokens=24)
     answers = files.read_log(trained / "predictions.jsonl")
@@ -92,15 +92,15 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--out", type=Path, help="by default runs/demo-FAMILY")
     args = parser.parse_args(argv)
     out = args.out or Path("runs", f"demo-{args.family}")
-    if out.exists() and any(out.iterdir()):  # an earlier demo stays
+    if out.exists() and any(out.iterdir()):  # do not overwrite an earlier demo
         out = Path(tempfile.mkdtemp(prefix=f"{out.name}-", dir=out.parent))
 
     is_pretrained = args.family == "smolvlm"
     model, train, test = parcels(out) if is_pretrained else coloured_shapes(args.family, out)
 
-    # A run ends by asking again with the wrong pictures, where the text is no help.
-    places = ["--model", model, "--data", train, "--val-data", test, "--out", out / "run"]
-    run(args.family, *places, *RECIPES[args.family].split(), "--eval-every", 200)
+    # The run ends with a control on shuffled images, where the text alone cannot give the answer.
+    paths = ["--model", model, "--data", train, "--val-data", test, "--out", out / "run"]
+    run(args.family, *paths, *RECIPES[args.family].split(), "--eval-every", 200)
     report.main([str(out / "run"), "--out", str(out / "report.html")])
     if is_pretrained:
         show_answers(out / "run", test)
@@ -109,7 +109,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     before, *_, after = (line["val_exact_match"] for line in log if "val_exact_match" in line)
     shuffled = files.read_mapping(out / "run/shuffled/metrics.json")["exact_match"]
     print(
-        f"\nHeld-out answers right: {before:.0%} before, {after:.0%} after, "
+        f"\nHeld-out exact match: {before:.0%} before, {after:.0%} after, "
         f"{shuffled:.0%} with shuffled images."
     )
     if after < 0.9:

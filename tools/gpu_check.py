@@ -1,8 +1,8 @@
-"""Try this machine's GPU: the CUDA tests, and then both paths on a model of real size.
+"""Check the GPU: run the CUDA tests, then train a full-size model both eagerly and compiled.
 
 python tools/gpu_check.py
 
-It needs no network and no released weights. What it prints is also in runs/gpu-check.md.
+It needs no network and no pretrained weights. The report is also written to runs/gpu-check.md.
 """
 
 import argparse
@@ -34,7 +34,7 @@ ABOUT_THE_PATH = r"the decoder runs .*|warning: .* runs eagerly.*"
 
 
 def run_tests() -> tuple[bool, str]:
-    """Whether none failed, and pytest's last line."""
+    """Run the CUDA tests. Returns whether none failed, and pytest's summary line."""
     tests = ROOT / "tests/loop/test_cuda.py"
     if not (tests.exists() and importlib.util.find_spec("pytest")):
         return True, "not run, as they need pytest and a checkout"
@@ -48,13 +48,13 @@ def run_tests() -> tuple[bool, str]:
 
 
 def compare_paths(model: Path, data: Path, folder: Path) -> Iterator[str]:
-    """A Markdown table. The speed is that of the last epoch, in which the cache is full."""
-    yield "| Flag | Whole run, s | Rows a second | Last loss | Peak GB | It said |"
+    """Yield a Markdown table. Throughput is for the last epoch, when the feature cache is full."""
+    yield "| Flag | Whole run, s | Rows per second | Last loss | Peak GB | Backend |"
     yield "|---" * 6 + "|"
     recipe = ["--model", model, "--data", data, "--epochs", 3, "--log-every", 1]
     recipe += ["--batch-size", 16]
     recipe += ["--val-fraction", 0.1, "--max-new-tokens", 8]  # so that it generates too
-    recipe += ["--eval-every", 20]  # and trains on after generation's graphs have gone
+    recipe += ["--eval-every", 20]  # and trains again after the decode graphs are destroyed
     for flag in ("--no-compile", "--compile"):
         began = time.monotonic()
         with redirect_stdout(io.StringIO()) as printed:
@@ -64,12 +64,12 @@ def compare_paths(model: Path, data: Path, folder: Path) -> Iterator[str]:
         log = [line for line in files.read_log(run / "log.jsonl") if "lr" in line]
         speed = statistics.median(line["samples_per_s"] for line in log if line["epoch"] > 2)
         loss, memory = log[-1]["loss"], log[-1]["peak_memory_gb"]
-        said = "; ".join(re.findall(ABOUT_THE_PATH, printed.getvalue()))
-        yield f"| `{flag}` | {seconds:.0f} | {speed:.0f} | {loss:.3f} | {memory:.1f} | {said} |"
+        backend = "; ".join(re.findall(ABOUT_THE_PATH, printed.getvalue()))
+        yield f"| `{flag}` | {seconds:.0f} | {speed:.0f} | {loss:.3f} | {memory:.1f} | {backend} |"
 
 
 def stayed_fast(said: str) -> bool:
-    """A run that falls back ends well too, so only what it says can tell."""
+    """A run that falls back to eager execution still succeeds, so only its output shows it."""
     return "as CUDA graphs" in said and "runs eagerly" not in said
 
 
@@ -88,7 +88,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     lines = [f"{torch.cuda.get_device_name()}, with {libraries}.", f"CUDA tests: {summary}."]
     print("\n".join(lines), flush=True)
 
-    lines.append(f"\n{MODEL} with random weights, on five short questions to an image:\n")
+    lines.append(f"\n{MODEL} with random weights, on five short questions per image:\n")
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         data = real_sizes.write_questions(folder / "data", 48)

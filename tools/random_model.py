@@ -1,4 +1,4 @@
-"""Write a small random checkpoint in a release's layout, with a tokenizer learnt from your data.
+"""Write a small random model in a pretrained checkpoint's format, with a tokenizer for your data.
 
 python tools/random_model.py qwen2vl --data train.jsonl --out small --width 128 --layers 3
 """
@@ -46,7 +46,7 @@ PROMPT_WORDS = 100 * [
 def write_bpe(
     folder: Path, texts: Sequence[str], size: int, special: Sequence[str]
 ) -> dict[str, int]:
-    """Qwen2's kind of tokenizer. Returns the ids of the special tokens, which come last."""
+    """Train a byte-level BPE like Qwen2's. Returns the special tokens' ids, which come last."""
     bpe = tokenizers.ByteLevelBPETokenizer()
     corpus = [*texts, *PROMPT_WORDS]
     bpe.train_from_iterator(corpus, size - len(special), min_frequency=1, show_progress=False)
@@ -106,7 +106,7 @@ def decoder_sizes(width: int, layers: int) -> dict[str, Any]:
 
 
 def initialised(model: nn.Module) -> dict[str, Tensor]:
-    """Matrices scaled by their inputs' width. At 0.02 a narrow model hardly sees its image."""
+    """Scale the initial matrices by fan-in. With std 0.02, a narrow model ignores its image."""
     tensors = model.state_dict()
     for name, tensor in tensors.items():
         if tensor.ndim > 1:
@@ -122,9 +122,9 @@ def save(tensors: dict[str, Tensor], file: Path) -> None:
         exporting.write_shard(file, tensors, tensors.__getitem__)
         return
     tensors = {name: tensor.bfloat16() for name, tensor in tensors.items()}
-    with file.with_name("model.safetensors").open("wb") as hollow:
-        hollow.write(tensor_files.safetensors_header(tensors))
-        hollow.truncate(hollow.tell() + sum(tensor.nbytes for tensor in tensors.values()))
+    with file.with_name("model.safetensors").open("wb") as sparse:
+        sparse.write(tensor_files.safetensors_header(tensors))
+        sparse.truncate(sparse.tell() + sum(tensor.nbytes for tensor in tensors.values()))
 
 
 def save_stock(model: Any, folder: Path) -> None:
@@ -136,7 +136,7 @@ def save_stock(model: Any, folder: Path) -> None:
 
 
 # ----------------------------------------------------------------------------------------- families
-# `sizes` replaces entries of the decoder's config, and its `vision_config` those of the tower's.
+# `sizes` overrides the decoder's config, and `sizes["vision_config"]` the vision encoder's.
 
 
 def smolvlm(
@@ -183,7 +183,7 @@ def qwen2vl(
     text = decoder_sizes(width, layers) | {"vocab_size": max(ids.values()) + 1}
     text |= {"tie_word_embeddings": True} | sizes
 
-    # A head's rotary frequencies are shared out between time, rows and columns.
+    # M-RoPE divides a head's frequencies between time, rows and columns.
     frequencies = text["hidden_size"] // text["num_attention_heads"] // 2
     time, rows = frequencies // 4, frequencies * 3 // 8
     config = text | {
@@ -203,7 +203,7 @@ def qwen2vl(
     files.write_json(folder / "config.json", config)
     stock_config = transformers.AutoConfig.from_pretrained(folder)
     save_stock(transformers.Qwen2VLForConditionalGeneration(stock_config), folder)
-    files.write_json(folder / "config.json", config)  # again, flat as the release's is
+    files.write_json(folder / "config.json", config)  # again, flat as in the real checkpoint
 
     pixels: Any = {"min_pixels": 56 * 56, "max_pixels": 12845056}
     pixels["image_processor_type"] = "Qwen2VLImageProcessor"
@@ -262,13 +262,13 @@ def qwen3vl(
 def qwen3_5(
     folder: Path, texts: Sequence[str], width: int, layers: int, vocabulary: int, **sizes: Any
 ) -> None:
-    """Qwen3.5's layout: every fourth layer is attention, counted from the last."""
+    """Qwen3.5's layout: every fourth layer is full attention, counted from the last."""
     count = sizes.get("num_hidden_layers", layers)
     kinds = ["linear_attention" if i % 4 else "full_attention" for i in reversed(range(count))]
-    own = {"model_type": "qwen3_5", "layer_types": kinds, "partial_rotary_factor": 0.5}
-    own |= {"linear_num_key_heads": 2, "linear_key_head_dim": width // 4}
-    own |= {"linear_num_value_heads": 4, "linear_value_head_dim": width // 4}
-    qwen3vl(folder, texts, width, layers, vocabulary, **own | sizes)
+    defaults = {"model_type": "qwen3_5", "layer_types": kinds, "partial_rotary_factor": 0.5}
+    defaults |= {"linear_num_key_heads": 2, "linear_key_head_dim": width // 4}
+    defaults |= {"linear_num_value_heads": 4, "linear_value_head_dim": width // 4}
+    qwen3vl(folder, texts, width, layers, vocabulary, **defaults | sizes)
 
 
 def internvl(
@@ -284,33 +284,33 @@ def internvl(
     config: Any = {"model_type": "internvl_chat", "template": "Hermes-2"}
     files.write_json(folder / "config.json", config | {"llm_config": text, "vision_config": tower})
 
-    wide, inner = tower["hidden_size"], tower["intermediate_size"]
+    vit_dim, mlp_dim = tower["hidden_size"], tower["intermediate_size"]
     projector = nn.Sequential(
-        nn.LayerNorm(4 * wide), nn.Linear(4 * wide, width), nn.GELU(), nn.Linear(width, width)
+        nn.LayerNorm(4 * vit_dim), nn.Linear(4 * vit_dim, width), nn.GELU(), nn.Linear(width, width)
     )
     modules = {
         "mlp1": projector,
         "language_model": transformers.Qwen2ForCausalLM(transformers.Qwen2Config(**text)),
-        "vision_model.embeddings.patch_embedding": nn.Conv2d(3, wide, 14, 14),
+        "vision_model.embeddings.patch_embedding": nn.Conv2d(3, vit_dim, 14, 14),
     }
     patches = (tower["image_size"] // 14) ** 2
     tensors = {
-        "vision_model.embeddings.class_embedding": torch.zeros(1, 1, wide),
-        "vision_model.embeddings.position_embedding": 0.02 * torch.randn(1, 1 + patches, wide),
+        "vision_model.embeddings.class_embedding": torch.zeros(1, 1, vit_dim),
+        "vision_model.embeddings.position_embedding": 0.02 * torch.randn(1, 1 + patches, vit_dim),
     }
     for depth in range(tower["num_hidden_layers"]):
         layer = f"vision_model.encoder.layers.{depth}"
-        modules[f"{layer}.attn.qkv"] = nn.Linear(wide, 3 * wide)
-        modules[f"{layer}.attn.proj"] = nn.Linear(wide, wide)
-        modules[f"{layer}.norm1"] = nn.LayerNorm(wide)
-        modules[f"{layer}.mlp.fc1"] = nn.Linear(wide, inner)
-        modules[f"{layer}.mlp.fc2"] = nn.Linear(inner, wide)
-        modules[f"{layer}.norm2"] = nn.LayerNorm(wide)
-        tensors[f"{layer}.ls1"] = torch.ones(wide)
-        tensors[f"{layer}.ls2"] = torch.ones(wide)
+        modules[f"{layer}.attn.qkv"] = nn.Linear(vit_dim, 3 * vit_dim)
+        modules[f"{layer}.attn.proj"] = nn.Linear(vit_dim, vit_dim)
+        modules[f"{layer}.norm1"] = nn.LayerNorm(vit_dim)
+        modules[f"{layer}.mlp.fc1"] = nn.Linear(vit_dim, mlp_dim)
+        modules[f"{layer}.mlp.fc2"] = nn.Linear(mlp_dim, vit_dim)
+        modules[f"{layer}.norm2"] = nn.LayerNorm(vit_dim)
+        tensors[f"{layer}.ls1"] = torch.ones(vit_dim)
+        tensors[f"{layer}.ls2"] = torch.ones(vit_dim)
 
     for path, module in modules.items():
-        tensors |= {f"{path}.{name}": own for name, own in initialised(module).items()}
+        tensors |= {f"{path}.{name}": value for name, value in initialised(module).items()}
     save(tensors, folder / "model.safetensors")
 
 
@@ -325,7 +325,7 @@ def blip2(
 
     tower = encoder_sizes(width, layers) | {"image_size": 56, "initializer_range": 0.02}
     tower |= sizes.pop("vision_config", {})
-    qformer = {name: sizes.pop(name, own) for name, own in encoder_sizes(width, layers).items()}
+    qformer = {name: sizes.pop(name, size) for name, size in encoder_sizes(width, layers).items()}
     qformer |= {"vocab_size": pieces.get_vocab_size() + 1, "use_qformer_text_input": True}
     sizes = {"num_query_tokens": 4, "image_text_hidden_size": 32} | sizes
     config = transformers.Blip2Config(vision_config=tower, qformer_config=qformer, **sizes)
@@ -423,12 +423,12 @@ def write(
     vocabulary: int = 2000,
     **sizes: Any,
 ) -> Path:
-    """Under `with torch.device("meta")`, all its weights are zeros that take no space."""
+    """Write a checkpoint. Under `torch.device("meta")`, its weights are a sparse file of zeros."""
     opts = Options().but(reads=("objects", "videos", "reasoning", "tools"))
     texts = []
     for path in data:
         samples, _ = dataset.read_samples(str(path), opts, ["train", "test"])
-        texts += [turn.content.replace("<image>\n", "") for own in samples for turn in own.turns]
+        texts += [turn.content.replace("<image>\n", "") for row in samples for turn in row.turns]
 
     folder.mkdir(parents=True, exist_ok=True)
     torch.manual_seed(0)
@@ -445,8 +445,8 @@ def main() -> None:
     parser.add_argument("family", choices=FAMILIES)
     parser.add_argument("--data", type=Path, nargs="+", required=True, help="the tokenizer's text")
     parser.add_argument("--out", type=Path, required=True, help="a new folder")
-    parser.add_argument("--width", type=int, default=64, help="of tower and decoder")
-    parser.add_argument("--layers", type=int, default=2, help="in tower and decoder")
+    parser.add_argument("--width", type=int, default=64, help="vision and decoder hidden size")
+    parser.add_argument("--layers", type=int, default=2, help="vision and decoder depth")
     args = parser.parse_args()
     if args.out.exists():
         fail(f"{args.out} exists; give a new folder as --out")

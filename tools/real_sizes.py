@@ -14,14 +14,14 @@ from vltune import files
 
 
 def stack(width: int, inner: int, layers: int, heads: int, **more: Any) -> dict[str, Any]:
-    """A stack of layers, under the names that transformers has for its sizes."""
+    """The sizes of a stack of layers, under transformers' config names."""
     sizes = {"hidden_size": width, "intermediate_size": inner}
     return sizes | {"num_hidden_layers": layers, "num_attention_heads": heads} | more
 
 
 def decoder(*shape: int, key_heads: int, words: int, tower: Any, **more: Any) -> dict[str, Any]:
-    own = {"num_key_value_heads": key_heads, "vocab_size": words, "vision_config": tower}
-    return stack(*shape) | own | more
+    sizes = {"num_key_value_heads": key_heads, "vocab_size": words, "vision_config": tower}
+    return stack(*shape) | sizes | more
 
 
 def qwen2(*shape: int, key_heads: int, is_tied: bool = False) -> tuple[str, dict[str, Any]]:
@@ -48,7 +48,7 @@ def qwen3_5(*shape: int, key_heads: int, heads: int, tower: Any) -> tuple[str, d
 
 
 def in_sat(width: int, inner: int, layers: int, heads: int, **more: Any) -> dict[str, Any]:
-    """VisualGLM has names of its own for two of the sizes."""
+    """The same sizes, plus the names that VisualGLM's config uses for two of them."""
     return stack(width, inner, layers, heads, inner_hidden_size=inner, num_layers=layers, **more)
 
 
@@ -57,7 +57,7 @@ EVA = in_sat(1408, 6144, 39, 16, image_size=[224, 224], max_sequence_length=257)
 GLM = in_sat(4096, 16384, 28, 32, vocab_size=130528, image_length=32, vision_config=EVA)
 INTERN_VIT, CLIP = stack(*LARGE, image_size=448), stack(*LARGE, image_size=490)
 
-# Each has a family of random_model.py. InternVL's is a Qwen2, where the release has a Phi-3.
+# Each is a family of random_model.py and its sizes. InternVL2-4B's Phi-3 is replaced by a Qwen2.
 RELEASES = {
     "Qwen2-VL-2B": qwen2(1536, 8960, 28, 12, key_heads=2, is_tied=True),
     "Qwen2-VL-7B": qwen2(3584, 18944, 28, 28, key_heads=4),
@@ -85,7 +85,7 @@ RELEASES = {
 
 
 def write(family: str, sizes: dict[str, Any], folder: Path, data: list[Path], device: str) -> Path:
-    """Random weights, made on a device. On `meta` they are zeros, which take no time or space."""
+    """Write random weights, created on `device`. On `meta` they are a sparse file of zeros."""
     sizes = copy.deepcopy(sizes)
     width, layers = sizes.pop("hidden_size"), sizes.pop("num_hidden_layers")
     torch.set_default_dtype(torch.bfloat16 if device == "cuda" else torch.float32)
@@ -99,7 +99,7 @@ def write(family: str, sizes: dict[str, Any], folder: Path, data: list[Path], de
 def write_questions(folder: Path, images: int) -> Path:
     """Five short questions about each image of 448 x 448."""
     rng = random.Random(0)
-    words = re.findall("[a-z]+", __doc__)
+    words = re.findall("[a-z]+", __doc__)  # so editing the module's docstring changes the data
     folder.mkdir(parents=True)
     rows = []
     for index in range(images):

@@ -26,7 +26,7 @@ from vltune.scores import comparisons, metrics, scoring
 
 Lines = list[dict[str, Any]]
 COLOURS = ("#2563eb", "#d9480f", "#2b8a3e", "#9c36b5", "#0b7285", "#a61e4d")
-NO_DIFFERENCE = {  # to what a run learns
+NO_DIFFERENCE = {  # options that do not affect what a run learns
     *("out", "config", "resume", "given", "versions", "format_version", "began_in_format"),
     *("cache_dir", "cache_gb", "workers", "log_every", "save_every", "report_to", "profile"),
 }
@@ -69,8 +69,8 @@ def table(
 
 
 def polyline(points: list[tuple[float, float]], colour: str) -> str:
-    places = " ".join(f"{x:.1f},{y:.1f}" for x, y in points)
-    svg = f'<polyline points="{places}" fill="none" stroke="{colour}" stroke-width="1.5"/>'
+    coordinates = " ".join(f"{x:.1f},{y:.1f}" for x, y in points)
+    svg = f'<polyline points="{coordinates}" fill="none" stroke="{colour}" stroke-width="1.5"/>'
     if len(points) < 25:
         for x, y in points:
             svg += f'<circle cx="{x:.1f}" cy="{y:.1f}" r="2.5" fill="{colour}"/>'
@@ -78,7 +78,7 @@ def polyline(points: list[tuple[float, float]], colour: str) -> str:
 
 
 def chart(title: str, key: str, logs: list[Lines]) -> str:
-    """One value of the logs against the step, with a curve for each run."""
+    """Plot one logged value against the step, with a curve for each run."""
     curves = []
     for log in logs:
         curves.append([(line["step"], line[key]) for line in log if line.get(key) is not None])
@@ -89,7 +89,7 @@ def chart(title: str, key: str, logs: list[Lines]) -> str:
     bottom = min(0, *(value for _, value in points))
     span = max(0, *(value for _, value in points)) - bottom or 1
 
-    # The plot spans 44 to 335 across, and 180 to 10 upwards.
+    # The plot area spans x from 44 to 335, and y from 180 at the bottom to 10 at the top.
     svg = '<text x="44" y="196">0</text>'
     svg += f'<text x="335" y="196" text-anchor="end">step {last_step:d}</text>'
     for fraction in (0, 0.5, 1):
@@ -100,10 +100,10 @@ def chart(title: str, key: str, logs: list[Lines]) -> str:
     for number, curve in enumerate(curves):
         stride = len(curve) // 1000 + 1
         shown = curve[:-1:stride] + curve[-1:]
-        places = []
+        coordinates = []
         for step, value in shown:
-            places.append((44 + 291 * step / last_step, 180 - 170 * (value - bottom) / span))
-        svg += polyline(places, COLOURS[number % len(COLOURS)])
+            coordinates.append((44 + 291 * step / last_step, 180 - 170 * (value - bottom) / span))
+        svg += polyline(coordinates, COLOURS[number % len(COLOURS)])
     svg = f'<svg viewBox="0 0 340 200" role="img" aria-label="{title}">{svg}</svg>'
     return f"<div><h3>{title}</h3>{svg}</div>"
 
@@ -122,7 +122,7 @@ def scores(run: Path, log: Lines) -> str:
     if best := files.read_optional(run / "best/metrics.json"):
         columns[f"best, step {best['step']}"] = best
 
-    # A run that was stopped has trained on since its last evaluation.
+    # A run that was stopped may have taken more steps after its last evaluation.
     step = latest.get("step")
     if step is None:
         columns["score"] = latest
@@ -135,7 +135,7 @@ def scores(run: Path, log: Lines) -> str:
         columns["with shuffled images"] = control
 
     names = score_names(latest)
-    rows = [[name, *(summary.cell(own, name) for own in columns.values())] for name in names]
+    rows = [[name, *(summary.cell(column, name) for column in columns.values())] for name in names]
     about = [f"On {latest.get('rows', '')} {latest['on']}.", *latest.get("notes", [])]
     claims = "".join(f"<p>{escape(line)}</p>" for line in summary.in_words(latest))
     return table("Scores", ["", *columns], rows, " ".join(about)) + f"<div>{claims}</div>"
@@ -161,26 +161,26 @@ def comparison(runs: Sequence[Path]) -> str:
             rows.append([flag(name), *(str(config.get(name, "")) for config in configs)])
 
     metrics = [summary.read_metrics(run) for run in runs]
-    names = dict.fromkeys(name for own in metrics for name in score_names(own))
+    names = dict.fromkeys(name for result in metrics for name in score_names(result))
     for key in ("on", "rows", "step"):
-        rows.append([key, *(own.get(key, "") for own in metrics)])
-    rows += [[name, *(summary.cell(own, name) for own in metrics)] for name in names]
-    note = "Each run's scores are of its own rows. Only the paired differences below compare runs."
+        rows.append([key, *(result.get(key, "") for result in metrics)])
+    rows += [[name, *(summary.cell(result, name) for result in metrics)] for name in names]
+    note = "Each run is scored on its own rows. Compare runs only by the paired differences below."
     return table("Runs", ["", *runs], rows, note)
 
 
 def paired_comparison(first: Path, run: Path, most: int) -> str:
     """A run against the first one on their common rows, with the answers that changed."""
-    theirs, ours = (files.read_log(folder / "predictions.jsonl") for folder in (first, run))
-    pairs = comparisons.paired_by_content(ours, theirs)
+    before, after = (files.read_log(folder / "predictions.jsonl") for folder in (first, run))
+    pairs = comparisons.paired_by_content(after, before)
     html = f"<h3>{escape(str(run))} against {escape(str(first))}</h3>"
-    found = comparisons.compare(summary.primary_of(run, ours), pairs) if pairs else None
-    if not found:
-        cure = "To compare them, score both on the same data with --mode eval."
-        return f"{html}<p>These runs have no scored rows in common. {cure}</p>"
+    result = comparisons.compare(summary.primary_of(run, after), pairs) if pairs else None
+    if not result:
+        fix = "To compare them, score both on the same data with --mode eval."
+        return f"{html}<p>These runs have no scored rows in common. {fix}</p>"
 
-    metric, words = found["metric"], comparisons.in_words(found)
-    html += f"<p>{escape(metric)} on {found['rows']} common rows: {words}</p>"
+    metric, words = result["metric"], comparisons.in_words(result)
+    html += f"<p>{escape(metric)} on {result['rows']} common rows: {words}</p>"
     for title, changed in zip(("Fixed", "Broken"), comparisons.changes(metric, pairs), strict=True):
         shown = [new | {"earlier": old["prediction"]} for new, old in changed[:most]]
         cards = "".join(card(row, [metric]) for row in shown)
@@ -191,15 +191,15 @@ def paired_comparison(first: Path, run: Path, most: int) -> str:
 
 
 def forgetting(run: Path) -> str:
-    found = files.read_optional(run / "continual.json")
+    results = files.read_optional(run / "continual.json")
     html = ""
-    for metric, before in found.get("before", {}).items():
+    for metric, before in results.get("before", {}).items():
         rows = [["before", *before]]
-        for task, row in zip(found["tasks"], found[metric], strict=False):
+        for task, row in zip(results["tasks"], results[metric], strict=False):
             rows.append([f"after {task}", *row])
         for key in ("final_average", "backward_transfer", "forgetting"):
-            rows.append([key.replace("_", " "), found[key][metric]])
-        html += table(f"Forgetting matrix: {escape(metric)}", ["", *found["tasks"]], rows)
+            rows.append([key.replace("_", " "), results[key][metric]])
+        html += table(f"Forgetting matrix: {escape(metric)}", ["", *results["tasks"]], rows)
     return html
 
 
@@ -209,34 +209,34 @@ def fields_of(predictions: Lines) -> dict[str, list[float]]:
         [metrics.parsed(row[key]) for key in ("prediction", "reference")] for row in predictions
     ]
     pairs = [pair for pair in pairs if isinstance(pair[1], dict)]
-    found = defaultdict(list)
-    for ours, theirs in pairs if 2 * len(pairs) > len(predictions) else ():
-        for key, value in theirs.items():
-            is_there = isinstance(ours, dict) and key in ours
-            score = metrics.json_f1(json.dumps(ours[key]), [json.dumps(value)]) if is_there else 0
-            found[key].append(score)
-    return found
+    by_field = defaultdict(list)
+    for answer, reference in pairs if 2 * len(pairs) > len(predictions) else ():
+        for key, value in reference.items():
+            is_there = isinstance(answer, dict) and key in answer
+            score = metrics.json_f1(json.dumps(answer[key]), [json.dumps(value)]) if is_there else 0
+            by_field[key].append(score)
+    return by_field
 
 
 def fields(predictions: Lines) -> str:
-    rows = [(key, len(own), sum(own) / len(own)) for key, own in fields_of(predictions).items()]
+    rows = [(key, len(f1s), sum(f1s) / len(f1s)) for key, f1s in fields_of(predictions).items()]
     return table("Fields", ["", "rows", "F1"], rows) if rows else ""
 
 
 def f1_scores(predictions: Lines) -> dict[str, float]:
     """F1 for each label, if the references are a small set of short ones that repeat."""
-    true, said, right = Counter[str](), Counter[str](), Counter[str]()
+    true, predicted, right = Counter[str](), Counter[str](), Counter[str]()
     for row in predictions:
         truth, answer = scoring.plain(row["reference"]), scoring.plain(row["prediction"])
         true[truth] += 1
-        said[answer] += 1
+        predicted[answer] += 1
         if answer == truth:
             right[truth] += 1
 
     are_labels = 1 < len(true) <= min(MOST_LABELS, true.total() - 1) and max(map(len, true)) <= 60
-    if not are_labels or not any(said) or fields_of(predictions):
+    if not are_labels or not any(predicted) or fields_of(predictions):
         return {}
-    return {label: 2 * right[label] / (true[label] + said[label]) for label in sorted(true)}
+    return {label: 2 * right[label] / (true[label] + predicted[label]) for label in sorted(true)}
 
 
 def classes(predictions: Lines) -> str:
@@ -263,28 +263,28 @@ def confusion(predictions: Lines) -> str:
 
     rows = []
     for truth in labels:
-        counts = [pairs[truth, said] for said in labels]
-        total = sum(count for (own, _), count in pairs.items() if own == truth)
+        counts = [pairs[truth, answer] for answer in labels]
+        total = sum(count for (actual, _), count in pairs.items() if actual == truth)
         rows.append([truth, *counts, total - sum(counts)])
     if not (rows and pairs):
         return ""
-    note = "The right label is down the side, and the answer across the top."
+    note = "Each row is a true label, and each column a predicted one."
     return table("Confusion matrix", ["", *labels, "another"], rows, note)
 
 
 def thresholds(predictions: Lines) -> str:
-    """For each label, what comes of taking it wherever it has at least some probability."""
+    """Each label's precision and recall at a range of probability thresholds."""
     rows = [row for row in predictions if "probabilities" in row]
     html = ""
     for label in list(rows[0]["probabilities"])[:MOST_LABELS] if rows else []:
-        wanted = sum(truth_of(row) == scoring.plain(label) for row in rows)
+        actual = sum(truth_of(row) == scoring.plain(label) for row in rows)
         lines = []
         for threshold in THRESHOLDS:
             taken = [row for row in rows if row["probabilities"][label] >= threshold]
             right = sum(truth_of(row) == scoring.plain(label) for row in taken)
             precision = right / len(taken) if taken else None
             lines.append(
-                [str(threshold), len(taken), precision, right / wanted if wanted else None]
+                [str(threshold), len(taken), precision, right / actual if actual else None]
             )
         html += table(f"Taking {escape(label)}", ["from", "rows", "precision", "recall"], lines)
     return html
@@ -306,15 +306,15 @@ def metrics_of(run: Path) -> list[str]:
 
 
 def thumbnail(path: str, row: dict[str, Any]) -> str:
-    """An image, with the right and the predicted boxes of `row` drawn on it."""
+    """An image, with the reference and predicted boxes of `row` drawn on it."""
     try:
         image = common.open_image(path)
     except BadRow:
         return f"<small>cannot read {escape(path)}</small>"
     rectangles = ""
     for prefix, colour in (("reference_", pages.REFERENCE), ("", pages.PREDICTED)):
-        own = [*row.get(f"{prefix}boxes", []), *row.get(f"{prefix}points", [])]
-        rectangles += pages.outlines(own, image.size, colour)
+        boxes = [*row.get(f"{prefix}boxes", []), *row.get(f"{prefix}points", [])]
+        rectangles += pages.outlines(boxes, image.size, colour)
     image.thumbnail((220, 220))
     return pages.picture(image, Path(path).name, rectangles)
 
@@ -366,7 +366,7 @@ def gallery(predictions: Lines, most: int, metrics: Sequence[str] = ()) -> str:
     title = "Answers, worst loss first" if "loss" in shown[0] else "Answers"
     note = f"{len(shown)} of {len(predictions)}"
     if any("boxes" in row or "reference_boxes" in row for row in shown):
-        note += "; the right boxes are green, and the predicted ones orange"
+        note += "; reference boxes are green, and predicted boxes are orange"
     cards = "".join(card(row, metrics) for row in shown)
     return f'<h3>{title} <small>({note})</small></h3><div class="gallery">{cards}</div>'
 
@@ -419,8 +419,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         with files.atomic(args.out) as file:
             file.write(page(args.runs, args.rows).encode(errors="replace"))
     except (OSError, ValueError, KeyError, TypeError) as error:
-        cure = "check that the run folders are whole and --out is writable"
-        fail(f"cannot make {args.out} ({error!r}); {cure}")
+        fix = "check that the run folders are intact and --out is writable"
+        fail(f"cannot make {args.out} ({error!r}); {fix}")
     print(f"wrote {args.out}")
 
 

@@ -4,8 +4,8 @@ python tools/score.py runs/qwen2vl --metrics cider bleu4
 python tools/score.py answers/predictions.jsonl --metrics anls --out scores.json
 python tools/score.py runs/first runs/second
 
-With two, the scores are those of the second. It is compared with the first on the rows that both
-have, in the first of --metrics or else in its run's primary metric.
+With two, the scores are those of the second. It is compared with the first on their common rows,
+by the first of --metrics or else by its run's primary metric.
 """
 
 import argparse
@@ -43,10 +43,10 @@ def read_predictions(path: Path) -> list[scoring.Record]:
 
 
 def scores_of(records: list[scoring.Record], names: list[str]) -> dict[str, Any]:
-    of_answers = [name for name in names if name not in ("loss", *records[0].get("scores", ()))]
-    if not of_answers and "scores" not in records[0]:
-        of_answers = ["exact_match"]
-    scoring.require_references(of_answers, records)
+    text_metrics = [name for name in names if name not in ("loss", *records[0].get("scores", ()))]
+    if not text_metrics and "scores" not in records[0]:
+        text_metrics = ["exact_match"]
+    scoring.require_references(text_metrics, records)
     scorers = scoring.of_records(records, names)
     if "loss" not in names:
         scorers.pop("loss", None)
@@ -62,14 +62,14 @@ def compared(metric: str, ours: list[scoring.Record], theirs: list[scoring.Recor
     if not comparison:
         fail(f"the two do not both have {metric} on their common rows; choose with --metrics")
 
-    found: dict[str, Any] = {"comparison": comparison}
+    result: dict[str, Any] = {"comparison": comparison}
     for name, changed in zip(("fixed", "broken"), comparisons.changes(metric, pairs), strict=True):
-        found[name] = [
+        result[name] = [
             {key: new[key] for key in ("images", "prompt", "reference") if key in new}
             | {"before": old["prediction"], "after": new["prediction"]}
             for new, old in changed
         ]
-    return found
+    return result
 
 
 def main(argv: Sequence[str] | None = None) -> None:

@@ -1,4 +1,4 @@
-"""Generated picture tasks: one coloured shape, and questions that only the picture can answer."""
+"""Synthetic tasks: images of coloured shapes, and questions that only the image can answer."""
 
 import json
 import random
@@ -16,7 +16,7 @@ COLOURS = {
     "yellow": (230, 200, 30),
 }
 SHAPES = ("circle", "square", "triangle")
-QUESTIONS = {  # each with its answer, to be filled in
+QUESTIONS = {  # each maps to the template of its answer
     "english": {
         "What colour is it?": "{colour}",
         "What shape is it?": "{shape}",
@@ -67,7 +67,7 @@ def write_rows(path: Path, rows: Iterable[dict[str, Any]]) -> Path:
 def write_task(
     path: Path, images: int, questions: dict[str, str], names: dict[str, str] | None = None
 ) -> Path:
-    """Write a JSONL file and its pictures, which its name seeds. `names` renames the answers."""
+    """Write a JSONL file and its images, seeded by the file name. `names` renames the answers."""
     rng = random.Random(path.name)
     names = names or {}
     (path.parent / "images").mkdir(parents=True, exist_ok=True)
@@ -130,7 +130,7 @@ def write_pointing(path: Path, images: int) -> Path:
 
 
 def write_instances(path: Path, images: int) -> Path:
-    """COCO's form: a shape in the upper half of a picture, one in the lower, both or neither."""
+    """A COCO dataset. Each image has a shape in its upper half, its lower half, both or neither."""
     rng = random.Random(path.name)
     (path.parent / "images").mkdir(parents=True, exist_ok=True)
 

@@ -2,6 +2,6 @@
 
 from pathlib import Path
 
-# The wheel holds common.py and the scripts in this folder. In a checkout they lie beside it.
+# The wheel has common.py and the scripts inside this package. A checkout has them next to it.
 if not Path(__file__).with_name("common.py").exists():
     __path__.append(str(Path(__file__).parents[1]))

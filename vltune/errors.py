@@ -1,4 +1,4 @@
-"""A user's mistake ends in a line or two, with no traceback."""
+"""Reports user errors in a line or two, without a traceback."""
 
 import errno
 import importlib
@@ -20,7 +20,7 @@ import vltune
 
 DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 SMALL_SHARED_MEMORY = (
-    "the loading processes pass images through /dev/shm, which is too small; "
+    "the DataLoader workers pass images through /dev/shm, which is too small; "
     "start Docker with --shm-size 8g, or give --workers 0"
 )
 
@@ -30,24 +30,24 @@ class BadRow(ValueError):
 
 
 def fail(message: str) -> NoReturn:
-    """End the program on a user's mistake: the cause and the cure, with no traceback."""
+    """Exit on a user error, without a traceback. The message gives the cause and the fix."""
     raise SystemExit(f"error: {message}")
 
 
 def convert_command(path: Path, *flags: str) -> str:
-    """What turns a file or a folder into rows."""
+    """The shell command that converts a file or a folder to JSONL rows."""
     tool = os.path.relpath(Path(vltune.__path__[-1], "tools", "convert.py"))
     out = f"{path.resolve().stem.lstrip('-')}.converted.jsonl"
     return shlex.join(["python", tool, str(path), *flags, "--out", out])
 
 
 class NeedsConverting(SystemExit):
-    """Its message ends with the command that converts."""
+    """An error whose message ends with the command that converts the data."""
 
 
 def needs_converting(path: Path, kind: str) -> NoReturn:
-    cure = "convert it first, and give the result as --data"
-    raise NeedsConverting(f"error: {path} holds {kind}: {cure}.\n{convert_command(path)}")
+    fix = "convert it first, and give the result as --data"
+    raise NeedsConverting(f"error: {path} holds {kind}: {fix}.\n{convert_command(path)}")
 
 
 def in_brief(error: BaseException) -> str:
@@ -67,11 +67,11 @@ def require(package: str, module: str = "") -> Any:
 
 
 def raised_in_plumbing(error: BaseException) -> bool:
-    """Whether the last code to run, libraries aside, was ours and not a script's."""
-    ours = str(Path(__file__).parent) + os.sep
+    """Whether the innermost frame outside third-party code is in vltune, and not in a script."""
+    package_dir = str(Path(__file__).parent) + os.sep
     libraries = (sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"), "<")
     for frame in reversed(traceback.extract_tb(error.__traceback__)):
-        if frame.filename.startswith(ours) or Path(frame.filename).name == "common.py":
+        if frame.filename.startswith(package_dir) or Path(frame.filename).name == "common.py":
             return True
         if not frame.filename.startswith(libraries):
             return False
@@ -80,9 +80,9 @@ def raised_in_plumbing(error: BaseException) -> bool:
 
 @contextmanager
 def clear_errors(memory_flags: str) -> Iterator[None]:
-    """Turn the failures that are no bug (memory, disk, damaged files, Ctrl-C) into short messages.
+    """Turn expected failures (memory, disk, corrupt files, Ctrl-C) into short messages.
 
-    Anything else, such as a slip in an edited script, keeps its traceback.
+    Anything else, such as a bug in an edited script, keeps its traceback.
     """
     try:
         yield
@@ -92,13 +92,13 @@ def clear_errors(memory_flags: str) -> Iterator[None]:
         fail(str(error))
     except OSError as error:
         if error.errno in DISK_FULL:
-            fail(f"{error}; free some disk space and go on with --resume")
+            fail(f"{error}; free some disk space and continue with --resume")
         if not raised_in_plumbing(error):
             raise
         fail(str(error))
     except safetensors.SafetensorError as error:
-        cure = "check the free disk space, or fetch it again"
-        fail(f"a weights file cannot be read or written ({error}); {cure}")
+        fix = "check the free disk space, or fetch it again"
+        fail(f"a weights file cannot be read or written ({error}); {fix}")
     except (MemoryError, torch.OutOfMemoryError):
         fail(f"out of memory; try {memory_flags}")
     except RuntimeError as error:

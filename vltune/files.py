@@ -43,7 +43,7 @@ def open_text(path: Path) -> Iterator[io.TextIOWrapper]:
 
 
 class TextLoader(yaml.SafeLoader):
-    """YAML whose values stay the text they were typed as: `No` is no boolean, `010` not octal."""
+    """A YAML loader that keeps values as strings: `No` is not a boolean, and `010` is not octal."""
 
     yaml_implicit_resolvers = {  # noqa: RUF012
         start: [(tag, rule) for tag, rule in rules if tag.endswith((":null", ":merge"))]
@@ -51,13 +51,13 @@ class TextLoader(yaml.SafeLoader):
     }
 
     def construct_document(self, node: Any) -> Any:
-        """A few lines of aliases to aliases can stand for more values than memory holds."""
+        """Refuse a YAML bomb: nested aliases that expand to more than fits in memory."""
 
         @cache
-        def size(own: Any) -> int:
-            if isinstance(own, yaml.ScalarNode):
-                return 1 + len(own.value)
-            parts = own.value if isinstance(own, yaml.SequenceNode) else chain(*own.value)
+        def size(item: Any) -> int:
+            if isinstance(item, yaml.ScalarNode):
+                return 1 + len(item.value)
+            parts = item.value if isinstance(item, yaml.SequenceNode) else chain(*item.value)
             return 1 + sum(map(size, parts))
 
         if size(node) > 10**6 + 2 * node.end_mark.index:
@@ -73,7 +73,7 @@ class TextLoader(yaml.SafeLoader):
 
 
 def read_settings(path: Path, parse: Callable[[str], Any] | None = None) -> Any:
-    """A YAML or JSON file. Unless `parse` says otherwise, its values stay as they were typed."""
+    """Read a YAML or JSON file. Values stay strings, unless a `parse` function is given."""
     try:
         with open_text(path) as file:
             text = file.read()
@@ -85,7 +85,7 @@ def read_settings(path: Path, parse: Callable[[str], Any] | None = None) -> Any:
 
 
 def read_mapping(path: Path) -> dict[str, Any]:
-    """A JSON file of names and values."""
+    """Read a JSON file that holds an object."""
     content = read_settings(path, json.loads)
     if not isinstance(content, dict):
         fail(f"cannot read {path} as names and values: it holds a {type(content).__name__}")
@@ -93,12 +93,12 @@ def read_mapping(path: Path) -> dict[str, Any]:
 
 
 def read_optional(path: Path) -> dict[str, Any]:
-    """The same, for a file that need not exist."""
+    """Like `read_mapping`, but a missing file gives an empty dict."""
     return read_mapping(path) if path.is_file() else {}
 
 
 def stream_log(path: Path) -> Iterator[dict[str, Any]]:
-    """The lines of a .jsonl file in a run folder, less a last one that a crash cut short."""
+    """Yield the records of a .jsonl file, ignoring a last line that a crash truncated."""
     if not path.exists():
         return
     with path.open("rb") as file:
@@ -109,7 +109,7 @@ def stream_log(path: Path) -> Iterator[dict[str, Any]]:
                 yield json.loads(line)
             except ValueError:
                 if line.endswith(b"\n"):
-                    fail(f"{path}, line {number} is not valid JSON; mend or remove that line")
+                    fail(f"{path}, line {number} is not valid JSON; fix or remove that line")
 
 
 def read_log(path: Path) -> list[dict[str, Any]]:
@@ -118,7 +118,7 @@ def read_log(path: Path) -> list[dict[str, Any]]:
 
 @contextmanager
 def atomic(path: Path) -> Iterator[io.BufferedWriter]:
-    """Write beside `path`, then rename: a crash or a full disk leaves the earlier file whole."""
+    """Write a temporary file and rename it, so that a crash or a full disk keeps the old file."""
     path.parent.mkdir(parents=True, exist_ok=True)
     temporary = path.with_name(f".{path.name}.{rank()}.tmp")
     try:
@@ -128,7 +128,7 @@ def atomic(path: Path) -> Iterator[io.BufferedWriter]:
             os.fsync(file.fileno())
         temporary.replace(path)
     except RuntimeError as error:
-        # torch.save hides the disk's error behind its own.
+        # torch.save wraps the OSError in a RuntimeError.
         if isinstance(error.__context__, OSError):
             raise error.__context__ from None
         raise
@@ -137,18 +137,18 @@ def atomic(path: Path) -> Iterator[io.BufferedWriter]:
 
 
 def write_by_content(content: bytes, folder: Path, suffix: str = "") -> str:
-    """Write what a row holds inline, so that all else deals in paths. Equal bytes are one file."""
+    """Save a row's inline bytes to a file named by their hash, so other code handles only paths."""
     path = (folder / (hashlib.sha256(content).hexdigest()[:32] + suffix)).absolute()
-    if not path.exists() or path.stat().st_size != len(content):  # a crash may have torn it
+    if not path.exists() or path.stat().st_size != len(content):  # a crash may truncate it
         folder.mkdir(parents=True, exist_ok=True)
-        temporary = path.with_name(f".{path.name}.{rank()}.tmp")  # a set has too many to fsync
+        temporary = path.with_name(f".{path.name}.{rank()}.tmp")  # too many files to fsync
         temporary.write_bytes(content)
         temporary.replace(path)
     return str(path)
 
 
 def jsonable(value: object) -> object:
-    """What to write for a set, a path or any other value that JSON has no form for."""
+    """The JSON fallback for a set, a path or any other value that is not serializable."""
     return sorted(value) if isinstance(value, set | frozenset) else str(value)
 
 
@@ -160,7 +160,7 @@ def json_line(value: Any, indent: int | None = None) -> bytes:
                 value[key] = None  # JSON has no NaN
     text = json.dumps(value, ensure_ascii=False, indent=indent, default=jsonable)
 
-    # Some readers end a line at these characters.
+    # Escape the characters that some readers treat as line breaks.
     text = re.sub("[\x85\u2028\u2029]", lambda match: f"\\u{ord(match[0]):04x}", text)
     return text.encode(errors="backslashreplace") + b"\n"
 
@@ -189,7 +189,7 @@ def append_json(path: Path, *values: Any) -> None:
 
 
 def fingerprint(path: str | Path) -> int:
-    """A checksum of a file's size and its two ends: cheap, and the same for a copy of the file."""
+    """A cheap checksum of a file's size, head and tail. It is the same for a copy of the file."""
     end = 16384
     try:
         with open(path, "rb") as file:
@@ -202,7 +202,7 @@ def fingerprint(path: str | Path) -> int:
 
 
 def content_digest(path: str) -> str:
-    """Equal for files with equal bytes. A file is read again only if it has changed."""
+    """A hash of the file's contents. It is cached until the file changes."""
     try:
         status = os.stat(path)
         return digest_once(path, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
@@ -219,14 +219,14 @@ def digest_once(path: str, *_state: int) -> str:
 def of_each_file(
     measure: Callable[[str], Any], paths: Iterable[str], label: str = "reading file"
 ) -> dict[str, Any]:
-    """Measure many files, with the work shared among ranks and threads."""
+    """Apply `measure` to each distinct path, with the work split across ranks and threads."""
     distinct = list(dict.fromkeys(paths))
-    own = distinct[rank() :: world_size()]
-    blocks = [own[start : start + 256] for start in range(0, len(own), 256)]
+    shard = distinct[rank() :: world_size()]
+    blocks = [shard[start : start + 256] for start in range(0, len(shard), 256)]
     values = []
 
-    # A network file system is slow to open a file.
-    with ThreadPoolExecutor(8) as pool, Bar(label, len(own)) as bar:
+    # Threads hide the latency of opening files on a network file system.
+    with ThreadPoolExecutor(8) as pool, Bar(label, len(shard)) as bar:
         for measured in pool.map(lambda block: [measure(path) for path in block], blocks):
             values += measured
             bar.update(len(measured))

@@ -1,4 +1,4 @@
-"""How far a long phase has come, and how long it has left: a bar, or in a log a line at times."""
+"""Progress and time remaining: a bar on a terminal, or an occasional line in a log file."""
 
 import sys
 import time
@@ -10,7 +10,7 @@ from tqdm import tqdm
 
 from vltune.ranks import print0, rank
 
-FIRST_LINE = 10  # seconds. A shorter phase leaves no trace in a log
+FIRST_LINE = 10  # seconds before the first log line, so a shorter phase prints nothing
 BETWEEN_LINES = 30
 
 Item = TypeVar("Item")
@@ -21,7 +21,7 @@ open_bars: list["Bar"] = []
 
 
 def clock() -> float:
-    """Seconds, not counting those of compilation, which says nothing about the time left."""
+    """Monotonic seconds, excluding compilation, which would distort the estimate of time left."""
     return time.monotonic() - compile_seconds
 
 
@@ -36,7 +36,7 @@ def compilation() -> Iterator[None]:
 
 
 def heartbeat() -> None:
-    """Let the innermost bar show that work goes on, although no item has finished."""
+    """Refresh the innermost bar to show that work continues, although no item has finished."""
     if open_bars:
         open_bars[-1].update(0)
 
@@ -99,7 +99,7 @@ class Bar:
         return self.worked / counted * (self.total - self.done) if counted else 0
 
     def resume(self) -> None:
-        """The time since the last update went into something else."""
+        """Exclude the time since the last update, which was spent on something else."""
         self.mark = clock()
 
     def update(self, count: float = 1) -> None:
@@ -119,13 +119,13 @@ class Bar:
             print0(str(self))
 
     def skip(self, count: float) -> None:
-        """Some were done already, and say nothing of how long the others take."""
+        """Count items that were already done, without using them to estimate the time left."""
         self.done_before += min(count, self.total - self.done)
         self.resume()
         self.update(count)
 
     def over(self, items: Sequence[Item], worth: float) -> Iterator[Item]:
-        """Each of some items, which together count for `worth`."""
+        """Yield each item, and advance the bar by `worth` over all of them."""
         if not items:
             self.update(worth)
         for item in items:

@@ -1,4 +1,4 @@
-"""The processes that torchrun starts: who speaks, and how they add things up."""
+"""Helpers for distributed runs under torchrun: ranks, printing and collectives."""
 
 import os
 import sys
@@ -27,7 +27,7 @@ def print0(text: str) -> None:
         tqdm.write(text)
         sys.stdout.flush()
     except (OSError, ValueError):
-        # Nobody is listening any more, as after `| head`. That must not end a run.
+        # stdout was closed, as by `| head`. That must not end a run.
         sys.stdout = open(os.devnull, "w")  # noqa: SIM115
 
 
@@ -38,7 +38,7 @@ def warn_once(text: str) -> None:
 
 
 def all_gather_object(value: Any) -> list[Any]:
-    """Every rank's value, on every rank. No rank gets past this before all have come to it."""
+    """Gather every rank's value on every rank. This is also a barrier."""
     values = [value] * world_size()
     if world_size() > 1:
         dist.all_gather_object(values, value)
@@ -53,11 +53,11 @@ def all_reduce(tensor: Tensor) -> Tensor:
 
 
 def all_reduce_ints(*counts: int) -> list[int]:
-    """Each count, summed over the ranks. They go by CPU, so this waits for no GPU."""
+    """Sum each count over the ranks. It uses CPU tensors, so it does not sync with the GPU."""
     return all_reduce(torch.tensor(counts)).tolist()
 
 
 def ranks_in_a_node() -> int:
-    """Or all ranks, where each node has only one."""
+    """The ranks per node. If that is 1 or does not divide the world size, the world size."""
     local = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     return local if local > 1 and world_size() % local == 0 else world_size()

@@ -1,4 +1,4 @@
-"""How a recipe borrows a script: it finds the script, and adds to its options."""
+"""Loads the training script that a recipe runs on, and merges the options of the two."""
 
 import importlib.util
 import sys
@@ -22,7 +22,7 @@ FAMILIES = ("smolvlm", "qwen2vl", "qwen3vl", "internvl", "visualglm", "xcomposer
 
 @cache
 def script_named(name: str) -> Any:
-    """One of our scripts by its family, or any by its path."""
+    """Import a bundled script by its family name, or any script by its path."""
     if name in FAMILIES:
         if not importlib.util.find_spec(f"vltune.train_{name}"):
             fail(f"train_{name}.py is not beside vltune/; copy it there, or give a script's path")
@@ -33,7 +33,7 @@ def script_named(name: str) -> Any:
             f"the recipes do not train {name}; they take a script's path, or {', '.join(FAMILIES)}"
         )
 
-    sys.path.insert(0, str(file.parent))  # as Python would, for its `common`
+    sys.path.insert(0, str(file.parent))  # as when it is run directly, so it finds `common`
     spec: Any = importlib.util.spec_from_file_location(file.stem, file)
     module: ModuleType = importlib.util.module_from_spec(spec)
     sys.modules[file.stem] = module
@@ -45,15 +45,15 @@ def script_named(name: str) -> Any:
 
 @cache
 def options_class(recipe: Any, name: str) -> Any:
-    """A script's Options, with a recipe's added to them or in their place."""
-    theirs = script_named(name).Options
-    out = ("out", str, f"runs/{theirs.family}-{recipe.objective}")
+    """A subclass of the script's Options, which the recipe's options extend or override."""
+    base = script_named(name).Options
+    out = ("out", str, f"runs/{base.family}-{recipe.objective}")
     namespace = {
-        "reads": property(lambda opts: (*theirs_reads(theirs, opts), *recipe.reads)),
-        # The class has no name to import it by, and a loading process may have to make it anew.
+        "reads": property(lambda opts: (*theirs_reads(base, opts), *recipe.reads)),
+        # The class cannot be pickled by name, so a spawned DataLoader worker has to rebuild it.
         "__reduce__": lambda opts: (default_options, (recipe, name), vars(opts)),
     }
-    return make_dataclass("Combined", [out], bases=(recipe, theirs), namespace=namespace)
+    return make_dataclass("Combined", [out], bases=(recipe, base), namespace=namespace)
 
 
 def theirs_reads(theirs: Any, opts: Options) -> tuple[str, ...]:
@@ -68,23 +68,23 @@ def default_options(recipe: Any, name: str) -> Any:
 def read_command(
     recipe: Any, argv: Sequence[object] | None, description: str | None
 ) -> tuple[Any, Any]:
-    """From SCRIPT and the flags after it, that script and the options."""
-    words = [str(word) for word in (sys.argv[1:] if argv is None else argv)]
+    """Parse `SCRIPT [flags]`, and return that script and the options."""
+    args = [str(word) for word in (sys.argv[1:] if argv is None else argv)]
     choices = f"a script's path, or one of {', '.join(FAMILIES)}"
-    if words in (["-h"], ["--help"]):
-        print(f"{description}\nThe first word is {choices}. With one, --help has the flags.")
+    if args in (["-h"], ["--help"]):
+        print(f"{description}\nThe first argument is {choices}. Add --help for its flags.")
         raise SystemExit(0)
-    if not words or words[0].startswith("-"):
+    if not args or args[0].startswith("-"):
         fail(f"name the model's family before the flags: {choices}")
-    name, *flags = words
+    name, *flags = args
     name = name if name in FAMILIES else options.full_path(name)
 
     cls = options_class(recipe, name)
     given = options.read_flags(cls, flags, description)
     mode = given.get("mode", "train")
     if mode not in ("train", "check"):
-        cure = f"use train_{cls.family}.py --mode {mode} --init RUN"
-        fail(f"a recipe only trains and checks; {cure}")
+        fix = f"use train_{cls.family}.py --mode {mode} --init RUN"
+        fail(f"a recipe only trains and checks; {fix}")
     if given.get("shard"):
         fail(
             "--shard needs all ranks to run the decoder equally often, which the recipes do not "
@@ -103,7 +103,7 @@ def without_dropout(model: nn.Module) -> None:
     """Both objectives compare two passes over an answer, and dropout would make those differ."""
     model.eval()
     for layer in model.modules():
-        # transformers' layers recompute only in training, where some also drop out by themselves.
+        # transformers checkpoints a layer only in training mode, so its dropout is zeroed instead.
         if getattr(layer, "gradient_checkpointing", False):
             layer.training = isinstance(layer, transformers.GradientCheckpointingLayer)
             for name, value in vars(layer).items():

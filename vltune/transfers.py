@@ -1,4 +1,4 @@
-"""Tensors on their way from the host to a device."""
+"""Host-to-device copies and pinned memory."""
 
 from typing import Any
 
@@ -6,18 +6,18 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
-# CUDA holds on to what it has yet to copy. Apple's MPS may read it after it has been freed.
+# A non-blocking copy keeps its source alive on CUDA. Apple's MPS may read it after it is freed.
 COPIES_SAFELY = ("cuda",)
 
 
 def upload(values: Any, device: torch.device | str) -> Tensor:
-    """A tensor, an array or a list on a device. Where that is safe, the host does not wait."""
+    """Copy a tensor, an array or a list to a device, without blocking where that is safe."""
     is_safe = torch.device(device).type in COPIES_SAFELY
     return torch.as_tensor(values).to(device, non_blocking=is_safe)
 
 
 class Parcel:
-    """What a loading process hands over: a batch, in which an image may be named many times."""
+    """A batch from a DataLoader worker, which may refer to the same image tensor many times."""
 
     def __init__(self, content: Any) -> None:
         self.content = content
@@ -30,7 +30,7 @@ class Parcel:
         return sum(tensor.nbytes for tensor in self.tensors())
 
     def pin_memory(self) -> "Parcel":
-        """torch would pin each mention of a tensor apart, and keep the rows' in /dev/shm too."""
+        """Pin each tensor once, in place. torch pins every reference, and keeps /dev/shm in use."""
         for tensor in self.tensors():
             tensor.data = tensor.pin_memory()
         return self

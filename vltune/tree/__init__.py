@@ -1,1 +1,1 @@
-"""The token tree: rows merged into packs, attention over them, generation and the fast path."""
+"""The token tree: packing rows, attention over packs, generation, compilation and CUDA graphs."""

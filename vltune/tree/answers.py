@@ -1,4 +1,4 @@
-"""An answer as it grows, token by token, and as the text that it ends as."""
+"""Sampling the next token, and the generated answer as ids and as text."""
 
 import math
 import random
@@ -17,16 +17,16 @@ from vltune.transfers import upload
 
 
 class Generation(list[int]):
-    """Generated ids, less the token that stopped them."""
+    """Generated ids, without the stop token."""
 
     def __init__(self, sample: Sample, stops: Collection[int], limit: float, seed: int) -> None:
         super().__init__()
         self.stops = stops
         self.limit = limit
         self.stop: int | None = None  # None if the limit cut it short
-        self.logprobs: list[float] = []  # of each token, and of the stop
+        self.logprobs: list[float] = []  # of each token, including the stop token
 
-        # A row has random numbers of its own, so its answer does not depend on its neighbours.
+        # Each row has a separate seed, so its answer does not depend on the rest of the batch.
         self.seed = f"{seed} {sample.index}"
 
     def draw(self) -> float:
@@ -34,7 +34,7 @@ class Generation(list[int]):
         return random.Random(f"{self.seed} {len(self)}").random()
 
     def add(self, token: int, logprob: float) -> bool:
-        """Returns whether the answer goes on."""
+        """Append a token, and return whether generation continues."""
         if token in self.stops:
             self.stop = token
         elif len(self) < self.limit:
@@ -49,54 +49,54 @@ def pick_tokens(logits: Tensor, answers: Sequence[Generation], opts: Options) ->
     """The next token of each answer, from (answers, vocabulary) logits."""
     if opts.temperature < 1e-6:
         return logits.argmax(-1)
-    chances = (logits.float() / opts.temperature).softmax(-1)
+    probs = (logits.float() / opts.temperature).softmax(-1)
 
-    # Top-k and top-p need the tokens in order, but only the first ones, which as a rule are few.
-    vocabulary = chances.shape[-1]
+    # Top-k and top-p need sorted probabilities, but usually only the largest few.
+    vocab_size = probs.shape[-1]
     tokens = None
     if opts.top_k:
-        chances, tokens = chances.topk(min(opts.top_k, vocabulary))
-        chances = chances / chances.sum(-1, keepdim=True)
+        probs, tokens = probs.topk(min(opts.top_k, vocab_size))
+        probs = probs / probs.sum(-1, keepdim=True)
     elif opts.top_p < 1:
-        top = chances.topk(min(256, vocabulary))
-        chances, tokens = top if top.values.sum(-1).min() > opts.top_p else chances.topk(vocabulary)
+        top = probs.topk(min(256, vocab_size))
+        probs, tokens = top if top.values.sum(-1).min() > opts.top_p else probs.topk(vocab_size)
     if opts.top_p < 1:
-        chances = chances * (chances.cumsum(-1) - chances <= opts.top_p)
+        probs = probs * (probs.cumsum(-1) - probs <= opts.top_p)
 
-    # One random number a row, and the token at which the running sum passes it.
-    sums = chances.cumsum(-1)
+    # Inverse CDF sampling: take the token at which the cumulative sum passes the row's draw.
+    cumulative = probs.cumsum(-1)
     draws = torch.tensor([[1 - answer.draw()] for answer in answers])
-    draws = upload(draws, sums.device) * sums[:, -1:]
-    places = torch.searchsorted(sums, draws).clamp(max=sums.shape[-1] - 1)
-    return (places if tokens is None else tokens.gather(-1, places))[:, 0]
+    draws = upload(draws, cumulative.device) * cumulative[:, -1:]
+    indices = torch.searchsorted(cumulative, draws).clamp(max=cumulative.shape[-1] - 1)
+    return (indices if tokens is None else tokens.gather(-1, indices))[:, 0]
 
 
 def extend(answers: Sequence[Generation], logits: Tensor, tokens: Tensor) -> list[int]:
-    """Add one token to each answer. Returns the places of those that go on."""
+    """Append one token to each answer, and return the indices of the unfinished ones."""
     logprobs = -F.cross_entropy(logits.float(), tokens, reduction="none")
-    chosen = torch.stack([tokens.float(), logprobs], dim=1).tolist()  # the step's one wait
+    chosen = torch.stack([tokens.float(), logprobs], dim=1).tolist()  # the step's only sync
     heartbeat()
-    going = []
-    for place, (answer, (token, logprob)) in enumerate(zip(answers, chosen, strict=True)):
+    unfinished = []
+    for index, (answer, (token, logprob)) in enumerate(zip(answers, chosen, strict=True)):
         if answer.add(int(token), logprob):
-            going.append(place)
-    return going
+            unfinished.append(index)
+    return unfinished
 
 
 class Completion(str):
-    """An answer's text, with what else predictions.jsonl records about it."""
+    """An answer's text, with the other fields that predictions.jsonl records about it."""
 
     ids: list[int]
     stop: int | None = None
     truncated = False
-    confidence: float | None = None  # the model's probability of this very answer
-    probabilities: dict[str, float] | None = None  # with --labels, each one's part of their sum
+    confidence: float | None = None  # the model's probability of this exact answer
+    probabilities: dict[str, float] | None = None  # with --labels, normalized over the labels
     thinking = ""
     found = Detections()
 
     @classmethod
     def of(cls, text: str, answer: Generation, thought_tokens: int = 0) -> Self:
-        """The confidence is that of what follows the first `thought_tokens`."""
+        """The confidence covers only the tokens after the first `thought_tokens`."""
         reply = cls(text)
         reply.ids = list(answer)
         reply.stop = answer.stop

@@ -1,4 +1,4 @@
-"""A decoder's training pass with compiled layers, and on a GPU as CUDA graphs.
+"""The decoder's training pass with compiled layers, which on a GPU run as CUDA graphs.
 
 A pack is padded to one of a few lengths. The forward and the backward pass at each length are
 captured once, and then replayed. A start-up check first compares them with the eager decoder.
@@ -28,30 +28,30 @@ from vltune.tree.static_tree import StaticTree
 from vltune.tree.trees import EagerTree
 
 Decoder = Callable[..., Tensor]  # from a tree and tensors of (tokens, ...) to (tokens, width)
-COMPARED = 4096  # so many numbers of each weight's gradient
+COMPARED = 4096  # how many elements of each weight's gradient the start-up check compares
 
 
 class Results(NamedTuple):
-    """What two ways to run a pass are compared by. The gradients are those of a random loss."""
+    """What the start-up check compares. The gradients are for a fixed random output gradient."""
 
     outputs: Tensor  # (tokens, width)
-    of_inputs: Tensor  # as one vector
-    of_weights: list[Tensor]  # some numbers of each
+    of_inputs: Tensor  # the gradient of the input embeddings, flattened
+    of_weights: list[Tensor]  # a strided sample of each weight's gradient
 
 
 def local(tensor: Any) -> Tensor:
-    """A tensor's numbers on this rank, which under --shard are a slice."""
+    """The tensor's local shard under --shard, and otherwise the whole tensor."""
     return tensor.detach().to_local() if hasattr(tensor, "placements") else tensor.detach()
 
 
 def cleared_up(error: Exception) -> str:
-    """An error in brief. Its frames go: in torch 2.11, a checkpoint in one would stay open."""
+    """Summarize an error. Its frames are cleared, or torch 2.11 would keep a checkpoint open."""
     traceback.clear_frames(error.__traceback__)
     return in_brief(error)
 
 
 class CompiledDecoder:
-    """Runs a script's `decoder` in the fastest way that has passed the start-up check."""
+    """Runs a script's `decoder` with the fastest backend that passes the start-up check."""
 
     def __init__(
         self, model: nn.Module, decoder: Decoder, opts: Options, is_recurrent: bool
@@ -60,11 +60,11 @@ class CompiledDecoder:
         self.decoder = decoder
         self.opts = opts
         self.is_recurrent = is_recurrent
-        self.dropouts = [own for own in model.modules() if isinstance(own, nn.Dropout) and own.p]
+        self.dropouts = [m for m in model.modules() if isinstance(m, nn.Dropout) and m.p]
 
-        self.backend = ""  # "eager", "compiled" or "captured", from the first pass that trains
+        self.backend = ""  # "eager", "compiled" or "captured"; set by the first training pass
         self.captured_passes: dict[object, CapturedPass] = {}
-        self.buffers: dict[object, Tensor] = {}  # as long as the longest, and shared by all
+        self.buffers: dict[object, Tensor] = {}  # sized for the longest pack; graphs share them
         self.longest = 0
         self.pool_bytes = 0
         self.output_like = torch.empty(0)
@@ -75,11 +75,11 @@ class CompiledDecoder:
             with progress.compilation():
                 self.choose(pack, inputs)
 
-        # A pack that is longer than was planned fits only with checkpointing, on the plain path.
+        # A pack that is longer than planned fits only with checkpointing, so it runs eagerly.
         if self.backend != "eager" and len(pack.ends) <= self.opts.planned_tokens:
             try:
                 return self.fast(pack, *inputs)
-            except Exception as error:  # the compiler and the card have errors of many kinds
+            except Exception as error:  # the compiler and CUDA raise many exception types
                 if self.opts.shard:  # the other ranks are in the middle of this pass
                     raise
                 self.take("eager", f"as the compiled pass failed ({cleared_up(error)})")
@@ -94,13 +94,13 @@ class CompiledDecoder:
             print0(f"the decoder runs {names.get(backend, 'eagerly')}, {reason}")
 
     def forget(self) -> None:
-        """Let go of the graphs, and so of their pool."""
+        """Drop the captured graphs, which frees their memory pool."""
         self.captured_passes.clear()
         self.buffers.clear()
         self.longest = 0
         self.pool_bytes = 0
 
-    # -------------------------------------------------------------------------------- the fast path
+    # ---------------------------------------------------------------------------- the compiled pass
 
     def fast(self, pack: Pack, *given: Tensor) -> Tensor:
         tokens = len(pack.ends)
@@ -116,9 +116,9 @@ class CompiledDecoder:
             tree = StaticTree(tensors[:layout_size], self.opts, draws_at_random=bool(self.dropouts))
             return self.decoder(tree, *tensors[layout_size:])
 
-        # An edited loss may start a second pass before the first has had its backward pass.
+        # A custom loss may run two forward passes before a backward. The second is not replayed.
         layout_size = len(layout)
-        is_busy = any(own.is_busy() for own in self.captured_passes.values())
+        is_busy = any(graph.is_busy() for graph in self.captured_passes.values())
         with compiling.settings():
             if self.backend == "compiled" or is_busy:
                 return on_a_fixed_tree(*layout, *inputs)[:tokens]
@@ -128,7 +128,7 @@ class CompiledDecoder:
 
     @contextmanager
     def on_tensor_cores(self) -> Iterator[None]:
-        """The recurrence multiplies in fp32. Beside half precision, TF32's digits are enough."""
+        """Allow TF32 for the recurrence's fp32 matmuls, which is enough in mixed precision."""
         before = torch.get_float32_matmul_precision()
         if self.is_recurrent and self.opts.device.startswith("cuda") and self.opts.dtype != "fp32":
             torch.set_float32_matmul_precision("high")
@@ -140,9 +140,9 @@ class CompiledDecoder:
     def captured(
         self, function: Decoder, layout: list[Tensor], inputs: list[Tensor]
     ) -> CapturedPass:
-        """The graphs for tensors like these, which are captured when first needed."""
+        """The forward and backward graphs for these input shapes, captured on first use."""
         if self.witness.grad is not self.witnessed:
-            raise RuntimeError("the gradients have moved; keep them with set_to_none=False")
+            raise RuntimeError("a captured .grad was replaced; use zero_grad(set_to_none=False)")
         tensors = [*layout, *inputs]
         key = (*((part.shape, part.requires_grad) for part in tensors), *self.dropouts_in_force())
         if key in self.captured_passes:
@@ -155,8 +155,8 @@ class CompiledDecoder:
         reserved = torch.cuda.memory_reserved()
 
         buffers = [part.clone() for part in layout]
-        for number, part in enumerate(inputs):
-            buffers.append(self.buffer(number, part, length).requires_grad_(part.requires_grad))
+        for index, part in enumerate(inputs):
+            buffers.append(self.buffer(index, part, length).requires_grad_(part.requires_grad))
         captured = CapturedPass(function, buffers, self.buffer("output", self.output_like, length))
         with progress.compilation():
             try:
@@ -164,7 +164,7 @@ class CompiledDecoder:
             except RuntimeError as error:
                 if "recompile" not in str(error):
                     raise
-                captured.capture(self.pool, tensors, warm_up=True)  # it is a new kind of pass
+                captured.capture(self.pool, tensors, warm_up=True)  # compile the new variant first
         self.has_warmed_up = True
         self.pool_bytes += torch.cuda.memory_reserved() - reserved
         self.captured_passes[key] = captured
@@ -181,7 +181,7 @@ class CompiledDecoder:
             self.forget()
             self.pool = GraphPool(self.opts.device, "training")
             torch.cuda.empty_cache()
-        self.buffers.clear()  # the earlier graphs hold on to theirs
+        self.buffers.clear()  # the earlier graphs keep references to their buffers
         self.longest = length
 
     def dropouts_in_force(self) -> list[bool]:
@@ -193,16 +193,16 @@ class CompiledDecoder:
             self.buffers[key] = like.new_zeros(self.longest, *like.shape[1:])
         return self.buffers[key][:length].detach()
 
-    # ------------------------------------------------------------------------------- the first pass
+    # --------------------------------------------------------------------------- the start-up check
 
     def choose(self, pack: Pack, inputs: Sequence[Tensor]) -> None:
-        """Take the fastest backend that gives the plain path's results, on this device."""
+        """Select the fastest backend whose results match the eager pass on this device."""
         opts = self.opts
         weights = [weight for weight in self.model.parameters() if weight.grad is not None]
         self.witness = weights[0] if weights else nn.Parameter()
         self.witnessed = self.witness.grad
 
-        # What cannot be captured can still be compiled.
+        # If graph capture is impossible, the layers can still be compiled.
         why_not_captured = ""
         if not GraphPool.works_on(opts.device):
             why_not_captured = "only CUDA has graphs"
@@ -211,7 +211,7 @@ class CompiledDecoder:
         elif opts.grad_checkpointing and self.dropouts:
             why_not_captured = "dropout under checkpointing cannot be captured"
 
-        # Of an overlong pack only the start is tried, which is a tree too.
+        # An overlong pack is truncated for the check. A prefix of a pack is still a valid tree.
         length = int(min(len(pack.ends), opts.planned_tokens))
         pack = pack._replace(starts=pack.starts[:length], ends=pack.ends[:length].clip(max=length))
         inputs = [part[:length] for part in inputs]
@@ -219,15 +219,15 @@ class CompiledDecoder:
         began = time.monotonic()
         with self.on_trial(weights):
             tree = EagerTree(pack, opts.but(grad_checkpointing=True))
-            plain = partial(self.decoder, tree)
-            wanted = self.results(plain, inputs, weights)
+            eager = partial(self.decoder, tree)
+            expected = self.results(eager, inputs, weights)
             perturbed = self.results(
-                plain, [numerics.perturbed(inputs[0], opts), *inputs[1:]], weights
+                eager, [numerics.perturbed(inputs[0], opts), *inputs[1:]], weights
             )
-            self.output_like = wanted.outputs[:0].clone()
+            self.output_like = expected.outputs[:0].clone()
             for backend in ["compiled"] if why_not_captured else ["captured", "compiled"]:
                 self.take(backend, "")
-                failure = self.failure(pack, inputs, weights, wanted, perturbed)
+                failure = self.failure(pack, inputs, weights, expected, perturbed)
                 if not failure:
                     break
                 why_not_captured = why_not_captured or f"capture failed ({failure})"
@@ -248,43 +248,43 @@ class CompiledDecoder:
         wanted: Results,
         perturbed: Results,
     ) -> str:
-        """What is wrong with the present backend, or nothing.
+        """Why the current backend fails the check, or "" if it passes.
 
-        A graph is captured on other inputs, and replayed twice. So it shows if it keeps a stale
-        input, or overwrites the gradients that it should add to.
+        The graph is captured on decoy inputs and replayed twice on the real ones. That exposes a
+        stale input, and gradients that are overwritten instead of accumulated.
         """
         try:
             decoys = [part.detach().flip(0).requires_grad_(part.requires_grad) for part in inputs]
             self.results(partial(self.fast, self.decoy_of(pack)), decoys, weights)
-            found = self.results(partial(self.fast, pack), inputs, weights, times=2)
+            actual = self.results(partial(self.fast, pack), inputs, weights, times=2)
 
             numerics.require_close(
-                "outputs", found.outputs, wanted.outputs, self.opts, perturbed.outputs
+                "outputs", actual.outputs, wanted.outputs, self.opts, perturbed.outputs
             )
             numerics.require_close(
                 "inputs' gradients",
-                found.of_inputs,
+                actual.of_inputs,
                 wanted.of_inputs,
                 self.opts,
                 perturbed.of_inputs,
             )
             numerics.require_each_close(
                 "weights' gradients",
-                found.of_weights,
+                actual.of_weights,
                 wanted.of_weights,
                 self.opts,
                 perturbed.of_weights,
             )
-        except Exception as error:  # the compiler and the card have errors of many kinds
+        except Exception as error:  # the compiler and CUDA raise many exception types
             return cleared_up(error)
         return ""
 
     def decoy_of(self, pack: Pack) -> Pack:
-        """Another tree of the same shapes. Those of a recurrence depend on its branches."""
+        """A different tree with equal shapes. A recurrent plan's shapes depend on the tree."""
         if self.is_recurrent:
             return pack
-        places = np.arange(len(pack.ends))
-        return pack._replace(starts=places, ends=places + 1)
+        indices = np.arange(len(pack.ends))
+        return pack._replace(starts=indices, ends=indices + 1)
 
     def results(
         self,
@@ -293,15 +293,15 @@ class CompiledDecoder:
         weights: list[Any],
         times: int = 1,
     ) -> Results:
-        """Of one pass, or the mean of several whose gradients add up."""
+        """Run the forward and backward passes `times` times, and average the gradients."""
         for weight in weights:
             local(weight.grad).zero_()
         inputs = [part.detach().requires_grad_(part.requires_grad) for part in inputs]
         for _ in range(times):
             output = run(*inputs)
-            slopes = torch.randn(output.shape, generator=torch.Generator().manual_seed(0)) / 100
+            d_output = torch.randn(output.shape, generator=torch.Generator().manual_seed(0)) / 100
             with torch.autocast(output.device.type, enabled=False), compiling.settings():
-                output.backward(upload(slopes, output.device).to(output.dtype))
+                output.backward(upload(d_output, output.device).to(output.dtype))
 
         sampled = []
         for weight in weights:
@@ -311,18 +311,18 @@ class CompiledDecoder:
 
     @contextmanager
     def on_trial(self, weights: list[Any]) -> Iterator[None]:
-        """Without dropout, and with no weight at zero, as a new adapter's is. All is undone."""
-        dropping = [dropout for dropout in self.dropouts if dropout.training]
-        for dropout in dropping:
+        """Temporarily disable dropout, and randomize all-zero weights such as a new LoRA B."""
+        active = [dropout for dropout in self.dropouts if dropout.training]
+        for dropout in active:
             dropout.eval()
-        zeros = [own for own in map(local, weights) if not own.any()]
-        noise = torch.Generator().manual_seed(0)
-        for own in zeros:
-            own.data.copy_(torch.randn(own.shape, generator=noise) / 100)
+        zeros = [tensor for tensor in map(local, weights) if not tensor.any()]
+        generator = torch.Generator().manual_seed(0)
+        for tensor in zeros:
+            tensor.data.copy_(torch.randn(tensor.shape, generator=generator) / 100)
         try:
             yield
         finally:
-            for own in [*zeros, *(local(weight.grad) for weight in weights)]:
-                own.data.zero_()
-            for dropout in dropping:
+            for tensor in [*zeros, *(local(weight.grad) for weight in weights)]:
+                tensor.data.zero_()
+            for dropout in active:
                 dropout.train()

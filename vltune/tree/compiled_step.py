@@ -1,4 +1,4 @@
-"""A decoding step with compiled layers, as one CUDA graph."""
+"""A decode step with compiled layers, captured as one CUDA graph."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -20,31 +20,31 @@ from vltune.tree.trees import Tree
 
 
 def attend_in_two(q: Tensor, parts: list[tuple[Any, ...]], scale: float | None) -> Tensor:
-    """Attention over several sets of (k, v, mask), each weighed by its part of the softmax."""
-    outputs, log_sums = [], []
+    """Attention over several (k, v, mask) segments, merged by their log-sum-exp."""
+    outputs, lses = [], []
     for k, v, mask in parts:
-        how: Any = {"scale": scale, "enable_gqa": True, "return_aux": AuxRequest(lse=True)}
-        output, extra = flex_attention(q, k, v, block_mask=mask, **how)
+        kwargs: Any = {"scale": scale, "enable_gqa": True, "return_aux": AuxRequest(lse=True)}
+        output, aux = flex_attention(q, k, v, block_mask=mask, **kwargs)
         outputs.append(output)
-        log_sums.append(extra.lse)
-    weighting = torch.stack(log_sums).softmax(0)[..., None]
+        lses.append(aux.lse)
+    weighting = torch.stack(lses).softmax(0)[..., None]
     return (weighting * torch.stack(outputs)).sum(0).to(q.dtype)
 
 
 class StaticKVCache(Tree):
-    """The same buffers for compiled layers in a CUDA graph. All slots compute, in use or not.
+    """The KV cache with static shapes, for a CUDA graph. Every slot is computed, even if unused.
 
-    Looking up a layer's buffers is kept from the compiler, or it would compile each layer anew.
+    The methods that look up a layer's buffers are not compiled, or each layer would recompile.
     """
 
-    # With fixed shapes, flex attention takes its kernel for decoding.
+    # With static shapes, flex attention selects its decoding kernel.
     in_two = staticmethod(compiling.compiled_on_use(attend_in_two, dynamic=False))
 
     def __init__(self, cache: KVCache) -> None:
         self.cache = cache
         self.notes = {}
         self.sees = cache.lengths.new_zeros(cache.slots, cache.pages * BLOCK, dtype=torch.bool)
-        self.paths: list[Any] = [None] * cache.slots  # those that `sees` shows
+        self.paths: list[Any] = [None] * cache.slots  # the paths that the mask `sees` is built from
 
     def follow_the_rows(self) -> None:
         for slot, path in enumerate(self.cache.paths):
@@ -53,7 +53,7 @@ class StaticKVCache(Tree):
                 self.paths[slot] = path
 
     def list_blocks(self) -> None:
-        """The first thing in each step: which blocks of the two buffers each slot reads."""
+        """Build the block masks for the prompt and answer buffers. Each step starts with this."""
         sees, lengths = self.sees, self.cache.lengths
         pages = sees.unflatten(1, (-1, BLOCK)).any(2)
         written = torch.arange(0, self.cache.room, BLOCK, device=sees.device) <= lengths[:, None]
@@ -73,7 +73,7 @@ class StaticKVCache(Tree):
     ) -> Tensor:
         self.cache.write(layer, k, v)
         buffers = self.cache.prompts[layer], self.cache.answers[layer]
-        parts = [(*own, mask) for own, mask in zip(buffers, self.masks, strict=True)]
+        parts = [(*kv, mask) for kv, mask in zip(buffers, self.masks, strict=True)]
         return self.in_two(q.to(v.dtype)[:, :, None].contiguous(), parts, scale)[:, :, 0]
 
     @torch.compiler.disable
@@ -92,12 +92,12 @@ def call_for_a_step(layer: nn.Module, *inputs: Any, **how: Any) -> Tensor:
     return layer(*inputs, **how)
 
 
-# The compiler remembers by function where it had to break off, and training must not break off.
+# Dynamo records graph breaks per function, and training must have none, so this one is separate.
 compiled_step = compiling.compiled_on_use(call_for_a_step, dynamic=True)
 
 
 class CapturedStep:
-    """A step of the decoder as one CUDA graph. It is of no use once the cache is enlarged."""
+    """One decode step as a CUDA graph. Enlarging the KV cache invalidates it."""
 
     def __init__(
         self, decoder: Callable[..., Tensor], cache: KVCache, inputs: Sequence[Tensor]
@@ -131,7 +131,7 @@ class CapturedStep:
 
 @contextmanager
 def unchanged_states(cache: KVCache) -> Iterator[None]:
-    """A step may be repeated: it writes the same keys again. But a recurrent state moves on."""
+    """Restore the recurrent states after a trial step. Rewriting the same keys is harmless."""
     before = {key: state.clone() for key, state in cache.states.items()}
     try:
         yield
@@ -143,7 +143,7 @@ def unchanged_states(cache: KVCache) -> Iterator[None]:
 def capture(
     decoder: Callable[..., Tensor], cache: KVCache, inputs: Sequence[Tensor], opts: Options
 ) -> CapturedStep | None:
-    """The step for this cache as a graph, if that gives the eager step's result."""
+    """Capture the decode step. Returns None if that fails or disagrees with the eager step."""
     if not GraphPool.works_on(opts.device):
         return None
     x, *others = inputs
@@ -152,10 +152,10 @@ def capture(
         with unchanged_states(cache):
             if_perturbed = decoder(cache, numerics.perturbed(x, opts), *others)
         with unchanged_states(cache):
-            wanted = decoder(cache, *inputs)
+            expected = decoder(cache, *inputs)
         with unchanged_states(cache):
-            numerics.require_close("outputs", captured(*inputs), wanted, opts, if_perturbed)
-    except Exception as error:  # the compiler and the GPU have errors of many kinds
+            numerics.require_close("outputs", captured(*inputs), expected, opts, if_perturbed)
+    except Exception as error:  # the compiler and CUDA raise many exception types
         warn_once(f"generation runs eagerly, as its CUDA graph failed ({in_brief(error)})")
         return None
     return captured

@@ -16,7 +16,7 @@ from vltune.options import Options
 
 
 def can_compile(opts: Options) -> bool:
-    """Whether to try unasked. Triton wants a card from Ampere on, and a C compiler."""
+    """Whether compilation is supported: Triton needs an Ampere or newer GPU and a C compiler."""
     if not opts.device.startswith("cuda") or torch.cuda.get_device_capability(opts.device)[0] < 8:
         return False
     has_compiler = any(map(shutil.which, (os.environ.get("CC", "cc"), "gcc", "clang")))
@@ -24,7 +24,7 @@ def can_compile(opts: Options) -> bool:
 
 
 def is_default(opts: Options) -> bool:
-    """Whether a long job takes the fast path without --compile."""
+    """Whether a long run compiles by default, without --compile."""
     return opts.compile is None and not opts.shard and can_compile(opts)
 
 
@@ -41,18 +41,18 @@ def why_not(opts: Options) -> str:
 
 @contextmanager
 def settings() -> Iterator[None]:
-    """Have the compiler take only the number of tokens for a variable."""
+    """Configure torch.compile so that only the number of tokens is dynamic."""
     limits = {"specialize_float": True, "recompile_limit": 64}
     with dynamo_config.patch(limits), shapes_config.patch(use_duck_shape=False):  # type: ignore[attr-defined]
         yield
 
 
 def compiled_on_use(function: Callable[..., Any], **how: Any) -> Callable[..., Any]:
-    """`torch.compile`, which takes seconds to import its compiler, and most runs never need it."""
+    """A lazy `torch.compile`, so an eager run does not spend seconds importing the compiler."""
     compiled = cache(partial(torch.compile, function, **how))
 
     def call(*args: Any, **kwargs: Any) -> Any:
-        own = function if torch.compiler.is_compiling() else compiled()
-        return own(*args, **kwargs)
+        target = function if torch.compiler.is_compiling() else compiled()
+        return target(*args, **kwargs)
 
     return call

@@ -1,4 +1,4 @@
-"""How a decoder runs on a pack: eagerly, or in training compiled."""
+"""Runs the decoder on a pack, either eagerly or, in training, compiled."""
 
 from collections.abc import Callable
 from typing import Any
@@ -16,7 +16,7 @@ Decoder = Callable[..., Tensor]  # from a tree and tensors of (tokens, ...) to (
 
 
 class DecoderRunner:
-    """Runs a script's `decoder`. `why_not_compiled` says why, if its layers cannot be compiled."""
+    """Runs a script's `decoder`. `why_not_compiled` is the reason if it cannot be compiled."""
 
     def __init__(
         self,
@@ -39,7 +39,7 @@ class DecoderRunner:
             self.compiled = CompiledDecoder(model, decoder, opts, is_recurrent)
         self.has_to_explain = opts.fast or opts.device.startswith("cuda")
 
-        # Generation's own record, which outlasts one call.
+        # The generation scheduler keeps these here, so that they persist between calls.
         self.eager_steps = 0
         self.replays_agree: bool | None = None
 
@@ -48,8 +48,8 @@ class DecoderRunner:
         if tree or not torch.is_grad_enabled():
             return self.decoder(tree or EagerTree(pack, self.opts), x, *inputs)
 
-        # With a gradient on x, the first layer compiles as the others do, and a pack that uses no
-        # trained weight still has a backward pass.
+        # If x requires grad, the first layer shares the other layers' compiled code, and a pack
+        # that uses no trainable weight still has a backward pass.
         if not x.requires_grad:
             x = x.detach().requires_grad_()
         if self.compiled:

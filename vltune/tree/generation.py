@@ -1,7 +1,7 @@
-"""The bookkeeping of generation: which rows are being answered, and when the next ones join.
+"""The scheduler for generation with continuous batching.
 
-Each step adds a token to every row that has a slot in the cache. A row that ends leaves its slot
-to the next that waits, so a long answer holds up no other.
+Each decode step adds a token to every row that has a slot in the KV cache. A finished row frees its
+slot for the next waiting row, so a long answer does not hold up the others.
 """
 
 import math
@@ -24,31 +24,31 @@ from vltune.tree.decoder_runner import DecoderRunner
 from vltune.tree.kv_cache import KVCache, Prefill
 from vltune.tree.packing import Pack
 
-MOST_SLOTS = 256  # beyond that, a token costs more in reading the cache than the weights
-MEMORY_FRACTION = 0.5  # of what a GPU has free
-PATIENCE = 400  # plain steps, which by then have cost about as much as compiling does
+MOST_SLOTS = 256  # beyond this, reading the KV cache costs more than reading the weights
+MEMORY_FRACTION = 0.5  # the KV cache's share of the free GPU memory
+PATIENCE = 400  # eager decode steps before compiling; they cost about as much as compiling does
 
 
 @dataclass
 class Request:
-    """A row that is being answered."""
+    """A row whose answer is being generated."""
 
     sample: Sample
     answer: Generation
-    path: np.ndarray  # the places of its prompt in the cache
-    pages: set[int]  # those that hold them
+    path: np.ndarray  # the indices of its prompt's tokens in the KV cache
+    pages: set[int]  # the KV cache pages that hold those tokens
     position: np.ndarray  # (axes,), of the prompt's last token
-    stride: np.ndarray  # (axes,); some models have an axis that stands still
-    past: Any = None  # for a model that has to keep a cache of its own
+    stride: np.ndarray  # (axes,), the position's step per token, which is 0 on some models' axes
+    past: Any = None  # for a model that keeps a separate KV cache
 
 
 def power_of_two(number: float) -> int:
-    """The next one up. Each other size of the cache would be compiled anew."""
+    """Round up to a power of two, because each new size of the KV cache forces a recompile."""
     return 2 ** math.ceil(math.log2(max(number, 1)))
 
 
 class Scheduler:
-    """All rows of a stream of packs, from their prompts to their answers. `rows` is how many."""
+    """Schedules prefill and decode for a stream of packs, which hold about `rows` rows in all."""
 
     def __init__(
         self,
@@ -64,14 +64,14 @@ class Scheduler:
         self.rows = rows
         self.opts = opts
         self.stops = stops
-        self.longest = longest  # no row may outgrow the positions that the model has
+        self.longest = longest  # the model's context length, which no row may exceed
         self.on_gpu = opts.device.startswith("cuda")
 
         self.next_pack: Pack | None = None
-        self.waiting: list[Request] = []  # their prompts are read, and they have no slot yet
+        self.waiting: list[Request] = []  # prefilled, but without a slot yet
         self.running: list[Request] = []
         self.cache: Any = None
-        self.captured: Any = None  # the decoding step as a CUDA graph
+        self.captured: Any = None  # the decode step as a CUDA graph
         self.kind: object = None
         self.hidden = torch.empty(0)  # (running, width): what predicts each row's next token
 
@@ -86,13 +86,13 @@ class Scheduler:
 
     @property
     def positions(self) -> Tensor:
-        """(running, axes): that token's position."""
+        """(running, axes): the position ids of each row's last token."""
         positions = [
             request.position + request.stride * len(request.answer) for request in self.running
         ]
         return upload(np.stack(positions), self.opts.device)
 
-    # ------------------------------------------------------------------------------------ rows come
+    # -------------------------------------------------------------------------------------- prefill
 
     def unfinished(self) -> bool:
         return bool(self.running or self.waiting or self.peek())
@@ -103,7 +103,7 @@ class Scheduler:
         return self.next_pack
 
     def prefills(self) -> Iterator[tuple[Pack, Prefill]]:
-        """While there is room, the next pack and the tree for it, then for `add_prefill`."""
+        """While there is room, yield the next pack and its tree. Call `add_prefill` on each."""
         self.admit_waiting()
         while not (self.running and len(self.running) == self.cache.slots) and (
             pack := self.peek()
@@ -115,22 +115,22 @@ class Scheduler:
             yield pack.to(self.opts.device), Prefill(pack, self.opts)
 
     def add_prefill(self, prompts: Prefill, hidden: Tensor) -> None:
-        """Take in a pack's rows, given the decoder's output on it."""
+        """Store a prefilled pack in the KV cache and queue its rows, given its hidden states."""
         pack = prompts.pack
         if self.cache is None or pack.kind != self.kind:
             self.open_cache(prompts)
-        places = self.places_for(pack)
-        self.cache.store(prompts, places)
+        indices = self.places_for(pack)
+        self.cache.store(prompts, indices)
 
         positions = pack.positions.numpy().T
         for sample, last in zip(pack.samples, pack.last, strict=True):
             path = pack.path(last)
             limit = min(self.opts.max_new_tokens, self.longest - len(path))
             answer = Generation(sample, self.stops, limit, self.opts.seed)
-            pages = set(np.unique(places[path] // BLOCK).tolist())
+            pages = set(np.unique(indices[path] // BLOCK).tolist())
             stride = positions[last] - positions[path[-2]]
             self.waiting.append(
-                Request(sample, answer, places[path], pages, positions[last], stride)
+                Request(sample, answer, indices[path], pages, positions[last], stride)
             )
         self.prompts = prompts
         self.prompt_hidden = hidden.index_select(0, prompts.last)
@@ -141,21 +141,21 @@ class Scheduler:
         if not count:
             return
         first = len(self.prompt_hidden) - len(self.waiting)
-        coming, self.waiting = self.waiting[:count], self.waiting[count:]
-        self.cache.admit(self.prompts, first, [request.path for request in coming])
+        admitted, self.waiting = self.waiting[:count], self.waiting[count:]
+        self.cache.admit(self.prompts, first, [request.path for request in admitted])
         hidden = self.prompt_hidden[first : first + count]
         self.hidden = torch.cat([self.hidden, hidden]) if self.running else hidden
-        self.running += coming
+        self.running += admitted
 
-    # ----------------------------------------------------------------------------- the cache's size
+    # -------------------------------------------------------------------------- KV cache allocation
 
     def open_cache(self, prompts: Prefill) -> None:
-        """Choose the number of slots, by the free memory and the first pack's rows."""
+        """Create the KV cache. The free memory and the first pack decide the number of slots."""
         opts, pack = self.opts, prompts.pack
         self.cache = self.captured = None
         self.kind = pack.kind
         self.most_pages = math.inf
-        if not self.on_gpu:  # there, memory is taken only as answers grow
+        if not self.on_gpu:  # on a CPU, the cache grows only as the answers do
             self.cache = KVCache(prompts, max(1, min(self.rows, opts.eval_batch_size)), BLOCK)
             return
 
@@ -164,20 +164,20 @@ class Scheduler:
             torch.cuda.empty_cache()
         budget = MEMORY_FRACTION * torch.cuda.mem_get_info()[0]
         room = math.ceil(opts.max_new_tokens / BLOCK) * BLOCK
-        token = max(1, prompts.token_bytes())
-        prompt = len(pack.ends) / len(pack.samples)  # a row's part of the tree
-        slot = room * token + 2 * prompts.state_bytes()
+        token_bytes = max(1, prompts.token_bytes())
+        prompt_len = len(pack.ends) / len(pack.samples)  # mean prompt tokens per row
+        slot_bytes = room * token_bytes + 2 * prompts.state_bytes()
 
-        most = opts.eval_batch_size if "eval_batch_size" in opts.given else MOST_SLOTS
-        slots = min(power_of_two(self.rows), most)
-        while slots > 1 and slots * (slot + prompt * token) > budget:
+        max_slots = opts.eval_batch_size if "eval_batch_size" in opts.given else MOST_SLOTS
+        slots = min(power_of_two(self.rows), max_slots)
+        while slots > 1 and slots * (slot_bytes + prompt_len * token_bytes) > budget:
             slots //= 2
         self.cache = KVCache(prompts, slots, room)
-        self.most_pages = (budget - slots * slot) // (BLOCK * token)
-        self.enlarge(min(slots, self.rows) * prompt / BLOCK)
+        self.most_pages = (budget - slots * slot_bytes) // (BLOCK * token_bytes)
+        self.enlarge(min(slots, self.rows) * prompt_len / BLOCK)
 
     def enlarge(self, pages: float) -> None:
-        """Make room for so many pages of prompts, or as many as the memory allows."""
+        """Grow the prompt buffer to `pages` pages, or to as many as the memory allows."""
         if self.on_gpu:
             pages = min(power_of_two(pages), self.most_pages)
         if pages > self.cache.pages:
@@ -189,36 +189,36 @@ class Scheduler:
         return [page for page in range(self.cache.pages) if page not in taken]
 
     def has_room_for(self, pack: Pack) -> bool:
-        lacking = math.ceil(len(pack.ends) / BLOCK) - len(self.free_pages())
-        return self.cache.pages + lacking <= max(self.most_pages, self.cache.pages)
+        missing = math.ceil(len(pack.ends) / BLOCK) - len(self.free_pages())
+        return self.cache.pages + missing <= max(self.most_pages, self.cache.pages)
 
     def places_for(self, pack: Pack) -> np.ndarray:
-        """(tokens,): where in the cache a pack goes."""
+        """Allocate pages for a pack, and return each token's index in the KV cache."""
         count = math.ceil(len(pack.ends) / BLOCK)
         self.most_pages = max(self.most_pages, count)
         self.enlarge(self.cache.pages + count - len(self.free_pages()))
         pages = np.array(self.free_pages()[:count])
         return (pages[:, None] * BLOCK + np.arange(BLOCK)).flatten()[: len(pack.ends)]
 
-    # ------------------------------------------------------------------------------------ rows grow
+    # --------------------------------------------------------------------------------------- decode
 
     def append_tokens(self, logits: Tensor, tokens: Tensor) -> list[tuple[Sample, Generation]]:
-        """Take one token for each running row. Returns the rows that end with it."""
-        going = answers.extend(self.answers, logits, tokens)
-        if len(going) == len(self.running):
+        """Append one token to each running row, and return the rows that have finished."""
+        unfinished = answers.extend(self.answers, logits, tokens)
+        if len(unfinished) == len(self.running):
             return []
 
-        # The last rows move into the gaps, so that the slots in use stay the first ones.
-        stays = set(going)
-        last_ones = [slot for slot in going if slot >= len(going)]
-        order = [slot if slot in stays else last_ones.pop() for slot in range(len(going))]
-        ended = [request for slot, request in enumerate(self.running) if slot not in stays]
+        # Move the last rows into the freed slots, so that the slots in use stay contiguous.
+        kept = set(unfinished)
+        movable = [slot for slot in unfinished if slot >= len(unfinished)]
+        order = [slot if slot in kept else movable.pop() for slot in range(len(unfinished))]
+        finished = [request for slot, request in enumerate(self.running) if slot not in kept]
         self.running = [self.running[slot] for slot in order]
         self.cache.keep(order)
-        return [(request.sample, request.answer) for request in ended]
+        return [(request.sample, request.answer) for request in finished]
 
     def decode_step(self, *inputs: Tensor) -> None:
-        """Run the decoder on each row's last token. `inputs` are as for a pack, with one a row."""
+        """Run the decoder on each row's last token. `inputs` have one token per running row."""
         cache = self.cache
         cache.begin_step([len(request.answer) - 1 for request in self.running])
         cache.requests = self.running

@@ -1,6 +1,6 @@
-"""CUDA graphs: a pass is launched from Python once, and from then on replayed by the card itself.
+"""CUDA graphs: a pass is captured once and then replayed, with no kernel launches from Python.
 
-A graph reads and writes fixed addresses. So inputs are copied into its buffers, and results out.
+A graph uses fixed addresses, so inputs are copied into its static buffers and results out of them.
 """
 
 import gc
@@ -21,10 +21,10 @@ def free_bytes(device: str) -> float:
 
 
 class GraphPool:
-    """Captures graphs that share one pool of memory, of which only one is in use at a time."""
+    """Captures graphs that share one memory pool, so only one pass may be in flight at a time."""
 
     def __init__(self, device: str, purpose: str) -> None:
-        gc.collect()  # an earlier model's graphs have to go before these come to share their stream
+        gc.collect()  # destroy an earlier model's graphs before new ones use their stream
         self.device = device
         self.purpose = purpose
         self.pool = torch.cuda.graph_pool_handle()
@@ -44,7 +44,7 @@ class GraphPool:
             torch.cuda.current_stream().wait_stream(stream)
 
     def warm_up(self, run: Callable[[], object]) -> None:
-        """Compile, and then raise if the code waits for the device, which no graph can do."""
+        """Run once to compile, and again to raise on a host sync, which cannot be captured."""
         with self.aside("warm-up"), warnings.catch_warnings(action="ignore"):
             run()
             before = torch.cuda.get_sync_debug_mode()
@@ -56,10 +56,10 @@ class GraphPool:
         torch.cuda.empty_cache()  # the pool cannot use what these runs have freed
 
     def capture(self, run: Callable[[], object]) -> Callable[[], None]:
-        """A function that does on the device what `run` would. Capturing computes nothing."""
+        """Capture `run` and return the function that replays it. Capture runs no kernels."""
         graph = torch.cuda.CUDAGraph()
 
-        # The loader's thread and the feature cache's go on calling CUDA meanwhile.
+        # Thread-local mode: the DataLoader's and the feature cache's threads keep calling CUDA.
         with self.aside(self.purpose), torch.compiler.set_stance("fail_on_recompile"):
             graph.capture_begin(self.pool, capture_error_mode="thread_local")
             try:
@@ -71,24 +71,24 @@ class GraphPool:
 
 @cache
 def side_stream(device: str, _purpose: str) -> Any:
-    """Only another stream than the usual one can be captured, and each purpose needs its own.
+    """A side stream for each purpose, since the default stream cannot be captured.
 
-    A graph that is destroyed frees cuBLAS's workspace for its stream, though other graphs of that
-    stream still point to it (pytorch#193402).
+    Destroying a graph frees the cuBLAS workspace of its stream, even though other graphs captured
+    on that stream still point to it (pytorch#193402).
     """
     return torch.cuda.Stream(device)
 
 
 class CapturedPass:
-    """A function's forward and backward passes at one shape. The second adds to each `.grad`."""
+    """A function's forward and backward graphs for one shape. Backward accumulates into `.grad`."""
 
     def __init__(
         self, function: Callable[..., Tensor], inputs: list[Tensor], output: Tensor
     ) -> None:
         self.function = function
         self.inputs = inputs
-        self.output = output  # and in the backward pass its gradient
-        self.is_busy: Callable[[], object] = lambda: None  # between a forward pass and its backward
+        self.output = output  # in the backward pass, it holds the output's gradient
+        self.is_busy: Callable[[], object] = lambda: None  # truthy from forward until backward
 
     def run_forward(self) -> None:
         self.leaves = [part.detach().requires_grad_(part.requires_grad) for part in self.inputs]
@@ -99,7 +99,7 @@ class CapturedPass:
         with torch.autocast(self.output.device.type, enabled=False):
             self.result.backward(self.output)
 
-        # An input is of no more use by now, so its buffer takes its gradient.
+        # The inputs are no longer needed, so their buffers are reused for their gradients.
         for buffer, leaf in zip(self.inputs, self.leaves, strict=True):
             if leaf.grad is not None:
                 buffer.data.copy_(leaf.grad)
@@ -123,7 +123,7 @@ class CapturedPass:
 
 
 class Replay(torch.autograd.Function):
-    """A capture as one step of autograd, so that a loop still calls `loss.backward()`."""
+    """A captured pass as one autograd node, so the training loop still calls `loss.backward()`."""
 
     @staticmethod
     def forward(ctx: Any, captured: CapturedPass, *inputs: Tensor) -> Tensor:
@@ -141,5 +141,5 @@ class Replay(torch.autograd.Function):
         captured.is_busy = lambda: None
         captured.output.copy_(gradients[0])
         captured.backward()
-        found = [part.detach().clone() if part.requires_grad else None for part in captured.inputs]
-        return None, *found
+        grads = [part.detach().clone() if part.requires_grad else None for part in captured.inputs]
+        return None, *grads

@@ -1,8 +1,8 @@
-"""What generation remembers. A row reads only its own prompt and its own answer.
+"""The KV cache for generation. A row attends only to its prompt and its answer.
 
-Prompts lie in pages of one buffer, just as their packs had them, so a shared one is stored once.
-Each row that is being answered has a *slot*, with a stretch of another buffer for its answer.
-A new token attends to the two apart, and the results are weighed together.
+Prompts are stored in the pages of one buffer, laid out as in their packs, so a shared prefix is
+stored once. Each running row has a *slot* in a second buffer, which holds its answer's keys and
+values. A new token's attention is computed over both buffers, with one softmax.
 """
 
 import math
@@ -23,12 +23,12 @@ from vltune.tree.trees import EagerTree, Tree, recurrence
 
 
 class Prefill(EagerTree):
-    """A pack of prompts in its one pass, which leaves behind what their answers need."""
+    """The tree for prefill. It records the keys, values and recurrent states that decode needs."""
 
     def __init__(self, pack: Pack, opts: Options) -> None:
         super().__init__(pack, opts)
         self.last = upload(pack.last, opts.device)
-        self.kept: dict[nn.Module, list[Tensor]] = {}  # k and v: (tokens, heads, size)
+        self.kept: dict[nn.Module, list[Tensor]] = {}  # k and v: (tokens, heads, head_dim)
         self.states: dict[object, Tensor] = {}  # of recurrent layers: (rows, ...)
 
     @cached_property
@@ -40,10 +40,10 @@ class Prefill(EagerTree):
         return super().attend(layer, q, k, v, *more)
 
     def recent(self, layer: nn.Module, x: Tensor, count: int) -> Sequence[Tensor]:
-        found = super().recent(layer, x, count)
-        at_row_ends = [part.index_select(0, self.last) for part in found]
+        shifted = super().recent(layer, x, count)
+        at_row_ends = [part.index_select(0, self.last) for part in shifted]
         self.states[layer, "recent"] = torch.stack(at_row_ends, dim=1)
-        return found
+        return shifted
 
     def delta_rule(self, layer: nn.Module, *inputs: Any) -> Tensor:
         output, states = recurrence().in_chunks(*inputs, self.plan)
@@ -59,39 +59,39 @@ class Prefill(EagerTree):
 
 
 class KVCache(Tree):
-    """The tree of one step, in which the rows of the first slots each get one more token."""
+    """The tree for a decode step, in which each running row gets one more token."""
 
     def __init__(self, like: Prefill, slots: int, room: int) -> None:
         self.slots = slots
-        self.room = room  # tokens in each answer's stretch
+        self.room = room  # the capacity of each slot, in tokens
         self.pages = 0
         self.notes = {}
         self.device = like.device
 
-        self.prompts = {}  # k and v: (1, heads, pages x BLOCK, size)
-        self.answers = {}  # k and v: (slots, heads, room, size)
+        self.prompts = {}  # k and v: (1, heads, pages x BLOCK, head_dim)
+        self.answers = {}  # k and v: (slots, heads, room, head_dim)
         for layer, parts in like.kept.items():
             self.prompts[layer] = [p.new_zeros(1, p.shape[1], 0, p.shape[2]) for p in parts]
             self.answers[layer] = [p.new_zeros(slots, p.shape[1], room, p.shape[2]) for p in parts]
         self.states = {
-            key: own.new_zeros(slots, *own.shape[1:]) for key, own in like.states.items()
+            key: state.new_zeros(slots, *state.shape[1:]) for key, state in like.states.items()
         }
 
         self.lengths = torch.zeros(slots, dtype=torch.int64, device=self.device)  # of the answers
         self.longest = 0
-        self.paths: list[np.ndarray] = []  # for each row, the places of its prompt
+        self.paths: list[np.ndarray] = []  # for each row, its prompt's indices in the buffer
         self.gathering: tuple[Tensor, Tensor] | None = None
-        self.requests: list[Any] = []  # for a model whose rows run alone
+        self.requests: list[Any] = []  # for a model that decodes one row at a time
 
     def enlarge(self, pages: int, room: int) -> None:
         growth = [(self.prompts, (pages - self.pages) * BLOCK), (self.answers, room - self.room)]
-        for buffers, more in growth:
-            for parts in buffers.values() if more else []:
-                parts[:] = [F.pad(part, (0, 0, 0, more)) for part in parts]
+        for buffers, extra in growth:
+            for parts in buffers.values() if extra else []:
+                parts[:] = [F.pad(part, (0, 0, 0, extra)) for part in parts]
         self.pages, self.room = pages, room
 
     def store(self, prompts: Prefill, places: np.ndarray) -> None:
-        """Put a pack's keys and values at these places."""
+        """Write a pack's keys and values to the prompt buffer, at the indices `places`."""
         index = upload(places, self.device)
         for layer, parts in prompts.kept.items():
             for buffer, part in zip(self.prompts[layer], parts, strict=True):
@@ -100,7 +100,7 @@ class KVCache(Tree):
         prompts.kept.clear()
 
     def admit(self, prompts: Prefill, first: int, paths: list[np.ndarray]) -> None:
-        """Give the next free slots to a pack's rows, from its `first` on."""
+        """Assign the next free slots to a pack's rows, starting from its row `first`."""
         slots = slice(len(self.paths), len(self.paths) + len(paths))
         for key, states in prompts.states.items():
             self.states[key][slots] = states[first : first + len(paths)]
@@ -108,7 +108,7 @@ class KVCache(Tree):
         self.gathering = None
 
     def keep(self, slots: list[int]) -> None:
-        """Go on with the rows of these slots, in this order, as the first ones."""
+        """Keep only the rows in these slots, and move them to the front in this order."""
         moves = [(new, old) for new, old in enumerate(slots) if new != old]
         if moves:
             new, old = upload(moves, self.device).T
@@ -119,7 +119,7 @@ class KVCache(Tree):
         self.gathering = None
 
     def begin_step(self, lengths: list[int]) -> None:
-        """`lengths` are the tokens of each row's answer that the cache holds so far."""
+        """`lengths` has the number of answer tokens that are already cached for each row."""
         self.lengths.copy_(upload(lengths + [0] * (self.slots - len(lengths)), self.device))
         self.longest = max(lengths) + 1
 
@@ -129,36 +129,36 @@ class KVCache(Tree):
             buffer[slots, :, self.lengths[: len(k)]] = part.to(buffer.dtype)
 
     def prompt_places(self) -> tuple[Tensor, Tensor]:
-        """(rows, longest prompt): the places that each row reads, and which are only padding."""
+        """The buffer indices of each row's prompt, and a padding mask: (rows, longest prompt)."""
         if self.gathering is None:
-            places = np.full((len(self.paths), max(map(len, self.paths))), -1)
-            for row, path in zip(places, self.paths, strict=True):
+            indices = np.full((len(self.paths), max(map(len, self.paths))), -1)
+            for row, path in zip(indices, self.paths, strict=True):
                 row[: len(path)] = path
-            self.gathering = upload(places.clip(0), self.device), upload(places < 0, self.device)
+            self.gathering = upload(indices.clip(0), self.device), upload(indices < 0, self.device)
         return self.gathering
 
     def attend(
         self, layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, scale: float | None = None
     ) -> Tensor:
         self.write(layer, k, v)
-        rows, _, size = q.shape
-        q = q.unflatten(1, (k.shape[1], -1)).float()  # (rows, key heads, group, size)
-        q = q * (scale or size**-0.5)
+        rows, _, head_dim = q.shape
+        q = q.unflatten(1, (k.shape[1], -1)).float()  # (rows, kv_heads, group, head_dim)
+        q = q * (scale or head_dim**-0.5)
 
-        places, is_padding = self.prompt_places()
-        gathered = [part[0].index_select(1, places.flatten()) for part in self.prompts[layer]]
-        prompt_k, prompt_v = (part.unflatten(1, places.shape) for part in gathered)
+        indices, is_padding = self.prompt_places()
+        gathered = [part[0].index_select(1, indices.flatten()) for part in self.prompts[layer]]
+        prompt_k, prompt_v = (part.unflatten(1, indices.shape) for part in gathered)
         answer_k, answer_v = (part[:rows, :, : self.longest] for part in self.answers[layer])
         is_unwritten = torch.arange(self.longest, device=q.device) > self.lengths[:rows, None]
 
-        # Scores are in fp32: those of Qwen2 overflow fp16, and are too coarse in bf16.
-        # The gathered prompts have their heads first, and the answers their rows.
+        # Scores are in fp32, because Qwen2's overflow fp16 and are too coarse in bf16.
+        # The gathered prompts are (heads, rows, ...), whereas the answers are (rows, heads, ...).
         with torch.autocast(q.device.type, enabled=False):
-            of_prompt = (q.transpose(0, 1) @ prompt_k.float().mT).transpose(0, 1)
-            scores = torch.cat([of_prompt, q @ answer_k.float().mT], dim=-1)
-        is_hidden = torch.cat([is_padding, is_unwritten], dim=1)[:, None, None]
-        scores.masked_fill_(is_hidden, -math.inf)
-        on_prompt, on_answer = scores.softmax(-1).to(v.dtype).tensor_split([places.shape[1]], -1)
+            prompt_scores = (q.transpose(0, 1) @ prompt_k.float().mT).transpose(0, 1)
+            scores = torch.cat([prompt_scores, q @ answer_k.float().mT], dim=-1)
+        is_masked = torch.cat([is_padding, is_unwritten], dim=1)[:, None, None]
+        scores.masked_fill_(is_masked, -math.inf)
+        on_prompt, on_answer = scores.softmax(-1).to(v.dtype).tensor_split([indices.shape[1]], -1)
         from_prompt = (on_prompt.transpose(0, 1) @ prompt_v).transpose(0, 1)
         return (from_prompt + on_answer @ answer_v).flatten(1, 2)
 

@@ -1,7 +1,7 @@
-"""Whether the fast path gives the plain path's numbers, as nearly as rounding lets it.
+"""Checks that compiled code matches eager execution, up to rounding error.
 
-A deep model magnifies rounding: in bf16, one last digit can move its gradients by a tenth. So the
-plain path runs a second time, on a `perturbed` input, and shows how far right results may differ.
+A deep model amplifies rounding error: in bf16, one ULP in the input can change the gradients by
+10%. So the eager pass is repeated on a `perturbed` input, and the difference sets the tolerance.
 """
 
 import torch
@@ -11,15 +11,15 @@ from vltune.options import DTYPES, Options
 
 ALWAYS_CLOSE = {"half": 0.1, "fp32": 0.01}
 NEVER_CLOSE = 0.5
-LEEWAY = 3  # times the effect of a perturbation
+LEEWAY = 3  # the tolerance, as a multiple of the error that the perturbation causes
 
 
 class Disagreement(RuntimeError):
-    """The fast path does not give the plain path's numbers."""
+    """The compiled results differ from the eager ones by more than the tolerance."""
 
 
 def perturbed(x: Tensor, opts: Options) -> Tensor:
-    """A copy in which some numbers have another last digit."""
+    """A copy in which every eighth element is changed by about one ULP of --dtype."""
     copy = x.detach().clone()
     copy[..., ::8] *= 1 + torch.finfo(DTYPES[opts.dtype]).eps
     return copy.requires_grad_(x.requires_grad)
@@ -32,10 +32,10 @@ def distance(found: Tensor, wanted: Tensor) -> float:
 
 
 def allowance(wanted: Tensor, opts: Options, if_perturbed: Tensor | None) -> float:
-    allowed = ALWAYS_CLOSE["fp32" if opts.dtype == "fp32" else "half"]
+    tolerance = ALWAYS_CLOSE["fp32" if opts.dtype == "fp32" else "half"]
     if if_perturbed is None:
-        return allowed
-    return min(max(allowed, LEEWAY * distance(if_perturbed, wanted)), NEVER_CLOSE)
+        return tolerance
+    return min(max(tolerance, LEEWAY * distance(if_perturbed, wanted)), NEVER_CLOSE)
 
 
 def require_within(what: str, error: float, allowed: float) -> None:
@@ -53,13 +53,13 @@ def require_close(
 def require_each_close(
     what: str, found: list[Tensor], wanted: list[Tensor], opts: Options, if_perturbed: list[Tensor]
 ) -> None:
-    """The same for many vectors: together, and then each alone, as a large one hides a small."""
+    """Check many vectors, together and then one by one, since a large one can hide a small one."""
     if not wanted:
         return
     allowed = allowance(torch.cat(wanted), opts, torch.cat(if_perturbed))
     require_within(what, distance(torch.cat(found), torch.cat(wanted)), allowed)
 
-    # Some gradients, such as that of a key's bias, are mostly rounding. Those get all they need.
-    for ours, theirs, perturbed in zip(found, wanted, if_perturbed, strict=True):
-        own_allowed = max(allowed, LEEWAY * distance(perturbed, theirs))
-        require_within(what, distance(ours, theirs), own_allowed)
+    # Some gradients, such as the key bias's, are mostly rounding error, so this limit has no cap.
+    for actual, expected, perturbed in zip(found, wanted, if_perturbed, strict=True):
+        tolerance = max(allowed, LEEWAY * distance(perturbed, expected))
+        require_within(what, distance(actual, expected), tolerance)

@@ -1,9 +1,9 @@
-"""The token tree: many rows as one sequence, in which whatever they share is computed once.
+"""The token tree: many rows packed into one sequence, in which a shared prefix is computed once.
 
 Rows about one image start with the same tokens: the system prompt, the image, perhaps a few words.
 In a causal model those tokens have the same outputs in every row. So the rows are merged into a
-tree, and the tree is laid out depth first. Each token keeps the position it would have had alone,
-and sees only its own ancestors. docs/hacking.md has a picture.
+tree, and the tree is laid out depth first. Each token keeps the position id it has in its row,
+and attends only to its ancestors. docs/hacking.md has a diagram.
 """
 
 from collections.abc import Callable, Iterable, Sequence
@@ -33,7 +33,7 @@ Method = TypeVar("Method", bound=Callable[..., Any])
 
 
 class Picture(NamedTuple):
-    """An image on its way into a model: its cached features if there are any, else its pixels."""
+    """One input image: its cached features if there are any, and otherwise its pixels."""
 
     key: str  # equal for equal pixels
     tokens: int
@@ -49,7 +49,7 @@ class Picture(NamedTuple):
 
 @dataclass
 class Row:
-    """A sample as tokens. Ids and labels grow together, so they cannot drift apart."""
+    """A tokenized sample. Ids and labels are appended together, so they stay aligned."""
 
     sample: Sample
     ids: list[int] = field(default_factory=list)
@@ -58,9 +58,9 @@ class Row:
     positions: np.ndarray | None = None  # (axes, tokens); by default 0, 1, 2, ...
     prompt_length: int = 0  # the tokens before the last answer
     kind: object = None  # it is packed only with rows of the same kind
-    opening: list[int] = field(default_factory=list)  # ends the prompt only when generating
-    prefix_lm_length: int = 0  # so many tokens at its start all see each other
-    least_shared: int = 0  # a shorter stretch of common text is not worth a branch
+    opening: list[int] = field(default_factory=list)  # appended to the prompt only in generation
+    prefix_lm_length: int = 0  # this many leading tokens attend to each other bidirectionally
+    least_shared: int = 0  # common text after the images is shared only if it is this long
 
     def add(self, ids: list[int], supervised: bool = False) -> None:
         self.ids += ids
@@ -71,7 +71,7 @@ class Row:
         self.add([SLOT] * picture.tokens)
 
     def require_slots(self) -> None:
-        """A mismatch is a bug in the script and no fault of the data, so the row is not skipped."""
+        """Check the number of image slots. A mismatch is a script's bug, so it is no BadRow."""
         slots, tokens = self.ids.count(SLOT), sum(picture.tokens for picture in self.pictures)
         if slots != tokens:
             raise RuntimeError(
@@ -91,24 +91,24 @@ class Row:
         return self
 
     def last_answer_only(self) -> "Row":
-        """The row with no earlier answer supervised."""
+        """A copy in which only the last answer is supervised."""
         length = self.prompt_length
         return replace(self, labels=[IGNORE] * length + self.labels[length:])
 
     def prompt(self) -> "Row":
-        """The row up to where the model has to answer."""
+        """The prompt for generation: the row without its last answer."""
         length = self.prompt_length
         row = replace(self, ids=self.ids[:length], labels=[IGNORE] * length, opening=[])
         return row.continued(self.opening) if self.opening else row
 
     def continued(self, ids: list[int], supervised: bool = False) -> "Row":
-        """A copy with more text, whose positions go on from the last."""
+        """A copy with `ids` appended, whose position ids continue from the last token's."""
         row = replace(self, ids=list(self.ids), labels=list(self.labels))
         row.add(ids, supervised)
         if self.positions is not None:
-            own = self.positions[:, : len(self.ids)]
-            stride = own[:, -1:] - own[:, -2:-1]  # some models have an axis that stands still
-            row.positions = np.hstack([own, own[:, -1:] + stride * (1 + np.arange(len(ids)))])
+            known = self.positions[:, : len(self.ids)]
+            stride = known[:, -1:] - known[:, -2:-1]  # 0 on a position axis that does not advance
+            row.positions = np.hstack([known, known[:, -1:] + stride * (1 + np.arange(len(ids)))])
         return row
 
 
@@ -124,21 +124,21 @@ class Pack(NamedTuple):
     samples: list[Sample]
     kind: object  # that of its rows
 
-    # The tree's shape stays on the host, where reading it waits for no device.
-    starts: np.ndarray  # (tokens,): token j is seen by the tokens from starts[j], as a rule j, ...
+    # The tree's structure stays on the host, so reading it does not synchronize with the device.
+    starts: np.ndarray  # (tokens,): key j is visible to the queries from starts[j], usually j, ...
     ends: np.ndarray  # (tokens,): ... to ends[j] - 1
-    last: np.ndarray  # (rows,): where each row ends
+    last: np.ndarray  # (rows,): the index of each row's last token
 
     def to(self, device: torch.device | str) -> "Pack":
         parts = [upload(p, device) if isinstance(p, Tensor) else p for p in self]
         return Pack._make(parts)
 
     def path(self, place: int) -> np.ndarray:
-        """The places of the tokens that one token sees, which are its row's up to itself."""
+        """The indices of the tokens that the token at index `place` attends to."""
         return np.flatnonzero((self.starts <= place) & (place < self.ends))
 
     def fill(self, embeddings: Tensor, features: Tensor) -> Tensor:
-        """Put the pictures' features in their slots. Indexing by a mask would wait for a GPU."""
+        """Put the image features in their slots. Boolean indexing would force a GPU sync."""
         slots = sum(picture.tokens for picture in self.pictures)
         if len(features) != slots:
             raise RuntimeError(
@@ -146,13 +146,13 @@ class Pack(NamedTuple):
                 f"gives {len(features)} image tokens; Prompter.grid must agree with the model"
             )
 
-        numbers = (-1 - self.ids).clamp(min=0)
-        filled = F.embedding(numbers, features.to(embeddings.dtype))
+        feature_indices = (-1 - self.ids).clamp(min=0)
+        filled = F.embedding(feature_indices, features.to(embeddings.dtype))
         return torch.where(self.ids[:, None] < 0, filled, embeddings)
 
 
 def number_slots(rows: Sequence[Row]) -> tuple[list[list[int]], list[Picture]]:
-    """Each row's ids, with slots numbered -1, -2, ... so that equal ids mean equal vectors.
+    """Each row's ids, with slots numbered -1, -2, ... so that equal ids mean equal embeddings.
 
     Also returns the distinct pictures, in the order of those numbers.
     """
@@ -176,15 +176,15 @@ def shared_length(
     """The length of the prefix that rows a and b share, or 0 if it is under `shortest` tokens."""
     length = 0
     after_image = 0
-    for ours, theirs in zip(tokens[a], tokens[b], strict=False):
-        if ours != theirs:
+    for token_a, token_b in zip(tokens[a], tokens[b], strict=False):
+        if token_a != token_b:
             break
         length += 1
-        if ours < 0:
+        if token_a < 0:
             after_image = length
 
-    read_both_ways = max(rows[a].prefix_lm_length, rows[b].prefix_lm_length)
-    if length < read_both_ways:  # those tokens depend on what comes after
+    bidirectional = max(rows[a].prefix_lm_length, rows[b].prefix_lm_length)
+    if length < bidirectional:  # those tokens depend on what comes after
         return 0
     if length - after_image < rows[b].least_shared:
         length = after_image
@@ -192,7 +192,7 @@ def shared_length(
 
 
 def merge_rows(rows: Sequence[Row], share_prefix: bool = True, shortest_prefix: int = 1) -> Pack:
-    """Lay rows out as one tree, depth first, so that a common start is computed once.
+    """Lay rows out as one tree, depth first, so that a shared prefix is computed once.
 
     rows  A B C      path  0 1 2      pack       A B C D E
           A B D            0 1 3      positions  0 1 2 2 1
@@ -203,7 +203,7 @@ def merge_rows(rows: Sequence[Row], share_prefix: bool = True, shortest_prefix: 
     positions = []
     ends = np.zeros(sum(map(len, tokens)), dtype=np.int64)
     starts = np.arange(len(ends))
-    paths = {}  # for each row, the place in the pack of each of its tokens
+    paths = {}  # for each row, the indices of its tokens in the pack
 
     # In sorted order, each row branches off the one before it.
     previous = None
@@ -218,12 +218,12 @@ def merge_rows(rows: Sequence[Row], share_prefix: bool = True, shortest_prefix: 
         branch = len(ids) + np.arange(length - shared)
         path = np.concatenate([path[:shared], branch])
         ids += tokens[r][shared:]
-        own_positions = rows[r].positions
-        if own_positions is None:
-            own_positions = np.arange(length)[None]
-        positions.append(own_positions[:, shared:length])
+        row_positions = rows[r].positions
+        if row_positions is None:
+            row_positions = np.arange(length)[None]
+        positions.append(row_positions[:, shared:length])
 
-        # The new tokens descend from everything on the path, which is now seen up to here.
+        # The new tokens descend from every token on the path, so extend those tokens' visibility.
         ends[path] = len(ids)
         starts[path[: rows[r].prefix_lm_length]] = path[0]
         paths[r] = path
@@ -242,7 +242,7 @@ def merge_rows(rows: Sequence[Row], share_prefix: bool = True, shortest_prefix: 
         positions=torch.tensor(np.concatenate(positions, axis=1)),
         logit_positions=torch.tensor(np.concatenate(logit_positions)),
         targets=torch.tensor(np.concatenate(targets)),
-        counts=[len(own) for own in targets],
+        counts=[len(row_targets) for row_targets in targets],
         pictures=pictures,
         samples=[row.sample for row in rows],
         kind=rows[0].kind,
@@ -258,15 +258,15 @@ def token_budget(rows: Sequence[Row], opts: Options) -> int:
         return opts.pack_tokens
     if opts.device != "cpu":
         return 4096
-    # Every pass has a fixed cost, so a usual step of short rows should fit in one. A CPU gains
-    # little from more, and it would need more memory.
+    # Every forward pass has a fixed overhead, so a typical step of short rows should fit in one
+    # pack. On a CPU, larger packs gain little speed and need more memory.
     return max([640, *(len(row.ids) + 256 for row in rows)])
 
 
 def room_wanted(rows: Sequence[Row], added: list[int]) -> list[int]:
-    """What each row asks of a pack. The first about an image asks for all that share it.
+    """The free tokens that each row needs in a pack.
 
-    Split over two packs, they would compute the image twice.
+    An image's first row also counts the others, as a split over two packs computes the image twice.
     """
     wanted = list(added)
     first = 0
@@ -283,11 +283,11 @@ def pack_rows(
 ) -> list[Pack]:
     """Fill packs with consecutive rows, up to `factor` times the budget. A longer row runs alone.
 
-    Each `together` rows stay in one pack, as the halves of a preference pair must.
+    Each group of `together` rows stays in one pack, as the two rows of a preference pair must.
     """
     shortest_prefix = SHORTEST_PREFIX_ON_A_GPU if opts.device.startswith("cuda") else 1
     tokens, _ = number_slots(rows)
-    added = [len(own) for own in tokens]  # what each row adds to a pack that holds the one before
+    added = [len(ids) for ids in tokens]  # the tokens that each row adds after the previous row
     wanted = added
     if opts.share_prefix:
         for i in range(1, len(rows)):
@@ -298,9 +298,9 @@ def pack_rows(
     groups: list[list[Row]] = []
     size = 0
     for i in range(0, len(rows), together):
-        own = sum(added[i : i + together])
-        fits = groups and size + max(own, wanted[i]) <= budget and len(groups[-1]) < max_rows
-        size += own
+        extra = sum(added[i : i + together])
+        fits = groups and size + max(extra, wanted[i]) <= budget and len(groups[-1]) < max_rows
+        size += extra
         if not fits or rows[i].kind != rows[i - 1].kind:
             groups.append([])
             size = len(tokens[i]) + sum(added[i + 1 : i + together])
@@ -312,7 +312,7 @@ class Batch(NamedTuple):
     """One rank's part of a step, or of an evaluation."""
 
     packs: list[Any]
-    prompts: list[Any]  # to answer; not in training
+    prompts: list[Any]  # the packs of prompts for generation; empty in training
     rows: list[Row]
     skipped: list[Skip]
     asked_as: dict[int, int]  # from a sample's index to that of the prompt which answers it
@@ -325,14 +325,14 @@ def once_per_batch(method: Method) -> Method:
     """Within one `encode_rows`, equal calls share one result, so an image is decoded once."""
 
     @wraps(method)
-    def remembering(*args: Any, **how: Any) -> Any:
-        memory = remembered.get()
-        if memory is None:
-            return method(*args, **how)
-        key = method, args, tuple(how.items())
-        if key not in memory:
-            memory[key] = method(*args, **how)
-        return memory[key]
+    def remembering(*args: Any, **kwargs: Any) -> Any:
+        cache = remembered.get()
+        if cache is None:
+            return method(*args, **kwargs)
+        key = method, args, tuple(kwargs.items())
+        if key not in cache:
+            cache[key] = method(*args, **kwargs)
+        return cache[key]
 
     return remembering  # type: ignore[return-value]
 
@@ -341,7 +341,7 @@ def encode_rows(
     samples: Iterable[Sample], encode: Callable[[Sample], Row]
 ) -> tuple[list[Row], list[Skip]]:
     rows, skipped = [], []
-    forget = remembered.set({})
+    reset_token = remembered.set({})
     try:
         for sample in samples:
             try:
@@ -349,5 +349,5 @@ def encode_rows(
             except BadRow as error:
                 skipped.append(Skip(sample.file, sample.row, str(error)))
     finally:
-        remembered.reset(forget)
+        remembered.reset(reset_token)
     return rows, skipped

@@ -38,8 +38,8 @@ class ChunkPlan(NamedTuple):
     """
 
     previous: Tensor  # (tokens,): the token before each one in its own row
-    following: Tensor  # (tokens,): the next token of the chunk, or at its end tokens + the chunk
-    children: Tensor  # (chunks, chunks): whether the second chunk grows from the first
+    following: Tensor  # (tokens,): the next token in the chunk, or tokens + chunk at its end
+    children: Tensor  # (chunks, chunks): whether the second chunk is a child of the first
     tokens: Tensor  # (chunks, CHUNK): the tokens of each chunk
     slots: Tensor  # (tokens,): the inverse of `tokens`
     levels: Tensor  # (levels, width): the chunk in each cell. Its parent is in an earlier level
@@ -96,14 +96,14 @@ def assign_levels(parents: list[int], carried: list[int], is_static: bool) -> np
 
 
 def chunk_plan(ends: np.ndarray, row_ends: Sequence[int] = (), length: int = 0) -> ChunkPlan:
-    """The plan, on the host. Generation goes on from `row_ends`, so their states are carried too.
+    """Build the plan on the host. Decode continues from `row_ends`, so their states are kept too.
 
     For a CUDA graph the tokens are padded to `length`, and the other sizes are rounded up, so that
     many packs have the same shapes.
     """
     chunks, parents = cut_into_chunks(ends, row_ends)
     carried = set(parents) - {-1}
-    carried.update(number for number, chunk in enumerate(chunks) if chunk[-1] in row_ends)
+    carried.update(index for index, chunk in enumerate(chunks) if chunk[-1] in row_ends)
     levels = assign_levels(parents, sorted(carried), is_static=length > 0)
 
     token_count = max(length, len(ends))
@@ -117,15 +117,15 @@ def chunk_plan(ends: np.ndarray, row_ends: Sequence[int] = (), length: int = 0) 
     parent_cells = np.full(chunk_count, levels.size)
 
     cells[levels[levels >= 0]] = np.flatnonzero(levels >= 0)
-    for number, (chunk, parent) in enumerate(zip(chunks, parents, strict=True)):
-        tokens[number, : len(chunk)] = chunk
-        slots[chunk] = number * CHUNK + np.arange(len(chunk))
+    for index, (chunk, parent) in enumerate(zip(chunks, parents, strict=True)):
+        tokens[index, : len(chunk)] = chunk
+        slots[chunk] = index * CHUNK + np.arange(len(chunk))
         previous[chunk[1:]] = chunk[:-1]
-        following[chunk] = [*chunk[1:], token_count + number]
+        following[chunk] = [*chunk[1:], token_count + index]
         if parent >= 0:
             previous[chunk[0]] = chunks[parent][-1]
-            children[parent, number] = True
-            parent_cells[number] = cells[parent]
+            children[parent, index] = True
+            parent_cells[index] = cells[parent]
     levels[levels < 0] = chunk_count
 
     arrays = previous, following, children, tokens, slots, levels, cells, parent_cells
@@ -156,7 +156,7 @@ class Rearrange(torch.autograd.Function):
 
 
 class Shift(torch.autograd.Function):
-    """From (tokens, channels) to the same at the token before each one in its row."""
+    """Shift (tokens, channels) by one, so each token gets the value of its parent in the tree."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, plan: ChunkPlan) -> Tensor:
@@ -174,11 +174,11 @@ class Shift(torch.autograd.Function):
 
 
 def recent(x: Tensor, count: int, plan: ChunkPlan) -> list[Tensor]:
-    """For a causal convolution: x at each token's last `count` places, the earliest first."""
-    found = [x]
-    while len(found) < count:
-        found.insert(0, Shift.apply(found[0], plan))
-    return found
+    """For a causal convolution: x at the last `count` tokens of each path, oldest first."""
+    shifted = [x]
+    while len(shifted) < count:
+        shifted.insert(0, Shift.apply(shifted[0], plan))
+    return shifted
 
 
 # ----------------------------------------------------------------------- from one level to the next
@@ -187,9 +187,9 @@ def recent(x: Tensor, count: int, plan: ChunkPlan) -> list[Tensor]:
 
 @torch.library.custom_op("vltune::carry", mutates_args=())
 def carry(keep: Tensor, add: Tensor, parents: Tensor) -> Tensor:
-    """The state after each cell, and then an empty one: (cells + 1, heads, keys, values).
+    """The state after each cell, and a final zero state: (cells + 1, heads, key_dim, value_dim).
 
-    `keep` and `add` have a row for each cell. `parents` is (levels, width), and names cells.
+    `keep` and `add` have a row for each cell. `parents` holds cell indices, as (levels, width).
     """
     states = F.pad(add, (0, 0) * 3 + (0, 1)).contiguous()
     width = parents.shape[1]
@@ -201,20 +201,20 @@ def carry(keep: Tensor, add: Tensor, parents: Tensor) -> Tensor:
 
 @torch.library.custom_op("vltune::carry_back", mutates_args=())
 def carry_back(keep: Tensor, gradients: Tensor, children: Tensor) -> Tensor:
-    """The gradient of each cell's state, with all that its descendants hand back to it.
+    """The gradient of each cell's state, including what flows back from its descendants.
 
     `children` is (levels, width, cells): for each cell, which cells start from its state.
     """
     gradients = gradients.clone(memory_format=torch.contiguous_format)
-    handed_back = torch.empty_like(gradients)
+    to_parent = torch.empty_like(gradients)
     levels, width, _ = children.shape
     for level in reversed(range(levels)):
         start, stop = level * width, (level + 1) * width
         gradient = gradients[start:stop]
         if level < levels - 1:
-            gradient.flatten(1).addmm_(children[level, :, stop:], handed_back[stop:].flatten(1))
+            gradient.flatten(1).addmm_(children[level, :, stop:], to_parent[stop:].flatten(1))
         if level > 0:
-            torch.matmul(keep[start:stop].mT, gradient, out=handed_back[start:stop])
+            torch.matmul(keep[start:stop].mT, gradient, out=to_parent[start:stop])
     return gradients
 
 
@@ -238,24 +238,24 @@ class StartStates(torch.autograd.Function):
         keep, states, parents, parent_cells = ctx.saved_tensors
         cells = torch.arange(len(keep), device=keep.device)[:, None]
 
-        # Several chunks may start from one state. A matmul with zeros and ones sums over them.
+        # Several chunks may start from one state. A matmul with a 0/1 matrix sums their gradients.
         with torch.autocast(keep.device.type, enabled=False):
             from_chunks = (cells == parent_cells).to(keep.dtype) @ gradients[0].flatten(1)
             children = (cells == parents.flatten()).to(keep.dtype).unflatten(0, parents.shape)
-            of_states = carry_back(keep, from_chunks.unflatten(1, states.shape[1:]), children)
-            return of_states @ states.index_select(0, parents.flatten()).mT, of_states, None
+            d_states = carry_back(keep, from_chunks.unflatten(1, states.shape[1:]), children)
+            return d_states @ states.index_select(0, parents.flatten()).mT, d_states, None
 
 
-# ----------------------------------------------------------------------------------------- the rule
-# A head's state is a matrix from keys to values. Each token decays it, moves what it gives for the
-# token's key towards the token's value, and reads it with its query. q, k and v are (tokens, heads,
-# head_dim), and `log_decay` and `beta` are (tokens, heads). The state has the dtype of `log_decay`.
+# ----------------------------------------------------------------------------- the gated delta rule
+# A head's state is a matrix from keys to values. Each token decays it, moves `k @ state` towards v
+# by the fraction beta, and outputs `q @ state`. q, k and v are (tokens, heads, head_dim), and
+# `log_decay` and `beta` are (tokens, heads). The state has the dtype of `log_decay`.
 
 
 def one_token(
     q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor, state: Tensor
 ) -> Tensor:
-    """The rule as it is defined, for one token of each row. It changes `state` in place."""
+    """The recurrent form, for one decode token of each row. It updates `state` in place."""
     q, k, values = (x.to(state.dtype)[:, :, None] for x in (q, k, v))  # (rows, heads, 1, head_dim)
     with torch.autocast(state.device.type, enabled=False):
         state *= log_decay.exp()[..., None, None]
@@ -265,7 +265,7 @@ def one_token(
 
 
 class UnitLowerInverse(torch.autograd.Function):
-    """The inverse of I + L, for the part L of a matrix that is below its diagonal.
+    """The inverse of I + L, where L is the strictly lower triangle of the input.
 
     Its backward pass is two matmuls, where torch's would be another triangular solve.
     """
@@ -287,12 +287,12 @@ class UnitLowerInverse(torch.autograd.Function):
 def in_chunks(
     q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor, plan: ChunkPlan
 ) -> tuple[Tensor, Tensor]:
-    """The rule for a whole tree. Returns the outputs, and the state after each cell."""
+    """The chunked form, for a whole tree. Returns the outputs, and the state after each cell."""
     output_dtype, dtype = v.dtype, log_decay.dtype
     key_dim, value_dim = k.shape[-1], v.shape[-1]
 
     def chunked(x: Tensor) -> Tensor:
-        """(chunks, heads, CHUNK, size). Padding is all zeros, which leave a state as it is."""
+        """(chunks, heads, CHUNK, dim). Padding is zeros, which leave the state unchanged."""
         x = Rearrange.apply(x, plan.tokens, plan.slots).unflatten(0, (-1, CHUNK))
         return x.transpose(1, 2).to(dtype, memory_format=torch.contiguous_format)
 
@@ -300,7 +300,7 @@ def in_chunks(
         q, k, v = chunked(q), chunked(k), chunked(v)
         log_decay, beta = chunked(torch.stack([log_decay, beta.to(dtype)], -1)).split(1, -1)
 
-        # How much has decayed since the chunk began, and between any two of its tokens.
+        # The cumulative decay since the start of the chunk, and between any two of its tokens.
         log_decayed = log_decay.cumsum(2)
         decayed = log_decayed.exp()
         is_later = torch.ones(CHUNK, CHUNK, dtype=torch.bool, device=q.device).triu(1)
@@ -312,7 +312,7 @@ def in_chunks(
         solved = inverse @ (beta * torch.cat([v, decayed * k], dim=-1))
         written, erased = solved.split([value_dim, key_dim], dim=-1)
 
-        # What each chunk with children does to a state, and so the state that each starts from.
+        # Each parent chunk's linear map of the state, from which the initial states follow.
         def in_levels(x: Tensor) -> Tensor:
             return Rearrange.apply(x, plan.levels, plan.cells)
 
@@ -329,7 +329,7 @@ def in_chunks(
 
 
 def activation_bytes(k: Tensor, v: Tensor, plan: ChunkPlan) -> int:
-    """About how much `in_chunks` keeps for its backward pass, all of it in fp32."""
+    """Estimate the bytes of fp32 activations that `in_chunks` saves for its backward pass."""
     (_, heads, key_dim), value_dim = k.shape, v.shape[-1]
     in_a_chunk = CHUNK * (5 * key_dim + 5 * value_dim + 6 * CHUNK) + key_dim * value_dim
     in_a_cell = CHUNK * (2 * key_dim + value_dim) + key_dim * (key_dim + value_dim)
@@ -337,7 +337,7 @@ def activation_bytes(k: Tensor, v: Tensor, plan: ChunkPlan) -> int:
 
 
 def delta_rule(*inputs: Tensor, plan: ChunkPlan, spare_bytes: float) -> Tensor:
-    """The outputs of `in_chunks`, whose activations are recomputed if they need more memory."""
+    """The outputs of `in_chunks`, checkpointed if its activations would exceed `spare_bytes`."""
 
     def outputs(*inputs: Any) -> Tensor:
         return in_chunks(*inputs)[0]

@@ -1,4 +1,4 @@
-"""A pack padded to one of a few lengths, as the tree of compiled layers."""
+"""The tree for compiled layers: a pack padded to one of a few bucket lengths."""
 
 import math
 from collections.abc import Sequence
@@ -17,13 +17,13 @@ from vltune.tree.trees import Tree
 
 
 def padded_length(tokens: int) -> int:
-    """Whole blocks, and about eight lengths to a doubling. One block would compile apart."""
-    grain = max(BLOCK, 2 ** (tokens.bit_length() - 4))
-    return max(2 * BLOCK, math.ceil(tokens / grain) * grain)
+    """Round up to a bucket, about eight per doubling. A single block would force a recompile."""
+    granularity = max(BLOCK, 2 ** (tokens.bit_length() - 4))
+    return max(2 * BLOCK, math.ceil(tokens / granularity) * granularity)
 
 
 def layout_of(pack: Pack, length: int, is_recurrent: bool) -> list[Tensor]:
-    """A pack's tree as tensors, padded with tokens that see only themselves."""
+    """A pack's tree as tensors, padded with tokens that attend only to themselves."""
     padding = np.arange(len(pack.ends), length)
     starts = torch.tensor(np.append(pack.starts, padding), dtype=torch.int32)
     ends = torch.tensor(np.append(pack.ends, padding + 1), dtype=torch.int32)
@@ -41,7 +41,7 @@ compiled_layer = compiling.compiled_on_use(call_layer, dynamic=True)
 
 
 class StaticTree(Tree):
-    """A padded pack for compiled layers. It holds only tensors, whose shapes follow its length."""
+    """A padded pack for compiled layers. Its tensors have static shapes for each bucket."""
 
     def __init__(self, layout: Sequence[Tensor], opts: Options, draws_at_random: bool) -> None:
         starts, ends, *plan = layout
@@ -71,5 +71,5 @@ class StaticTree(Tree):
 
 
 def has_flex_attention(opts: Options) -> bool:
-    """On a CPU it has no backward pass."""
+    """Flex attention has no backward pass on a CPU."""
     return opts.device.startswith("cuda") and opts.attention != "dense"

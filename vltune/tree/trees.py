@@ -1,7 +1,7 @@
-"""What a decoder's layers are given as their `tree`: all that one token can learn of the others.
+"""The `tree` argument of decoder layers, through which all mixing between tokens goes.
 
-A layer calls `tree.attend`, or if it is recurrent `tree.recent` and `tree.delta_rule`. So the same
-layer runs on a pack as it is, on a pack of fixed shapes, and on a generation's cache.
+A layer calls `tree.attend`, or `tree.recent` and `tree.delta_rule` if it is recurrent. So the same
+layer runs on an unpadded pack, on a padded pack with static shapes, and on the KV cache.
 """
 
 import math
@@ -19,57 +19,55 @@ from vltune.transfers import upload
 from vltune.tree import attention
 from vltune.tree.packing import Pack
 
-QUERY_CHUNK = {
-    "cpu": 128,
-    "other": 1024,
-}  # queries in a call of plain attention. A GPU wants few calls
+# Queries per call of eager attention. A GPU is faster with few, large calls.
+QUERY_CHUNK = {"cpu": 128, "other": 1024}
 
 
 def recurrence() -> Any:
-    """Only Qwen3.5 needs that module, so it is imported on use."""
+    """Import the recurrence module lazily, because only Qwen3.5 needs it."""
     import vltune.tree.recurrence
 
     return vltune.tree.recurrence
 
 
 class Tree:
-    """The recurrent calls follow a `plan`. Each kind of tree has its own way to attend."""
+    """The base class. Subclasses implement `attend`; the recurrent methods use `plan`."""
 
     plan: Any
-    notes: dict[nn.Module, Any]  # what a layer leaves for itself, from a prompt to its answer
+    notes: dict[nn.Module, Any]  # per-layer state that is kept from prefill to decode
     checkpointing = False
-    spare_bytes: float = 0  # what a recurrent layer may keep for the backward pass
-    draws_at_random = True  # as dropout does. A recomputation then has to draw the same
+    spare_bytes: float = 0  # the activation memory that a recurrent layer may keep
+    draws_at_random = True  # whether checkpointing has to restore the RNG state, as for dropout
 
     def attend(
         self, layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, scale: float | None = None
     ) -> Tensor:
-        """From (tokens, heads, size) to the same. k and v may have fewer heads."""
+        """Inputs and output are (tokens, heads, head_dim). k and v may have fewer heads."""
         raise NotImplementedError
 
     def recent(self, layer: nn.Module, x: Tensor, count: int) -> Sequence[Tensor]:
-        """For a causal convolution: x at each token's last `count` places, the earliest first."""
+        """For a causal convolution: x at the last `count` tokens of each path, oldest first."""
         return recurrence().recent(x, count, self.plan)
 
     def delta_rule(self, layer: nn.Module, *inputs: Tensor) -> Tensor:
-        """From q, k, v, the log of the decay, and beta, to (tokens, heads, size)."""
-        spare_bytes = math.inf if self.checkpointing else self.spare_bytes  # once is enough
+        """The gated delta rule: from q, k, v, log decay and beta to (tokens, heads, head_dim)."""
+        spare_bytes = math.inf if self.checkpointing else self.spare_bytes  # never nest checkpoints
         return recurrence().delta_rule(*inputs, plan=self.plan, spare_bytes=spare_bytes)
 
-    def call(self, layer: nn.Module, *inputs: Any, **how: Any) -> Tensor:
-        return layer(*inputs, **how, tree=self)
+    def call(self, layer: nn.Module, *inputs: Any, **kwargs: Any) -> Tensor:
+        return layer(*inputs, **kwargs, tree=self)
 
-    def run(self, layer: nn.Module, *inputs: Any, **how: Any) -> Tensor:
-        """`layer(*inputs, tree=tree)`: compiled on the fast path, and checkpointed if asked for."""
-        call = partial(self.call, layer, **how)
+    def run(self, layer: nn.Module, *inputs: Any, **kwargs: Any) -> Tensor:
+        """Call `layer(*inputs, tree=self)`, compiled or checkpointed if this tree says so."""
+        call = partial(self.call, layer, **kwargs)
         if not (self.checkpointing and torch.is_grad_enabled()):
             return call(*inputs)
-        same_draws = self.draws_at_random
-        return checkpoint(call, *inputs, use_reentrant=False, preserve_rng_state=same_draws)
+        keep_rng = self.draws_at_random
+        return checkpoint(call, *inputs, use_reentrant=False, preserve_rng_state=keep_rng)
 
 
 class EagerTree(Tree):
-    """A pack as it is, on any device."""
+    """An unpadded pack for eager execution, on any device."""
 
     def __init__(self, pack: Pack, opts: Options) -> None:
         self.pack = pack
@@ -78,10 +76,10 @@ class EagerTree(Tree):
         self.spare_bytes = opts.spare_layer_bytes
         self.notes = {}
 
-        size = QUERY_CHUNK.get(opts.device, QUERY_CHUNK["other"])
+        chunk_size = QUERY_CHUNK.get(opts.device, QUERY_CHUNK["other"])
         if opts.attention == "dense":
-            size = len(pack.ends)
-        self.chunks = attention.query_chunks(pack.starts, pack.ends, size, opts.device)
+            chunk_size = len(pack.ends)
+        self.chunks = attention.query_chunks(pack.starts, pack.ends, chunk_size, opts.device)
 
     @cached_property
     def plan(self) -> Any:  # type: ignore[override]
@@ -95,7 +93,7 @@ class EagerTree(Tree):
         return plan._make(upload(part, self.device) for part in plan)
 
     def mask(self) -> Tensor:
-        """(tokens, tokens): whether token i sees token j."""
+        """(tokens, tokens): whether token i attends to token j."""
         starts, ends = upload(self.pack.starts, self.device), upload(self.pack.ends, self.device)
         return attention.whole_mask(starts, ends)
 
@@ -108,12 +106,12 @@ class EagerTree(Tree):
         scale: float | None = None,
         dropout: float = 0.0,
     ) -> Tensor:
-        q, k = q.to(v.dtype), k.to(v.dtype)  # under autocast, rotating them may have made them fp32
+        q, k = q.to(v.dtype), k.to(v.dtype)  # under autocast, RoPE may have upcast them to fp32
         if kernels.is_cpu_bf16(v) and not dropout:
             return attention.by_products(q, k, v, self.for_products, scale)
         attend = partial(attention.chunked_sdpa, chunks=self.chunks, scale=scale, dropout_p=dropout)
 
-        # Each chunk copies its keys and its mask. A GPU has no room to keep the copies.
+        # Each chunk copies its keys and mask. To save GPU memory, the backward pass redoes that.
         if torch.is_grad_enabled() and q.device.type != "cpu":
             return checkpoint(attend, q, k, v, use_reentrant=False, preserve_rng_state=dropout > 0)
         return attend(q, k, v)

@@ -1,4 +1,4 @@
-"""A tower's attention within each image, or each window of one, in as few calls as can be."""
+"""The vision encoder's variable-length attention within each image or window, in few calls."""
 
 import weakref
 from contextlib import nullcontext
@@ -18,11 +18,11 @@ from vltune.ranks import warn_once
 from vltune.transfers import upload
 from vltune.tree import compiling, numerics
 
-SMALL = 256  # windows up to this many patches are cheaper to pad than to run apart
+SMALL = 256  # windows up to this many patches are cheaper to pad than to run separately
 
 
 class VarlenAttention:
-    """The patches of some images, laid end to end. Each attends within a window of `lengths`."""
+    """Attention over concatenated patches, within consecutive windows of the given `lengths`."""
 
     def __init__(self, lengths: list[int], opts: Options) -> None:
         self.lengths = lengths
@@ -33,11 +33,11 @@ class VarlenAttention:
         x = self.call(block, *inputs)
 
         # On some images Qwen2.5-VL's last block overflows fp16. vLLM clamps its output too.
-        most = torch.finfo(torch.float16).max
-        return x.clamp(-most, most) if x.dtype == torch.float16 else x
+        limit = torch.finfo(torch.float16).max
+        return x.clamp(-limit, limit) if x.dtype == torch.float16 else x
 
     def call(self, block: nn.Module, *inputs: Tensor) -> Tensor:
-        """A frozen tower takes the fast path when the decoder does."""
+        """A frozen vision encoder is compiled whenever the decoder is."""
         opts = self.opts
         if torch.is_grad_enabled() and opts.checkpoints(patches=sum(self.lengths)):
             return checkpoint(block, *inputs, self, use_reentrant=False)
@@ -53,7 +53,7 @@ class VarlenAttention:
                 output = compiled_block(block, *inputs, self.flash)
             if block not in checked:
                 numerics.require_close("outputs", output, block(*inputs, self), opts)
-        except Exception as error:  # the compiler and the card have errors of many kinds
+        except Exception as error:  # the compiler and CUDA raise many exception types
             warn_once(
                 f"the vision encoder runs eagerly, as compiling it failed ({in_brief(error)})"
             )
@@ -69,7 +69,7 @@ class VarlenAttention:
 
     @cached_property
     def padding(self) -> tuple[Tensor, ...]:
-        """For windows padded to the longest: each place's source, the mask, and the way back."""
+        """The indices that pad all windows to the longest, the mask, and the indices to unpad."""
         counts = torch.tensor(self.lengths)[:, None]
         offsets = torch.arange(max(self.lengths))
         is_real = offsets < counts  # (windows, longest)
@@ -78,7 +78,7 @@ class VarlenAttention:
         return tuple(upload(part, self.opts.device) for part in plan)
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        """From (patches, heads, size) to the same."""
+        """q, k, v and the output are (patches, heads, head_dim)."""
         lengths = self.lengths
         if len(set(lengths)) == 1:
             return as_a_batch(q, k, v, windows=len(lengths))
@@ -86,8 +86,8 @@ class VarlenAttention:
             sources, mask, real = self.padding
             padded = (part.index_select(0, sources) for part in (q, k, v))
             return as_a_batch(*padded, windows=len(lengths), mask=mask).index_select(0, real)
-        apart = zip(q.split(lengths), k.split(lengths), v.split(lengths), strict=True)
-        return torch.cat([as_a_batch(*parts) for parts in apart])
+        windows = zip(q.split(lengths), k.split(lengths), v.split(lengths), strict=True)
+        return torch.cat([as_a_batch(*parts) for parts in windows])
 
 
 def as_a_batch(*parts: Tensor, windows: int = 1, mask: Tensor | None = None) -> Tensor:
@@ -99,7 +99,7 @@ def as_a_batch(*parts: Tensor, windows: int = 1, mask: Tensor | None = None) -> 
 
 
 class Flash:
-    """The same windows for a compiled block on a GPU: one call, whatever their lengths."""
+    """Variable-length FlashAttention for a compiled block on a GPU: one call for all windows."""
 
     def __init__(self, starts: Tensor, longest: int) -> None:
         self.starts = starts
@@ -108,8 +108,8 @@ class Flash:
     def attend(self, q: Tensor, k: Tensor, v: Tensor) -> Any:
         # torch's own `varlen_attn` may choose cuDNN, which builds a plan for each new shape.
         lengths = self.starts, self.starts, self.longest, self.longest
-        usual = {"dropout_p": 0.0, "is_causal": False, "return_debug_mask": False}
-        return torch.ops.aten._flash_attention_forward(q, k, v, *lengths, **usual)[0]
+        kwargs = {"dropout_p": 0.0, "is_causal": False, "return_debug_mask": False}
+        return torch.ops.aten._flash_attention_forward(q, k, v, *lengths, **kwargs)[0]
 
 
 def call_block(block: nn.Module, *inputs: Any) -> Tensor:
@@ -117,5 +117,5 @@ def call_block(block: nn.Module, *inputs: Any) -> Tensor:
 
 
 compiled_block = compiling.compiled_on_use(call_block, dynamic=True)
-checked = weakref.WeakSet[nn.Module]()  # blocks that, compiled, have given their plain result
-failed: set[type] = set()  # one block's failure counts for all, or each would be compiled in vain
+checked = weakref.WeakSet[nn.Module]()  # blocks whose compiled output matched the eager one
+failed: set[type] = set()  # classes of block that failed, so that the others are not tried
