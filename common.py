@@ -1,4 +1,4 @@
-"""The few small utilities that a training loop calls. The plumbing is in vltune/."""
+"""Small utilities that the training scripts share. The rest of the library is in vltune/."""
 
 import gc
 import math
@@ -36,44 +36,44 @@ finally:
     if collects:
         gc.enable()
 
-# ------------------------------------------------------------------------------------- optimisation
+# ------------------------------------------------------------------------------------- optimization
 
 
 def seed(*numbers: int) -> None:
-    """Each step is seeded from its number, so no random state has to be saved."""
+    """Seed torch from these numbers. Every step is reseeded, so no RNG state has to be saved."""
     torch.manual_seed(zlib.crc32(repr(numbers).encode()))
 
 
 def cosine_schedule(step: int, steps: int, warmup: float) -> float:
-    """The fraction of the peak rate at a step, from 0: up a line, then down half a cosine."""
-    rising = math.ceil(warmup * steps)
-    if step < rising:
-        return (step + 1) / rising
-    return (1 + math.cos(math.pi * (step - rising) / (steps - rising))) / 2
+    """Linear warmup and cosine decay, as a fraction of the peak learning rate. Steps start at 0."""
+    warmup_steps = math.ceil(warmup * steps)
+    if step < warmup_steps:
+        return (step + 1) / warmup_steps
+    return (1 + math.cos(math.pi * (step - warmup_steps) / (steps - warmup_steps))) / 2
 
 
 def parameter_groups(
-    model: nn.Module, part_of: Callable[[str], str], lr: Any, **rates: float | None
+    model: nn.Module, part_of: Callable[[str], str], lr: Any, **learning_rates: float | None
 ) -> list[Any]:
-    """Print what trains, and group it by part, each with its peak rate as `base_lr`."""
+    """Print what trains, and group it by part. A group's `base_lr` is its peak learning rate."""
     groups: dict[tuple[str, bool], dict[str, Any]] = {}
     trained, total = Counter[str](), Counter[str]()
     for name, parameter in model.named_parameters():
         part = part_of(name)
-        packed = getattr(parameter, "quant_state", None)  # 4-bit weights come two to a byte
-        total[part] += math.prod((packed or parameter).shape)
+        quant_state = getattr(parameter, "quant_state", None)  # 4-bit weights are two per byte
+        total[part] += math.prod((quant_state or parameter).shape)
         if not parameter.requires_grad:
             continue
         trained[part] += parameter.numel()
 
         is_matrix = parameter.ndim > 1
         group = groups.setdefault((part, is_matrix), {"params": []})
-        own = getattr(parameter, "local_shard", parameter)  # with --shard, a slice
-        group["params"].append(own)
-        rate = rates.get(part.removesuffix(" adapter"))
-        group["base_lr"] = lr if rate is None else rate
+        local = getattr(parameter, "local_shard", parameter)  # with --shard, this rank's slice
+        group["params"].append(local)
+        part_lr = learning_rates.get(part.removesuffix(" adapter"))
+        group["base_lr"] = lr if part_lr is None else part_lr
         if not is_matrix:
-            group["weight_decay"] = 0.0  # norms and biases do not decay
+            group["weight_decay"] = 0.0  # no weight decay on norms and biases
 
     counts = [f"{part} {trained[part]:,} of {total[part]:,}" for part in total]
     print0("trainable parameters: " + "; ".join(counts))
@@ -82,18 +82,18 @@ def parameter_groups(
 
 def flat_gradients(parameters: Sequence[nn.Parameter]) -> Tensor:
     """Make the gradients views of one buffer, so that one all-reduce sums them over the ranks."""
-    whole = [p for p in parameters if not sharding.is_local_shard(p)]  # FSDP sums the others
-    counts = [parameter.numel() for parameter in whole]
+    unsharded = [p for p in parameters if not sharding.is_local_shard(p)]  # FSDP reduces the rest
+    counts = [parameter.numel() for parameter in unsharded]
     buffer = parameters[0].new_zeros(sum(counts))
-    for parameter, part in zip(whole, buffer.split(counts), strict=True):
+    for parameter, part in zip(unsharded, buffer.split(counts), strict=True):
         parameter.grad = part.view_as(parameter)
     return buffer
 
 
 def clip(gradients: Tensor, parameters: Sequence[Any], limit: float) -> Tensor:
-    """Scale the flat gradients, and any sharded ones, to a norm of `limit`. Returns their norm."""
+    """Clip the total gradient norm to `limit`, shards included. Returns it before clipping."""
     local_shards = [parameter for parameter in parameters if sharding.is_local_shard(parameter)]
-    pieces = gradients.split(2**20)  # a single long sum would lose digits
+    pieces = gradients.split(2**20)  # a single long sum would lose precision
     norm = nn.utils.get_total_norm(pieces)
     if local_shards:
         norm = torch.hypot(norm, sharding.gradient_norm(local_shards))
@@ -104,11 +104,11 @@ def clip(gradients: Tensor, parameters: Sequence[Any], limit: float) -> Tensor:
     return norm
 
 
-# ------------------------------------------------------------------------------------ in the models
+# ------------------------------------------------------------------------------------ model helpers
 
 
 class Group(nn.Module):
-    """Modules under one name, as a checkpoint nests them."""
+    """A container of named modules, for matching the nested tensor names of a checkpoint."""
 
     def __init__(self, **modules: nn.Module) -> None:
         super().__init__()
@@ -126,23 +126,23 @@ def without_autocast(x: Tensor) -> torch.autocast:
 
 
 def embed_patches(conv: Any, patches: Tensor) -> Tensor:
-    """A convolution over whole patches is a matrix product, which has much faster kernels."""
-    if not isinstance(conv, nn.Conv3d):  # another trainer's adapter has wrapped it
+    """Run the patch embedding as a matmul, which equals the convolution but is much faster."""
+    if not isinstance(conv, nn.Conv3d):  # an adapter from another trainer has wrapped the layer
         return conv(patches).flatten(1)
     return F.linear(patches.flatten(1), conv.weight.flatten(1), conv.bias)
 
 
 def in_chunks(loss: Callable[[Tensor, Tensor], Tensor], hidden: Tensor, targets: Tensor) -> Tensor:
-    """Many logits are too large to keep, so the backward pass computes each chunk's again."""
-    size = sizes.LOSS_CHUNK
-    if len(hidden) <= size:
+    """Compute the loss in chunks. To save memory, the backward pass recomputes their logits."""
+    chunk_size = sizes.LOSS_CHUNK
+    if len(hidden) <= chunk_size:
         return loss(hidden, targets)
-    chunks = zip(hidden.split(size), targets.split(size), strict=True)
+    chunks = zip(hidden.split(chunk_size), targets.split(chunk_size), strict=True)
     return torch.cat([checkpoint(loss, *chunk, use_reentrant=False) for chunk in chunks])
 
 
 def grouped_linear(x: Tensor, weights: Tensor, stops: Tensor) -> Tensor:
-    """Each matrix of a stack on its own rows of x, which follow each other and end at `stops`."""
+    """A grouped matmul: `weights[i]` applies to the slice of x that ends at row `stops[i]`."""
     is_aligned = not (weights.shape[1] % 8 or weights.shape[2] % 8)
     if x.is_cuda and weights.dtype == torch.bfloat16 and is_aligned:
         return F.grouped_mm(x.to(weights.dtype), weights.mT, offs=stops.int())
@@ -154,21 +154,21 @@ def grouped_linear(x: Tensor, weights: Tensor, stops: Tensor) -> Tensor:
 
 
 def resize(image: Image.Image, width: int, height: int) -> Tensor:
-    """Bicubic, to (3, height, width) bytes, which reach the device four times as fast as floats."""
+    """Resize bicubically to (3, height, width). uint8 copies to a GPU 4 times as fast as fp32."""
     resized = image.resize((width, height), Image.Resampling.BICUBIC)
     return torch.from_numpy(np.array(resized)).permute(2, 0, 1)
 
 
 def fitted_size(width: int, height: int, side: int, least: Any, most: Any) -> tuple[int, int]:
-    """The Qwens' size for an image: whole tokens of `side` pixels, within limits on its area."""
-    thinnest = math.ceil(max(width, height) / 200)  # the authors refuse thinner; we stretch
-    width, height = max(width, thinnest), max(height, thinnest)
+    """Qwen's smart_resize: a size in multiples of `side`, with an area from `least` to `most`."""
+    min_edge = math.ceil(max(width, height) / 200)  # Qwen refuses thinner images; we stretch them
+    width, height = max(width, min_edge), max(height, min_edge)
 
     columns, rows = round(width / side), round(height / side)
     if columns * rows * side**2 > most:
         shrink = math.sqrt(height * width / most)
-        columns, rows = (max(1, math.floor(own / shrink / side)) for own in (width, height))
+        columns, rows = (max(1, math.floor(edge / shrink / side)) for edge in (width, height))
     elif columns * rows * side**2 < least:
         growth = math.sqrt(least / (height * width))
-        columns, rows = (math.ceil(own * growth / side) for own in (width, height))
+        columns, rows = (math.ceil(edge * growth / side) for edge in (width, height))
     return columns * side, rows * side

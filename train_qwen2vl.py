@@ -10,10 +10,10 @@ python train_qwen2vl.py --mode ask --init runs/qwen2vl --image photo.jpg --promp
 python train_qwen2vl.py --mode export --init runs/qwen2vl --out merged
 """
 
-# train_smolvlm.py is the script to read first, and vltune/api.py explains all that this inherits.
-# For a first reading: Attention, Layer and Model; Prompter.row; token_losses; and train.
+# Read train_smolvlm.py first. vltune/api.py documents the library that both scripts use.
+# The core of this file is Attention, Layer, Model, Prompter.row, token_losses and train.
 
-# common comes first, as it says what to install if something is missing.
+# Import common first, because it says what to install if a dependency is missing.
 if not __package__:
     import common
 else:  # as vltune.train_qwen2vl, in a program that may have a `common` of its own
@@ -59,7 +59,7 @@ PROJECTIONS = "q_proj k_proj v_proj o_proj gate_proj up_proj down_proj"
 
 @dataclass
 class Options(api.Options):
-    """configs/qwen.yaml has the authors' recipe. --help also lists what all scripts share."""
+    """configs/qwen.yaml has the authors' hyperparameters. --help also lists the shared options."""
 
     model: str = "Qwen/Qwen2-VL-2B-Instruct"  # a Hugging Face id, or a folder
     out: str = "runs/qwen2vl"  # the output folder
@@ -113,7 +113,7 @@ class Options(api.Options):
         if self.lr is None:
             self.lr = 3e-5 if self.tune == "full" else 3e-4
             if self.train_vision and self.vision_lr is None:
-                self.vision_lr = 3e-5  # whole weights take a tenth of the adapters' rate
+                self.vision_lr = 3e-5  # full fine-tuning takes a tenth of LoRA's learning rate
         if self.lora_targets is None:
             self.lora_targets = PROJECTIONS.split()
         if self.box_style is None:
@@ -125,18 +125,18 @@ class Options(api.Options):
         resolve_tasks(self)
 
     def without_effect(self) -> dict[str, str]:
-        idle = super().without_effect()
+        reasons = super().without_effect()
         if self.tune != "moelora":
-            idle |= dict.fromkeys(["experts", "gate"], "without --tune moelora")
+            reasons |= dict.fromkeys(["experts", "gate"], "without --tune moelora")
         if not self.task_names:
-            idle["task"] = "without the task gates of --tune moelora"
-        return idle
+            reasons["task"] = "without the task gates of --tune moelora"
+        return reasons
 
 
-# --------------------------------------------------------------------------------- model: the tower
-# A ViT over images of any size, whose patches lie end to end. A merger then makes each 2 x 2
-# patches into one token of the decoder. Qwen2.5-VL's has the decoder's kind of norm and MLP, and in
-# most of its blocks a patch sees only its own window. All modules have transformers' tensor names.
+# ------------------------------------------------------------------------ model: the vision encoder
+# A ViT takes images of any size as one sequence of patches. A merger then turns each group of 2 x 2
+# patches into one decoder token. Qwen2.5-VL's ViT uses RMSNorm, SwiGLU and, in most blocks, window
+# attention. The modules are named as in transformers, and `width` means the hidden size.
 
 
 def is_2_5(config: Any) -> bool:
@@ -144,17 +144,17 @@ def is_2_5(config: Any) -> bool:
 
 
 def token_side(config: Any) -> int:
-    """An image token stands for a square of 2 x 2 patches, with this many pixels to a side."""
+    """The side, in pixels, of the square of 2 x 2 patches that one image token covers."""
     return config.vision_config.patch_size * config.vision_config.spatial_merge_size
 
 
 def frequencies(theta: float, count: int, device: torch.device) -> Tensor:
-    """How fast each pair of a head's numbers turns with the position, from fast to slow."""
+    """RoPE's inverse frequencies (`inv_freq`), from the highest to the lowest."""
     return 1 / theta ** (torch.arange(count, device=device) / count)
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """The rotary embedding, which turns a head's numbers in pairs: one from each of two halves."""
+    """Apply RoPE in its rotate-half form."""
     a, b = x.chunk(2, dim=-1)
     return torch.cat([a * cos - b * sin, b * cos + a * sin], dim=-1).to(x.dtype)
 
@@ -180,7 +180,7 @@ class MLP(nn.Module):
 
 
 class QuickMLP(nn.Module):
-    """With CLIP's quick approximation of GELU."""
+    """An MLP with CLIP's QuickGELU activation."""
 
     def __init__(self, width: int, inner: int) -> None:
         super().__init__()
@@ -206,14 +206,14 @@ class Block(nn.Module):
 
     def forward(self, x: Tensor, cos: Tensor, sin: Tensor, windows: VarlenAttention) -> Tensor:
         fused = self.attn.qkv(self.norm1(x)).unflatten(1, (3, self.heads, -1))
-        q, k, v = fused.unbind(1)  # each (patches, heads, size)
+        q, k, v = fused.unbind(1)  # each (patches, heads, head_dim)
         attn_out = windows.attend(rotate(q, cos, sin), rotate(k, cos, sin), v)
         x = x + self.attn.proj(attn_out.flatten(1))
         return x + self.mlp(self.norm2(x))
 
 
 class Merger(nn.Module):
-    """From (tokens, 4 x tower's width) to the decoder's width."""
+    """The projector, from (tokens, 4 x the vision encoder's width) to the decoder's width."""
 
     def __init__(self, width: int, joined: int, output: int, norm: type[nn.Module]) -> None:
         super().__init__()
@@ -236,53 +236,51 @@ class Tower(nn.Module):
         self.merger = Merger(width, width * config.spatial_merge_size**2, output, norm)
 
     def layout(self, grids: list[tuple[int, int]]) -> tuple[np.ndarray, np.ndarray]:
-        """For images of so many rows and columns of tokens: where each patch is, and its window.
+        """Return each patch's row and column, (tokens, 4, 2), and each token's window, (tokens,).
 
-        Returns (tokens, 4, 2) rows and columns of patches, and (tokens,) numbers of windows.
+        `grids` has the rows and columns of tokens in each image.
         """
         config, merge = self.config, self.config.spatial_merge_size
-        places, windows = [], []
-        first = 0  # the number of each image's first window
+        coords, window_ids = [], []
+        first_window = 0  # the id of the current image's first window
         for rows, columns in grids:
             tokens = np.indices((rows, columns)).reshape(2, -1).T
-            places.append(tokens[:, None] * merge + np.indices((merge, merge)).reshape(2, -1).T)
+            coords.append(tokens[:, None] * merge + np.indices((merge, merge)).reshape(2, -1).T)
 
-            side = max(rows, columns)  # of a window, in tokens
+            side = max(rows, columns)  # the side of a window, in tokens
             if is_2_5(config):
                 side = config.window_size // (merge * config.patch_size)
-            windows.append(first + tokens[:, 0] // side * columns + tokens[:, 1] // side)
-            first += rows * columns
-        return np.concatenate(places), np.concatenate(windows)
+            window_ids.append(first_window + tokens[:, 0] // side * columns + tokens[:, 1] // side)
+            first_window += rows * columns
+        return np.concatenate(coords), np.concatenate(window_ids)
 
     def forward(self, patches: Tensor, grids: list[tuple[int, int]], opts: Options) -> Tensor:
-        """Returns (tokens, 4 x width), not yet merged."""
+        """Return the input of the merger, (tokens, 4 x width)."""
         config, merged = self.config, self.config.spatial_merge_size**2
 
-        # Sort the tokens so that each window's lie together. Each image's still do.
-        places, numbers = self.layout(grids)
-        order = numbers.argsort(kind="stable")
+        # Sort the tokens so that each window is contiguous. Each image stays contiguous too.
+        coords, ids = self.layout(grids)  # each token's patch coordinates and window id
+        order = ids.argsort(kind="stable")
         images = VarlenAttention([merged * rows * columns for rows, columns in grids], opts)
-        windows = VarlenAttention(
-            (merged * np.unique(numbers, return_counts=True)[1]).tolist(), opts
-        )
+        windows = VarlenAttention((merged * np.unique(ids, return_counts=True)[1]).tolist(), opts)
         x = common.embed_patches(self.patch_embed.proj, patches).view(len(order), -1)
         x = x.index_select(0, api.upload(order, x.device)).view(-1, self.width)  # (patches, width)
 
-        # In the rotary embedding, half of a head's pairs go by row and half by column.
-        rates = frequencies(10000, self.width // config.num_heads // 4, x.device)
-        rows_and_columns = api.upload(places[order].reshape(-1, 2), x.device)
-        angles = rows_and_columns[:, :, None] * rates
-        angles = angles.flatten(1)[:, None]  # (patches, 1, size / 2)
+        # 2-D RoPE: half of the frequencies encode a patch's row, and the other half its column.
+        inv_freq = frequencies(10000, self.width // config.num_heads // 4, x.device)
+        rows_and_columns = api.upload(coords[order].reshape(-1, 2), x.device)
+        angles = rows_and_columns[:, :, None] * inv_freq
+        angles = angles.flatten(1)[:, None]  # (patches, 1, head_dim / 2)
         cos, sin = angles.cos(), angles.sin()
 
         for depth, block in enumerate(self.blocks):
-            sees_all = not is_2_5(config) or depth in config.fullatt_block_indexes
-            x = (images if sees_all else windows).run(block, x, cos, sin)
+            is_full_attention = not is_2_5(config) or depth in config.fullatt_block_indexes
+            x = (images if is_full_attention else windows).run(block, x, cos, sin)
         return x.view(len(order), -1).index_select(0, api.upload(order.argsort(), x.device))
 
 
 # ------------------------------------------------------------------------------- model: the decoder
-# Qwen2. A layer learns of other tokens only through its `tree`, which keeps a pack's rows apart.
+# The decoder is Qwen2. All attention goes through `tree`, which keeps the rows of a pack apart.
 
 
 class Attention(nn.Module):
@@ -297,12 +295,11 @@ class Attention(nn.Module):
         self.qkv = api.FusedMatmul()
 
     def forward(self, x: Tensor, cos: Tensor, sin: Tensor, tree: Tree) -> Tensor:
-        q, k, v = self.qkv(x, self.q_proj, self.k_proj, self.v_proj)  # as one matmul
-        q, k, v = (
-            t.unflatten(1, (-1, self.head_dim)) for t in (q, k, v)
-        )  # (tokens, heads, head_dim)
+        # Project with one fused matmul, and reshape each to (tokens, heads, head_dim).
+        q, k, v = self.qkv(x, self.q_proj, self.k_proj, self.v_proj)
+        q, k, v = (t.unflatten(1, (-1, self.head_dim)) for t in (q, k, v))
 
-        # softmax(q k^T / sqrt(size)) v, over each token and those before it in its own row.
+        # Causal attention within each row: softmax(q k^T / sqrt(head_dim)) v.
         attn_out = tree.attend(self, rotate(q, cos, sin), rotate(k, cos, sin), v)
         return api.linear(self.o_proj, attn_out.flatten(1))
 
@@ -327,7 +324,7 @@ class Model(api.VLM):
     UNUSED = r"\.inv_freq$"
     STATISTICS = api.CLIP
 
-    task: Tensor | None = None  # with MoE-LoRA, the number of the task whose gates are in use
+    task: Tensor | None = None  # with MoE-LoRA, the index of the task whose gates are in use
 
     def __init__(self, opts: Options) -> None:
         super().__init__(opts)
@@ -343,7 +340,7 @@ class Model(api.VLM):
 
     @staticmethod
     def part_of(name: str) -> str:
-        """The part that a parameter belongs to, which decides whether and how fast it trains."""
+        """A parameter's part of the model, which decides if it trains and at what learning rate."""
         if not name.startswith(("model.", "lm_head.")):
             return "added"  # a module of your own, which the checkpoint lacks
         if ".visual." in name:
@@ -354,16 +351,16 @@ class Model(api.VLM):
 
     @staticmethod
     def current_name(name: str) -> str:
-        """The releases, and adapters from before transformers 4.52, have other names."""
+        """Pretrained checkpoints, and adapters from before transformers 4.52, use older names."""
         name = re.sub(r"^visual\.", "model.visual.", name)
         return re.sub(r"^model\.(?=layers|embed|norm)", "model.language_model.", name)
 
     def encode_images(self, images: list[Tensor]) -> list[Tensor]:
-        """From each image to (tokens, 4 x tower's width), not yet merged."""
+        """Encode each image to the input of the merger, (tokens, 4 x the encoder's width)."""
         config, side = self.config.vision_config, token_side(self.config)
         merge, patch = config.spatial_merge_size, config.patch_size
 
-        # The patches of a token lie together. The tower is made for video, so each is given twice.
+        # A token's patches are contiguous. The encoder expects two frames, so an image is repeated.
         grids, patches = [], []
         for pixels in images:
             rows, columns = pixels.shape[1] // side, pixels.shape[2] // side
@@ -379,17 +376,17 @@ class Model(api.VLM):
         return self.model.visual.merger(features)  # (tokens, width)
 
     def angles(self, positions: Tensor) -> Tensor:
-        """M-RoPE, from (tokens, 3) positions to (tokens, 1, size / 2).
+        """Map (tokens, 3) position ids to M-RoPE's angles, (tokens, 1, head_dim / 2).
 
-        A head's fastest pairs go by time, the next by row, and the slowest by column.
+        The highest frequencies encode the time, the next the row, and the lowest the column.
         """
         rope = self.config.text_config.rope_parameters
         sections = enumerate(rope["mrope_section"])
-        own = torch.cat([positions[:, axis, None].expand(-1, count) for axis, count in sections], 1)
-        return (own * frequencies(rope["rope_theta"], own.shape[1], own.device))[:, None]
+        ids = torch.cat([positions[:, axis, None].expand(-1, count) for axis, count in sections], 1)
+        return (ids * frequencies(rope["rope_theta"], ids.shape[1], ids.device))[:, None]
 
     def decoder(self, tree: Tree, x: Tensor, positions: Tensor) -> Tensor:
-        """From embeddings to the input of the head, both (tokens, width)."""
+        """Map the input embeddings to the final hidden states. Both are (tokens, width)."""
         angles = self.angles(positions)
         cos, sin = angles.cos(), angles.sin()
         for layer in self.model.language_model.layers:
@@ -397,17 +394,17 @@ class Model(api.VLM):
         return self.model.language_model.norm(x)
 
     def forward(self, pack: Pack, tree: Tree | None = None) -> Tensor:
-        """The decoder's output at each token of a pack. Generation brings a `tree`."""
+        """Return a pack's final hidden states. Generation passes its KV cache as `tree`."""
         self.use_gates_for(pack.samples[0])
-        x = self.model.language_model.embed_tokens(pack.ids.clamp(min=0))  # slots are below 0
+        x = self.model.language_model.embed_tokens(pack.ids.clamp(min=0))  # image slots are < 0
         if pack.pictures:
             x = pack.fill(x, self.image_features(pack.pictures))
         return self.run_decoder(pack, x, pack.positions.T, tree=tree)
 
-    # The rest is for MoE-LoRA, which has its section below.
+    # The remaining methods are for MoE-LoRA, which has its own section below.
 
     def use_gates_for(self, sample: Sample) -> None:
-        """The task is a tensor that changes in place, so that a CUDA graph sees it too."""
+        """Select the sample's task. The tensor is updated in place, so that CUDA graphs see it."""
         if self.task is not None:
             self.task.fill_(task_of(self.opts, sample.task))
 
@@ -416,7 +413,7 @@ class Model(api.VLM):
         return super().token_inputs(ids, positions, sample)
 
     def peft_name(self, name: str) -> str | None:
-        """Stock peft has no place for a gate."""
+        """peft cannot load the gates, so they have no name in its format."""
         return None if is_expert(name) else name
 
 
@@ -432,7 +429,7 @@ def load_model(opts: Options) -> Model:
     if had_experts or (opts.is_training and opts.tune == "moelora"):
         add_experts(model, opts)
 
-    # What trains.
+    # Choose which parts of the model train.
     trains = {
         "vision": opts.train_vision,
         "vision adapter": not opts.frozen_tower,
@@ -448,27 +445,28 @@ def load_model(opts: Options) -> Model:
 
 # -------------------------------------------------------------------------------- prompt and labels
 
-# Functions from an image to an image, for training alone. With any, features are not cached.
-# A row's boxes do not move with its image.
+# Image transforms that apply only in training. Adding one turns the feature cache off.
+# A row's bounding boxes are not transformed with its image.
 AUGMENTATIONS: list[Callable[[Image.Image], Image.Image]] = []
 
 
 def as_tokens(groups: list[boxes.Group]) -> str:
-    """A row's `objects` in the words that Qwen2-VL was trained on."""
+    """Format a row's `objects` with the special box tokens that Qwen2-VL was trained on."""
     text = ""
-    for name, own_boxes in groups:
+    for name, group_boxes in groups:
         if name is not None:
             text += f"<|object_ref_start|>{name}<|object_ref_end|>"
-        for box in own_boxes:
+        for box in group_boxes:
             corners = ",".join(f"({x},{y})" for x, y in zip(box[0::2], box[1::2], strict=True))
             text += f"<|box_start|>{corners}<|box_end|>"
     return text
 
 
 def rotary_positions(length: int, grids: list[tuple[int, int, int]]) -> np.ndarray:
-    """(3, tokens): time, row and column. `grids` has each image's start, rows and columns.
+    """M-RoPE position ids, (3, tokens): time, row and column. Text counts up on all three axes.
 
-    Text counts up on all three axes. An image spreads over two, and takes up its longer side.
+    `grids` has each image's start, rows and columns. An image's tokens are numbered by row and by
+    column, and the text after it resumes max(rows, columns) positions after its start.
     """
     positions = np.tile(np.arange(length), (3, 1))
     for start, rows, columns in grids:
@@ -488,11 +486,11 @@ class Prompter(api.Prompter):
         super().__init__(opts)
         self.side = token_side(self.config)
 
-        # Qwen2-VL's boxes are in thousandths, and Qwen2.5-VL's in pixels of the resized image.
+        # Box coordinates run from 0 to 1000 in Qwen2-VL, and are resized pixels in Qwen2.5-VL.
         self.box_scale: boxes.Scale = self.resized if is_2_5(self.config) else boxes.thousandths
 
     def resized(self, width: int, height: int) -> tuple[int, int]:
-        """An image keeps its shape, in whole tokens, and its area comes within the limits."""
+        """Fit an image within the pixel limits in whole tokens, keeping its aspect ratio."""
         limits = self.opts.min_pixels, self.opts.max_pixels
         return common.fitted_size(width, height, self.side, *limits)
 
@@ -504,15 +502,15 @@ class Prompter(api.Prompter):
         return common.resize(image, grid.columns * self.side, grid.rows * self.side)
 
     def as_written(self, sample: Sample) -> Sample:
-        """With its boxes in the model's own words."""
+        """Return the sample with its boxes written in the model's syntax."""
         write = as_tokens if self.opts.box_style == "tokens" else boxes.as_qwen_json
         return boxes.fill(sample, write, self.box_scale)
 
     def row(self, sample: Sample, training: bool = False) -> Row:
-        """A chat as ChatML, in which only the answers are supervised."""
+        """Tokenize a chat as ChatML. Only the answers are supervised."""
         row = Row(self.as_written(sample))
         start = [self.special["<|im_start|>"]]
-        end = [self.special["<|im_end|>"], *self.encode("\n")]  # the authors supervise both
+        end = [self.special["<|im_end|>"], *self.encode("\n")]  # the authors train on both tokens
         paths = iter(sample.images)
         grids = []
 
@@ -521,7 +519,7 @@ class Prompter(api.Prompter):
                 row.add(start + self.encode(f"system\n{content}") + end)
             elif role == "assistant":
                 row.add(start + self.encode("assistant\n"))
-                row.prompt_length = len(row.ids)  # generation cuts the row here
+                row.prompt_length = len(row.ids)  # generation starts here
                 row.add(self.encode(content) + end, supervised)
             else:
                 first, *rest = [piece.strip() for piece in content.split("<image>")]
@@ -536,14 +534,14 @@ class Prompter(api.Prompter):
 
         row.positions = rotary_positions(len(row.ids), grids)
         if self.opts.task_names:
-            row.kind = sample.task  # a forward pass has one task's gate
+            row.kind = sample.task  # a forward pass uses one task's gates, so do not mix tasks
         return row.checked(self.opts.max_length)
 
     def shown(self, ids: list[int]) -> str:
         return self.decode(self.added.shown(ids))
 
     def save(self, folder: Path) -> None:
-        """Write the release's processor with this run's settings as its own."""
+        """Write the pretrained checkpoint's processor, with this run's settings as its defaults."""
         opts = self.opts
         processors.copy_processor(self.folder, folder, self.tokenizer)
         processors.write_pixel_limits(folder, opts.min_pixels, opts.max_pixels)
@@ -555,10 +553,10 @@ class Prompter(api.Prompter):
 
 
 def token_losses(model: Model, pack: Pack, temperature: float = 1.0) -> Tensor:
-    """The loss of each supervised token. No other position gets logits.
+    """Return the cross-entropy of each supervised token. No other logits are computed.
 
-    The labels are shifted already: `pack.logit_positions[i]` predicts `pack.targets[i]`.
-    Evaluation calls this too, so test `model.training` for a change to training alone.
+    The labels are already shifted: `pack.logit_positions[i]` predicts `pack.targets[i]`.
+    Evaluation calls this too, so put a change that is only for training under `if model.training`.
     """
 
     def loss(hidden: Tensor, targets: Tensor) -> Tensor:
@@ -572,7 +570,7 @@ def token_losses(model: Model, pack: Pack, temperature: float = 1.0) -> Tensor:
 
 
 def evaluate(model: Model, prompter: Prompter, samples: list[Sample]) -> api.Evaluation:
-    """Each sample's loss and generated answer, from which the metrics are computed."""
+    """Return each sample's loss and generated answer, from which the metrics are computed."""
     return api.evaluate(model, prompter, samples, token_losses)
 
 
@@ -655,7 +653,7 @@ def train(opts: Options, data: api.Data | None = None) -> None:
 
 # ------------------------------------------------------------------------------------------- export
 
-# For a checkpoint whose own template would not give the prompt that training used.
+# This chat template replaces the checkpoint's if that one would not reproduce the training prompt.
 CHATML = r"""{%- for message in messages -%}
 {{- '<|im_start|>' + message.role + '\n' -}}
 {%- if message.content is string -%}{{- message.content -}}
@@ -670,11 +668,11 @@ CHATML = r"""{%- for message in messages -%}
 
 
 # ---------------------------------------------------------------- optional: MoE-LoRA, several tasks
-# None of it has an effect without --tune moelora or --continual. docs/continual.md has the method.
+# This section has no effect without --tune moelora or --continual. docs/continual.md explains both.
 
 
 class Experts(nn.Module):
-    """N experts of rank r / N under a gate are one adapter of rank r, with scaled channels."""
+    """N experts of rank r / N, computed as one rank-r LoRA whose channels the gate scales."""
 
     def __init__(self, opts: Options, layer: Any, task: Tensor) -> None:
         super().__init__()
@@ -684,17 +682,17 @@ class Experts(nn.Module):
         self.gate = nn.Linear(64 if self.tasks else layer.in_features, opts.experts, bias=False)
 
     def scales(self, x: Any) -> Tensor:
-        """(rank,) for a task gate, and (..., rank) for a token gate."""
-        cue = x if self.tasks is None else self.tasks(self.task)
-        return self.gate(cue).softmax(-1).repeat_interleave(self.rank, -1)
+        """Each channel's gate weight: (rank,) for a task gate, or (..., rank) for a token gate."""
+        gate_input = x if self.tasks is None else self.tasks(self.task)
+        return self.gate(gate_input).softmax(-1).repeat_interleave(self.rank, -1)
 
     def forward(
         self, layer: Any, active_adapter: str, x: Tensor, result: Tensor, **_: Any
     ) -> Tensor:
-        """peft calls this in place of its own sum."""
+        """peft calls this instead of its own code to add the LoRA update to `result`."""
         down, up = layer.lora_A[active_adapter], layer.lora_B[active_adapter]
-        middle = down(layer.lora_dropout[active_adapter](x)) * self.scales(x)
-        return result + layer.scaling[active_adapter] * up(middle)
+        low_rank = down(layer.lora_dropout[active_adapter](x)) * self.scales(x)
+        return result + layer.scaling[active_adapter] * up(low_rank)
 
 
 def add_experts(model: Any, opts: Options) -> None:
@@ -713,16 +711,16 @@ def is_expert(name: str) -> bool:
 
 
 def without_experts(tensors: dict[str, Tensor], opts: Options) -> dict[str, Tensor]:
-    """For one task, a mixture is a plain adapter whose second matrix has absorbed the gate."""
+    """Convert MoE-LoRA to a plain LoRA for one task, by folding the gate weights into lora_B."""
     plain = {name: tensor for name, tensor in tensors.items() if not is_expert(name)}
     for layer in {name.partition(".lora_")[0] for name in tensors if is_expert(name)}:
         if opts.gate == "token":
             api.fail("a token gate changes with every token, so it cannot be merged; use --init")
-        cue = tensors[f"{layer}.lora_experts.tasks.weight"][task_of(opts, 0)]
-        weighting = (tensors[f"{layer}.lora_experts.gate.weight"] @ cue).softmax(-1)
+        task_embedding = tensors[f"{layer}.lora_experts.tasks.weight"][task_of(opts, 0)]
+        gate_weights = (tensors[f"{layer}.lora_experts.gate.weight"] @ task_embedding).softmax(-1)
         up = plain[f"{layer}.lora_B.weight"]
-        rank = up.shape[1] // len(weighting)  # of one expert
-        plain[f"{layer}.lora_B.weight"] = up * weighting.repeat_interleave(rank)
+        expert_rank = up.shape[1] // len(gate_weights)
+        plain[f"{layer}.lora_B.weight"] = up * gate_weights.repeat_interleave(expert_rank)
     return plain
 
 
@@ -734,7 +732,7 @@ def export(model: Model, prompter: Prompter, folder: Path) -> Any:
 
 
 def name_tasks(paths: list[str]) -> list[str]:
-    """The files' names if those differ, or else their folders', or else numbers."""
+    """Name the tasks after their files, or else their folders. If neither differ, number them."""
     for names in ([Path(p).stem for p in paths], [Path(p).parent.name for p in paths]):
         if len(set(names)) == len(paths):
             return names
@@ -743,25 +741,25 @@ def name_tasks(paths: list[str]) -> list[str]:
 
 def resolve_tasks(opts: Options) -> None:
     if opts.replay and not opts.continual:
-        api.fail("--replay draws on earlier tasks; add --continual")
+        api.fail("--replay reuses rows of earlier tasks; add --continual")
     if opts.continual and (opts.best or opts.patience):
-        api.fail("--continual scores only between tasks, so it takes no --best or --patience")
+        api.fail("--continual evaluates only between tasks; remove --best and --patience")
     if opts.continual and len(opts.val_data) != len(opts.data):
         api.fail("--continual needs one --val-data for each --data, in order")
     if opts.continual:
-        opts.given |= {"labels"}  # all tasks are scored alike, on generated answers
+        opts.given |= {"labels"}  # never infer --labels: score all tasks on generated answers
     if opts.tune == "moelora" and opts.gate == "task" and not opts.task_names:
         opts.task_names = name_tasks(opts.data)
 
-    # Files meet their gates by their order, so a known name in another place is a mistake.
+    # Files are matched to gates by position, so a known task name in another position is a mistake.
     if opts.mode == "train" and len(opts.data) == len(opts.task_names) and not opts.task:
         for name, expected in zip(name_tasks(opts.data), opts.task_names, strict=True):
             if name != expected and name in opts.task_names:
                 api.fail(f"give --data in the order of the tasks: {' '.join(opts.task_names)}")
 
 
-def task_of(opts: Options, own: int) -> int:
-    """Whose gate a row takes: that of --task, or in training that of its `own` file."""
+def task_of(opts: Options, file_index: int) -> int:
+    """The task whose gates a row uses: --task, or in training the index of the row's data file."""
     names = opts.task_names
     if opts.task in names:
         return names.index(opts.task)
@@ -770,7 +768,7 @@ def task_of(opts: Options, own: int) -> int:
 
     has_a_file_each = len(opts.data) == len(names) == len(opts.val_data or names)
     if opts.mode == "train" and has_a_file_each and not opts.task:
-        return own
+        return file_index
     if len(names) > 1 or (names and opts.task):
         api.fail(f"this adapter has a gate for each task; choose with --task {'|'.join(names)}")
     return 0

@@ -11,10 +11,10 @@ python train_qwen3vl.py --mode ask --init runs/qwen3vl --video clip.mp4 --prompt
 python train_qwen3vl.py --mode export --init runs/qwen3vl --out merged
 """
 
-# train_smolvlm.py is the script to read first, and vltune/api.py explains all that this inherits.
-# For a first reading: Attention, Layer and Model; Prompter.row; token_losses; and train.
+# Read train_smolvlm.py first. vltune/api.py documents the library that both scripts use.
+# The core of this file is Attention, Layer, Model, Prompter.row, token_losses and train.
 
-# common comes first, as it says what to install if something is missing.
+# Import common first, because it says what to install if a dependency is missing.
 if not __package__:
     import common
 else:  # as vltune.train_qwen3vl, in a program that may have a `common` of its own
@@ -64,7 +64,7 @@ PROJECTIONS = (
 
 @dataclass
 class Options(api.Options):
-    """configs/qwen.yaml has the authors' recipe. --help also lists what all scripts share."""
+    """configs/qwen.yaml has the authors' hyperparameters. --help also lists the shared options."""
 
     model: str = "Qwen/Qwen3-VL-2B-Instruct"  # a Hugging Face id, or a folder
     out: str = "runs/qwen3vl"  # the output folder
@@ -109,68 +109,68 @@ class Options(api.Options):
         if self.lr is None:
             self.lr = 3e-5 if self.tune == "full" else 3e-4
             if self.train_vision and self.vision_lr is None:
-                self.vision_lr = 3e-5  # whole weights take a tenth of the adapters' rate
+                self.vision_lr = 3e-5  # full fine-tuning takes a tenth of LoRA's learning rate
         if self.lora_targets is None:
             with torch.device("meta"):
                 names = {name.rpartition(".")[2] for name, _ in Model(self).named_modules()}
             self.lora_targets = [name for name in PROJECTIONS.split() if name in names]
         if config.model_type.endswith("_moe") and (self.tune == "full" or self.quantize):
             api.fail(
-                f"{self.model} has experts, which can be neither tuned nor quantised here; "
+                f"{self.model} has experts, which this script cannot fine-tune or quantize; "
                 "use --tune lora without --quantize, and --shard if it does not fit"
             )
 
-        # The releases allow more tokens for an image or a video than a row has room for.
+        # The pretrained checkpoints allow more tokens per image or video than fit in a row.
         area = token_side(config) ** 2
         limits = processors.pixel_limits(folder, self.min_pixels, self.max_pixels, area)
         self.min_pixels, self.max_pixels = limits
 
-        released = processors.video_settings(folder)
-        volume = config.vision_config.temporal_patch_size * area
+        video_defaults = processors.video_settings(folder)
+        per_token = config.vision_config.temporal_patch_size * area
         if self.max_frames is None:
-            self.max_frames = min(released.most_frames, 128)
+            self.max_frames = min(video_defaults.most_frames, 128)
         if self.max_video_pixels is None:
-            self.max_video_pixels = min(released.most_pixels, 4096 * volume)
-        if self.max_frames < 2 or self.max_video_pixels < volume:
+            self.max_video_pixels = min(video_defaults.most_pixels, 4096 * per_token)
+        if self.max_frames < 2 or self.max_video_pixels < per_token:
             api.fail(
-                f"--max-frames must be at least 2, and --max-video-pixels {volume} (one token)"
+                f"--max-frames must be at least 2, and --max-video-pixels {per_token} (one token)"
             )
 
     def resolve_data_defaults(self, rows: Sequence[Sample]) -> None:
-        """Fill in those that depend on the data: the model thinks if most rows reason."""
+        """Fill in the defaults that depend on the data: --thinking if most rows have reasoning."""
         traits = chatml.probe_template(load_template(self))
         if "thinking" not in self.given and (self.thinking is None or self.mode == "train"):
-            most_reason = sum(map(chatml.reasons, rows)) > len(rows) / 2
-            self.thinking = traits.must_think or (traits.can_think and most_reason)
+            most_have_reasoning = sum(map(chatml.reasons, rows)) > len(rows) / 2
+            self.thinking = traits.must_think or (traits.can_think and most_have_reasoning)
         if self.thinking and not traits.can_think:
-            api.fail(f"{self.model} has no --thinking; use a Thinking release, or Qwen3.5 or later")
+            api.fail(f"{self.model} has no --thinking; use a Thinking model, or Qwen3.5 or later")
         if traits.must_think and not self.thinking:
             api.fail(
                 f"{self.model} always thinks; leave out --no-thinking, or use an Instruct model"
             )
 
-        is_usual = self.max_new_tokens == Options.max_new_tokens
-        if self.thinking and is_usual and "max_new_tokens" not in self.given:
-            self.max_new_tokens = 2048  # the thoughts count too
+        is_default = self.max_new_tokens == Options.max_new_tokens
+        if self.thinking and is_default and "max_new_tokens" not in self.given:
+            self.max_new_tokens = 2048  # reasoning tokens count towards the limit
 
 
-# --------------------------------------------------------------------------------- model: the tower
-# A ViT over images of any size, whose patches lie end to end. A merger then makes each 2 x 2
-# patches into one token of the decoder. All modules have the release's own tensor names.
+# ------------------------------------------------------------------------ model: the vision encoder
+# A ViT takes images of any size as one sequence of patches. A merger then turns each group of 2 x 2
+# patches into one decoder token. Module names are the checkpoint's, and `width` is the hidden size.
 
 
 def token_side(config: Any) -> int:
-    """An image token stands for a square of 2 x 2 patches, with this many pixels to a side."""
+    """The side, in pixels, of the square of 2 x 2 patches that one image token covers."""
     return config.vision_config.patch_size * config.vision_config.spatial_merge_size
 
 
 def frequencies(theta: float, count: int, device: torch.device) -> Tensor:
-    """How fast each pair of a head's numbers turns with the position, from fast to slow."""
+    """RoPE's inverse frequencies (`inv_freq`), from the highest to the lowest."""
     return 1 / theta ** (torch.arange(count, device=device) / count)
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """The rotary embedding turns a head's numbers in pairs. Qwen3.5 leaves the `rest` unturned."""
+    """Apply RoPE in its rotate-half form. Qwen3.5 has partial RoPE, which leaves `rest` as is."""
     pairs = cos.shape[-1]
     a, b, rest = x.split([pairs, pairs, x.shape[-1] - 2 * pairs], dim=-1)
     return torch.cat([a * cos - b * sin, b * cos + a * sin, rest], dim=-1).to(x.dtype)
@@ -179,7 +179,7 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 def interpolate(table: Tensor, rows: int, columns: int) -> Tensor:
     """Resize (width, side, side) bilinearly, with aligned corners.
 
-    Two matmuls give what `F.interpolate` does, whose GPU kernel is slow on so many channels.
+    Two matmuls give the same result as `F.interpolate`, whose GPU kernel is slow on many channels.
     """
     side, device = table.shape[-1], table.device
 
@@ -206,7 +206,7 @@ class Block(nn.Module):
 
     def forward(self, x: Tensor, cos: Tensor, sin: Tensor, windows: VarlenAttention) -> Tensor:
         fused = self.attn.qkv(self.norm1(x)).unflatten(1, (3, self.heads, -1))
-        q, k, v = fused.unbind(1)  # each (patches, heads, size)
+        q, k, v = fused.unbind(1)  # each (patches, heads, head_dim)
         attn_out = windows.attend(rotate(q, cos, sin), rotate(k, cos, sin), v)  # within each image
         x = x + self.attn.proj(attn_out.flatten(1))
 
@@ -215,7 +215,7 @@ class Block(nn.Module):
 
 
 class Merger(nn.Module):
-    """From four patches to one token of the decoder. It norms `normed` numbers at a time."""
+    """Project four patches to one decoder token. `normed` is the size of its LayerNorm."""
 
     def __init__(self, config: Any, normed: int) -> None:
         super().__init__()
@@ -241,37 +241,37 @@ class Tower(nn.Module):
         self.blocks = nn.ModuleList(Block(config) for _ in range(config.depth))
         self.merger = Merger(config, normed=width)
 
-        # Deepstack: Qwen3-VL also hands over the output of a few earlier blocks.
+        # DeepStack: Qwen3-VL also feeds the outputs of a few earlier blocks to the decoder.
         self.deep = list(getattr(config, "deepstack_visual_indexes", []))
         self.deepstack_merger_list = nn.ModuleList(Merger(config, self.joined) for _ in self.deep)
 
     def in_patch_order(self, grid: Tensor) -> Tensor:
-        """From (numbers, rows, columns) to (patches, numbers), with a token's patches together."""
+        """Flatten (channels, rows, columns) to (patches, channels), grouping a token's patches."""
         merge = self.config.spatial_merge_size
         blocks = grid.unflatten(2, (-1, merge)).unflatten(1, (-1, merge))
         return blocks.permute(1, 3, 2, 4, 0).flatten(0, 3)
 
     def forward(self, patches: Tensor, grids: list[tuple[int, int]], opts: Options) -> list[Tensor]:
-        """`grids` has the rows and columns of patches in each image, or each two frames of a video.
+        """Return the last block's output, not yet merged, and then the merged DeepStack features.
 
-        Returns the last block's output, not yet merged, and then Deepstack's, merged.
+        `grids` has the rows and columns of patches in each image, or in each pair of video frames.
         """
         config = self.config
         side = math.isqrt(config.num_position_embeddings)
         table = self.pos_embed.weight.T.reshape(-1, side, side).float()
 
-        # A patch learns where it is twice: from a square table, stretched over its image, ...
-        learnt, places = [], []
+        # Add the learned position embeddings, interpolated to each image's grid.
+        pos_embeds, coords = [], []
         for grid in grids:
-            learnt.append(self.in_patch_order(interpolate(table, *grid)))
-            places.append(self.in_patch_order(torch.tensor(np.indices(grid))))
+            pos_embeds.append(self.in_patch_order(interpolate(table, *grid)))
+            coords.append(self.in_patch_order(torch.tensor(np.indices(grid))))
         x = common.embed_patches(self.patch_embed.proj, patches)  # (patches, width)
-        x = x + torch.cat(learnt).to(x.dtype)
+        x = x + torch.cat(pos_embeds).to(x.dtype)
 
-        # ... and from a rotary embedding, in which half the pairs go by row and half by column.
-        rates = frequencies(10000, config.hidden_size // config.num_heads // 4, x.device)
-        angles = api.upload(torch.cat(places), x.device)[:, :, None] * rates
-        angles = angles.flatten(1)[:, None]  # (patches, 1, pairs)
+        # 2-D RoPE: half of the frequencies encode a patch's row, and the other half its column.
+        inv_freq = frequencies(10000, config.hidden_size // config.num_heads // 4, x.device)
+        angles = api.upload(torch.cat(coords), x.device)[:, :, None] * inv_freq
+        angles = angles.flatten(1)[:, None]  # (patches, 1, head_dim / 2)
         cos, sin = angles.cos(), angles.sin()
 
         windows = VarlenAttention([rows * columns for rows, columns in grids], opts)
@@ -286,8 +286,8 @@ class Tower(nn.Module):
 
 # ------------------------------------------------------------------------------- model: the decoder
 # Qwen3-VL's layers are Attention and an MLP. From Qwen3.5 on, three layers in four have a
-# GatedDeltaNet in place of Attention. The largest releases have Experts in place of the MLP.
-# A layer learns of other tokens only through its `tree`, which keeps a pack's rows apart.
+# GatedDeltaNet in place of Attention. The MoE models have Experts in place of the MLP.
+# All attention and recurrence goes through `tree`, which keeps the rows of a pack apart.
 
 
 def is_3_5(config: Any) -> bool:
@@ -295,7 +295,7 @@ def is_3_5(config: Any) -> bool:
 
 
 class RMSNorm(nn.Module):
-    """Qwen3.5 stores its gain less one."""
+    """Qwen3.5's weights are zero-centered, so it scales by 1 + weight."""
 
     def __init__(self, width: int, config: Any, less_one: bool | None = None) -> None:
         super().__init__()
@@ -312,30 +312,29 @@ class Attention(nn.Module):
     def __init__(self, config: Any) -> None:
         super().__init__()
         self.head_dim = config.head_dim
-        self.is_gated = is_3_5(config)  # then half of each query head's numbers gate its output
+        self.is_gated = is_3_5(config)  # if so, half of q_proj's output is an output gate
         width, bias = config.hidden_size, config.attention_bias
-        queries = config.num_attention_heads * self.head_dim
-        keys = config.num_key_value_heads * self.head_dim
-        self.q_proj = nn.Linear(width, 2 * queries if self.is_gated else queries, bias)
-        self.k_proj = nn.Linear(width, keys, bias)
-        self.v_proj = nn.Linear(width, keys, bias)
-        self.o_proj = nn.Linear(queries, width, bias)
+        q_width = config.num_attention_heads * self.head_dim
+        kv_width = config.num_key_value_heads * self.head_dim
+        self.q_proj = nn.Linear(width, 2 * q_width if self.is_gated else q_width, bias)
+        self.k_proj = nn.Linear(width, kv_width, bias)
+        self.v_proj = nn.Linear(width, kv_width, bias)
+        self.o_proj = nn.Linear(q_width, width, bias)
         self.qkv = api.FusedMatmul()
         self.q_norm = RMSNorm(self.head_dim, config)
         self.k_norm = RMSNorm(self.head_dim, config)
 
     def forward(self, x: Tensor, cos: Tensor, sin: Tensor, tree: Tree) -> Tensor:
-        q, k, v = self.qkv(x, self.q_proj, self.k_proj, self.v_proj)  # as one matmul
-        q, k, v = (
-            t.unflatten(1, (-1, self.head_dim)) for t in (q, k, v)
-        )  # (tokens, heads, head_dim)
+        # Project with one fused matmul, and reshape each to (tokens, heads, head_dim).
+        q, k, v = self.qkv(x, self.q_proj, self.k_proj, self.v_proj)
+        q, k, v = (t.unflatten(1, (-1, self.head_dim)) for t in (q, k, v))
         if self.is_gated:
             q, gate = q[:, 0::2], q[:, 1::2]
 
         q = rotate(self.q_norm(q), cos, sin)
         k = rotate(self.k_norm(k), cos, sin)
 
-        # softmax(q k^T / sqrt(size)) v, over each token and those before it in its own row.
+        # Causal attention within each row: softmax(q k^T / sqrt(head_dim)) v.
         attn_out = tree.attend(self, q, k, v)
         if self.is_gated:
             attn_out = attn_out * gate.sigmoid()
@@ -343,20 +342,20 @@ class Attention(nn.Module):
 
 
 class GatedDeltaNet(nn.Module):
-    """A head's memory is one matrix from keys to values. A token decays it, then writes to it."""
+    """Linear attention. A head's state is a key-value matrix that each token decays and updates."""
 
     def __init__(self, config: Any) -> None:
         super().__init__()
         self.key_heads, self.heads = config.linear_num_key_heads, config.linear_num_value_heads
         self.taps = config.linear_conv_kernel_dim
         width = config.hidden_size
-        keys = self.key_heads * config.linear_key_head_dim
-        values = self.heads * config.linear_value_head_dim
-        self.widths = [2 * keys, values]
+        key_width = self.key_heads * config.linear_key_head_dim
+        value_width = self.heads * config.linear_value_head_dim
+        self.widths = [2 * key_width, value_width]
         channels = sum(self.widths)
 
         self.in_proj_qkv = nn.Linear(width, channels, bias=False)
-        self.in_proj_z = nn.Linear(width, values, bias=False)
+        self.in_proj_z = nn.Linear(width, value_width, bias=False)
         self.in_proj_a = nn.Linear(width, self.heads, bias=False)
         self.in_proj_b = nn.Linear(width, self.heads, bias=False)
         self.in_proj = api.FusedMatmul()
@@ -364,10 +363,10 @@ class GatedDeltaNet(nn.Module):
         self.dt_bias = nn.Parameter(torch.empty(self.heads))
         self.conv1d = nn.Conv1d(channels, channels, self.taps, groups=channels, bias=False)
         self.norm = RMSNorm(config.linear_value_head_dim, config, less_one=False)
-        self.out_proj = nn.Linear(values, width, bias=False)
+        self.out_proj = nn.Linear(value_width, width, bias=False)
 
     def queries_and_keys(self, qk: Tensor) -> Sequence[Tensor]:
-        """Both are L2-normalised, and each of their heads serves several value heads."""
+        """L2-normalise the queries and keys, and repeat their heads to match the value heads."""
         qk = qk.unflatten(1, (2 * self.key_heads, -1))
         qk = (qk * (qk.float().square().sum(-1, keepdim=True) + 1e-6).rsqrt()).to(qk.dtype)
         return qk.repeat_interleave(self.heads // self.key_heads, dim=1).chunk(2, dim=1)
@@ -376,9 +375,9 @@ class GatedDeltaNet(nn.Module):
         projections = self.in_proj_qkv, self.in_proj_a, self.in_proj_b, self.in_proj_z
         qkv, a, b, z = self.in_proj(x, *projections)  # as one matmul
 
-        # A convolution mixes each token's query, key and value with the last few in its row.
+        # A causal depthwise convolution over the last few queries, keys and values in each row.
         recent = tree.recent(self, qkv, self.taps)
-        weights = self.conv1d.weight[:, 0].float().T  # (taps, channels)
+        weights = self.conv1d.weight[:, 0].float().T  # (kernel size, channels)
         mixed: Any = sum(tap * weight for tap, weight in zip(recent, weights, strict=True))
         qk, v = F.silu(mixed).to(qkv.dtype).split(self.widths, dim=1)
         q, k = self.queries_and_keys(qk)  # (tokens, heads, head_dim)
@@ -386,10 +385,10 @@ class GatedDeltaNet(nn.Module):
 
         log_decay = -self.A_log.exp() * F.softplus(a.float() + self.dt_bias)
         beta = b.sigmoid()  # (tokens, heads)
-        read = tree.delta_rule(self, q / math.sqrt(q.shape[-1]), k, v, log_decay, beta)
+        attn_out = tree.delta_rule(self, q / math.sqrt(q.shape[-1]), k, v, log_decay, beta)
 
         gate = F.silu(z.contiguous())  # as a view, z would keep the whole fused output alive
-        return api.linear(self.out_proj, self.norm(read).flatten(1) * gate)
+        return api.linear(self.out_proj, self.norm(attn_out).flatten(1) * gate)
 
 
 class MLP(nn.Module):
@@ -406,7 +405,7 @@ class MLP(nn.Module):
 
 
 class Experts(nn.Module):
-    """Many small MLPs, of which a gate picks a few for each token. Qwen3.5 adds one for all."""
+    """A mixture of experts (MoE) with top-k routing. Qwen3.5 adds a shared expert."""
 
     def __init__(self, config: Any) -> None:
         super().__init__()
@@ -422,16 +421,16 @@ class Experts(nn.Module):
             self.shared_expert_gate = nn.Linear(width, 1, bias=False)
 
     def forward(self, x: Tensor) -> Tensor:
-        scores, picks = self.gate(x).float().topk(self.picked)  # (tokens, picked)
+        scores, expert_ids = self.gate(x).float().topk(self.picked)  # (tokens, top-k)
 
-        # Sorted by expert, the picks are one stretch of rows for each.
-        experts, order = picks.flatten().sort()
+        # Sort the routed tokens by expert, so that each expert's inputs are contiguous.
+        experts, order = expert_ids.flatten().sort()
         stops = torch.searchsorted(experts, torch.arange(self.count, device=x.device), right=True)
         rows = x.index_select(0, order // self.picked)
         gate, up = common.grouped_linear(rows, self.experts.gate_up_proj, stops).chunk(2, dim=1)
         rows = common.grouped_linear(F.silu(gate) * up, self.experts.down_proj, stops)
 
-        outputs = rows.index_select(0, order.argsort()).unflatten(0, picks.shape)
+        outputs = rows.index_select(0, order.argsort()).unflatten(0, expert_ids.shape)
         output = (outputs * scores.softmax(1)[:, :, None]).sum(1).to(x.dtype)
         if self.has_shared:
             output = output + self.shared_expert_gate(x).sigmoid() * self.shared_expert(x)
@@ -469,7 +468,7 @@ class Model(api.VLM):
     TOWER = "model.visual.blocks"
     LAYERS = "model.language_model.layers"
     EMBEDDINGS = "model.language_model.embed_tokens"
-    UNUSED = r"^mtp\."  # Qwen3.5's draft head
+    UNUSED = r"^mtp\."  # Qwen3.5's multi-token prediction (MTP) head
     STATISTICS = api.CLIP
 
     def __init__(self, opts: Options) -> None:
@@ -486,22 +485,22 @@ class Model(api.VLM):
 
     @staticmethod
     def part_of(name: str) -> str:
-        """The part that a parameter belongs to, which decides whether and how fast it trains."""
+        """A parameter's part of the model, which decides if it trains and at what learning rate."""
         if not name.startswith(("model.", "lm_head.")):
             return "added"  # a module of your own, which the checkpoint lacks
-        if ".visual." in name:  # Deepstack's own mergers go with the tower, as the authors have it
+        if ".visual." in name:  # DeepStack's mergers count as "vision", as in the authors' code
             if ".merger." in name:
                 return "projector"
             return "vision adapter" if ".lora_" in name else "vision"
         return "adapter" if ".lora_" in name else "language"
 
     def encode_images(self, images: list[Tensor]) -> list[Tensor]:
-        """From each image or video to (tokens, widths): the last block's, and then Deepstack's."""
+        """Encode each image or video. A token has the last block's features, then DeepStack's."""
         config, side = self.config.vision_config, token_side(self.config)
         merge, patch = config.spatial_merge_size, config.patch_size
         pair = config.temporal_patch_size
 
-        # The patches of a token lie together, and each spans two frames. A still is given twice.
+        # A token's patches are contiguous. Each spans two frames, so a still image is repeated.
         counts, grids, patches = [], [], []
         for pixels in images:
             rows, columns = pixels.shape[-2] // side, pixels.shape[-1] // side
@@ -517,28 +516,28 @@ class Model(api.VLM):
         return list(torch.cat(levels, dim=1).split(counts))
 
     def project(self, features: Tensor) -> Tensor:
-        """Merge the last block's patches. Deepstack's are merged already."""
+        """Apply the merger to the last block's features. DeepStack's are already merged."""
         tower = self.model.visual
         last, deepstack = features.tensor_split([tower.joined], dim=1)
         merged = tower.merger(last.contiguous())
         return torch.cat([merged, deepstack.to(merged.dtype)], dim=1)
 
     def angles(self, positions: Tensor) -> Tensor:
-        """M-RoPE, from (tokens, 3) positions to (tokens, 1, pairs).
+        """Map (tokens, 3) position ids to interleaved M-RoPE's angles, (tokens, 1, frequencies).
 
-        A head's pairs are interleaved: time, row, column, time, and so on. The last all go by time.
+        The frequencies encode time, row, column, time, and so on. The lowest all encode time.
         """
         text = self.config.text_config
         rope = text.rope_parameters
         pairs = int(text.head_dim * rope.get("partial_rotary_factor", 1)) // 2
-        _, by_row, by_column = rope["mrope_section"]
+        _, row_pairs, column_pairs = rope["mrope_section"]
         per_pair = positions[:, :1].repeat(1, pairs)
-        per_pair[:, 1 : 3 * by_row : 3] = positions[:, 1:2]
-        per_pair[:, 2 : 3 * by_column : 3] = positions[:, 2:3]
+        per_pair[:, 1 : 3 * row_pairs : 3] = positions[:, 1:2]
+        per_pair[:, 2 : 3 * column_pairs : 3] = positions[:, 2:3]
         return (per_pair * frequencies(rope["rope_theta"], pairs, positions.device))[:, None]
 
     def decoder(self, tree: Tree, x: Tensor, positions: Tensor, *deepstack: Tensor) -> Tensor:
-        """From embeddings to the input of the head, both (tokens, width)."""
+        """Map the input embeddings to the final hidden states. Both are (tokens, width)."""
         angles = self.angles(positions)
         cos, sin = angles.cos(), angles.sin()
         for depth, layer in enumerate(self.model.language_model.layers):
@@ -548,8 +547,8 @@ class Model(api.VLM):
         return self.model.language_model.norm(x)
 
     def forward(self, pack: Pack, tree: Tree | None = None) -> Tensor:
-        """The decoder's output at each token of a pack. Generation brings a `tree`."""
-        x = self.model.language_model.embed_tokens(pack.ids.clamp(min=0))  # slots are below 0
+        """Return a pack's final hidden states. Generation passes its KV cache as `tree`."""
+        x = self.model.language_model.embed_tokens(pack.ids.clamp(min=0))  # image slots are < 0
         deepstack = []
         if pack.pictures:
             features, *levels = self.image_features(pack.pictures).split(x.shape[1], dim=1)
@@ -559,14 +558,14 @@ class Model(api.VLM):
 
 
 def model_sizes(model: Model, prompter: "Prompter") -> api.Sizes:
-    """For the memory estimate. These layers keep more activations than a Llama's."""
+    """Sizes for the memory estimate. These layers save more activations than a Llama's."""
     sizes = api.model_sizes(model, prompter)
 
-    # The query and key norms keep their input, in fp32 and in half precision: 6 bytes.
+    # The query and key norms save their input in fp32 and in half precision: 6 bytes per element.
     normed = [a for a in sizes.decoder.linears if a.name.endswith(("q_proj", "k_proj", "qkv"))]
     sizes.also_kept = 6 * sum(linear.outputs for linear in normed)
 
-    # Each expert that a token picks keeps its gate, up, activation and output, in half precision.
+    # Each of a token's experts saves its gate, up, activation and output tensors in half precision.
     for module in model.modules():
         if isinstance(module, Experts):
             _, outputs, inner = module.experts.down_proj.shape
@@ -583,7 +582,7 @@ def load_model(opts: Options) -> Model:
     )
     model.add_lora(lora)
 
-    # What trains.
+    # Choose which parts of the model train.
     trains = {
         "vision": opts.train_vision,
         "vision adapter": not opts.frozen_tower,
@@ -599,17 +598,18 @@ def load_model(opts: Options) -> Model:
 
 # -------------------------------------------------------------------------------- prompt and labels
 
-# Functions from an image to an image, for training alone. With any, features are not cached.
-# A row's boxes do not move with its image.
+# Image transforms that apply only in training. Adding one turns the feature cache off.
+# A row's bounding boxes are not transformed with its image.
 AUGMENTATIONS: list[Callable[[Image.Image], Image.Image]] = []
 
 NO_THOUGHT = "<think>\n\n</think>\n\n"
 
 
 def rotary_positions(length: int, grids: list[tuple[int, int, int]]) -> np.ndarray:
-    """(3, tokens): time, row and column. `grids` has each image's start, rows and columns.
+    """M-RoPE position ids, (3, tokens): time, row and column. Text counts up on all three axes.
 
-    Text counts up on all three axes. An image spreads over two, and takes up its longer side.
+    `grids` has each image's start, rows and columns. An image's tokens are numbered by row and by
+    column, and the text after it resumes max(rows, columns) positions after its start.
     In a video, each pair of frames counts as an image.
     """
     positions = np.tile(np.arange(length), (3, 1))
@@ -629,17 +629,17 @@ class Prompter(api.Prompter):
     def __init__(self, opts: Options) -> None:
         super().__init__(opts)
         self.side = token_side(self.config)
-        self.pair = self.config.vision_config.temporal_patch_size  # frames in a token
+        self.pair = self.config.vision_config.temporal_patch_size  # the frames per token
         self.video_settings = processors.video_settings(self.folder)
         self.template = load_template(opts)
-        self.traits = chatml.probe_template(self.template)  # how it treats thoughts and space
+        self.traits = chatml.probe_template(self.template)  # its rules for reasoning and whitespace
         self.box_scale = boxes.thousandths
 
-        # Each branch of a tree costs a recurrent layer a whole chunk of 64 tokens.
+        # A recurrent layer spends a 64-token chunk on each branch, so shorter text is not shared.
         self.least_shared = 64 if is_3_5(self.config) else 0
 
     def grid(self, width: int, height: int) -> Grid:
-        """An image keeps its shape, in whole tokens, and its area comes within the limits."""
+        """Fit an image within the pixel limits in whole tokens, keeping its aspect ratio."""
         limits = self.opts.min_pixels, self.opts.max_pixels
         width, height = common.fitted_size(width, height, self.side, *limits)
         rows, columns = height // self.side, width // self.side
@@ -650,24 +650,24 @@ class Prompter(api.Prompter):
 
     @property
     def video_pixels(self) -> tuple[int, int]:
-        """The limits on the area of all of a video's frames together."""
-        most = self.opts.max_video_pixels
-        return min(self.video_settings.least_pixels, most), most
+        """The minimum and maximum number of pixels in all of a video's frames together."""
+        max_pixels = self.opts.max_video_pixels
+        return min(self.video_settings.least_pixels, max_pixels), max_pixels
 
     @api.once_per_batch
     def clip(self, path: str, span: video.Span) -> tuple[Picture, list[str]]:
-        """As `picture`, for a video, and with the text that goes before each pair of frames."""
+        """Like `picture`, for a video. Also returns the timestamp text for each pair of frames."""
         clip = video.open_clip(path)
-        rate, fewest = self.video_settings.rate, self.video_settings.fewest_frames
-        numbers = video.choose_frames(clip, span, rate, fewest, self.opts.max_frames)
-        pairs = np.pad(numbers, (0, -len(numbers) % self.pair), "edge").reshape(-1, self.pair)
-        stamps = [f"<{seconds:.1f} seconds>" for seconds in clip.seconds[pairs].mean(1)]
+        fps, min_frames = self.video_settings.rate, self.video_settings.fewest_frames
+        indices = video.choose_frames(clip, span, fps, min_frames, self.opts.max_frames)
+        pairs = np.pad(indices, (0, -len(indices) % self.pair), "edge").reshape(-1, self.pair)
+        timestamps = [f"<{seconds:.1f} seconds>" for seconds in clip.seconds[pairs].mean(1)]
 
-        # A frame's part of the limits is a fraction, which rounds as the authors' formula does.
+        # The per-frame limits are exact fractions, so that sizes round as in the authors' formula.
         limits = [fractions.Fraction(limit, pairs.size) for limit in self.video_pixels]
         key = self.cache.video_key(path, pairs.tolist(), limits)
         if cached := self.cache.picture(key):
-            return cached, stamps
+            return cached, timestamps
 
         frames: list[Tensor] = []
         for frame in video.read_frames(clip, pairs.flat):
@@ -676,17 +676,17 @@ class Prompter(api.Prompter):
             frames.append(common.resize(frame, width, height))
         rows, columns = height // self.side, width // self.side
         pixels = torch.stack(frames)  # (frames, 3, height, width)
-        return Picture(key, len(pairs) * rows * columns, pixels, None, (rows, columns)), stamps
+        return Picture(key, len(pairs) * rows * columns, pixels, None, (rows, columns)), timestamps
 
     def as_written(self, sample: Sample) -> Sample:
-        """With boxes and tool calls in the model's own words, and thoughts apart from answers."""
+        """Write boxes and tool calls in the model's syntax, and split reasoning from answers."""
         sample = boxes.fill(sample, boxes.as_qwen_json, boxes.thousandths)
         if self.traits.can_think:
             sample = chatml.with_thoughts_apart(sample)
         return chatml.with_tools_written(sample, self.template)
 
     def system_text(self, sample: Sample) -> str:
-        """The row's own system prompt, or else --system."""
+        """Return the sample's system prompt, or else --system."""
         text = self.opts.system or ""
         if sample.turns[0].role == "system":
             text = sample.turns[0].content
@@ -699,27 +699,27 @@ class Prompter(api.Prompter):
         return text
 
     def answer_text(self, sample: Sample, turn: int) -> tuple[str, str]:
-        """An answer in two parts: what is given to the model, and what it learns to say."""
+        """Split an answer into an unsupervised prefix and the text that the model trains on."""
         content = sample.turns[turn].content
-        thought = sample.thoughts[turn].strip("\n") if sample.thoughts else ""
+        reasoning = sample.thoughts[turn].strip("\n") if sample.thoughts else ""
         if self.traits.trims_space:
-            content, thought = content.strip(), thought.strip()
+            content, reasoning = content.strip(), reasoning.strip()
 
         is_current = all(later.role != "user" for later in sample.turns[turn:])
         if not (self.traits.can_think and (is_current or self.traits.keeps_thoughts)):
             return "", content
         content = content.lstrip("\n")
-        if not thought:
+        if not reasoning:
             return NO_THOUGHT, content
-        return "", f"<think>\n{thought}\n</think>\n\n{content}"
+        return "", f"<think>\n{reasoning}\n</think>\n\n{content}"
 
     def row(self, sample: Sample, training: bool = False) -> Row:
-        """A chat as ChatML, in which only the answers, their reasoning and calls are supervised."""
+        """Tokenize a chat as ChatML. Only answers, reasoning and tool calls are supervised."""
         chatml.require_place_for_thoughts(sample, self.traits)
         sample = self.as_written(sample)
         row = Row(sample, least_shared=self.least_shared)
         start = [self.special["<|im_start|>"]]
-        end = [self.special["<|im_end|>"], *self.encode("\n")]  # the authors supervise both
+        end = [self.special["<|im_end|>"], *self.encode("\n")]  # the authors train on both tokens
         markers = "(<image>|<video>)" if sample.videos else "(<image>)"
         images, clips = iter(sample.images), iter(sample.clips)
         grids = []
@@ -729,33 +729,33 @@ class Prompter(api.Prompter):
         for turn, (role, content, supervised) in enumerate(sample.turns):
             if role == "assistant":
                 row.add(start + self.encode("assistant\n"))
-                row.prompt_length = len(row.ids)  # generation cuts the row here
-                given, said = self.answer_text(sample, turn)
-                row.add(self.encode(given))
-                row.add(self.encode(said) + end, supervised)
+                row.prompt_length = len(row.ids)  # generation starts here
+                prefix, answer = self.answer_text(sample, turn)
+                row.add(self.encode(prefix))
+                row.add(self.encode(answer) + end, supervised)
             elif role in ("user", "tool"):
-                # "a <image> b" becomes ["a", "<image>", "b"]. The authors strip a user's pieces.
+                # "a <image> b" becomes ["a", "<image>", "b"]. The authors strip only user text.
                 pieces = re.split(markers, content)
                 first, *rest = [piece.strip() if role == "user" else piece for piece in pieces]
                 row.add(start)
                 text = f"user\n{first}"
                 for marker, piece in zip(rest[::2], rest[1::2], strict=True):
                     if marker == "<image>":
-                        picture, stamps = self.picture(next(images), training), [""]
+                        picture, timestamps = self.picture(next(images), training), [""]
                     else:
-                        picture, stamps = self.clip(*next(clips))
+                        picture, timestamps = self.clip(*next(clips))
                     row.pictures.append(picture)
                     rows, columns = picture.grid
 
-                    # The first stamp is encoded with the text before it: they may share a token.
-                    for words in [text + stamps[0], *stamps[1:]]:
-                        row.add([*self.encode(words), self.special["<|vision_start|>"]])
+                    # Encode the first timestamp with the text before it, as they may share a token.
+                    for lead_in in [text + timestamps[0], *timestamps[1:]]:
+                        row.add([*self.encode(lead_in), self.special["<|vision_start|>"]])
                         grids.append((len(row.ids), rows, columns))
                         row.add([SLOT] * rows * columns + [self.special["<|vision_end|>"]])
                     text = piece
                 row.add(self.encode(text) + end)
 
-        # A prompt opens the think block for the model, or with thinking off gives it an empty one.
+        # A generation prompt ends with an open think block, or an empty one with --no-thinking.
         if self.traits.can_think:
             row.opening = self.encode("<think>\n" if self.opts.thinking else NO_THOUGHT)
         row.positions = rotary_positions(len(row.ids), grids)
@@ -765,19 +765,19 @@ class Prompter(api.Prompter):
         return self.decode(self.added.shown(ids))
 
     def reply(self, sample: Sample, ids: api.Generation, thought_tokens: int = 0) -> api.Completion:
-        """With thinking on, all is thought up to </think>. An answer may never get past that."""
+        """Split off the reasoning. With --thinking, output without </think> is all reasoning."""
         if self.traits.can_think and (closing := self.encode("</think>")[-1]) in ids:
             thought_tokens = ids.index(closing) + 1
         elif self.opts.thinking:
             thought_tokens = len(ids)
 
         reply = super().reply(sample, ids, thought_tokens)
-        thought = self.shown(ids[:thought_tokens]).removesuffix("</think>")
-        reply.thinking = thought.rpartition("<think>")[2].strip("\n")
+        reasoning = self.shown(ids[:thought_tokens]).removesuffix("</think>")
+        reply.thinking = reasoning.rpartition("<think>")[2].strip("\n")
         return reply
 
     def save(self, folder: Path) -> None:
-        """Write the release's processor with this run's settings as its own."""
+        """Write the pretrained checkpoint's processor, with this run's settings as its defaults."""
         opts = self.opts
         processors.copy_processor(self.folder, folder, self.tokenizer)
         processors.write_pixel_limits(folder, opts.min_pixels, opts.max_pixels)
@@ -792,10 +792,10 @@ class Prompter(api.Prompter):
 
 
 def token_losses(model: Model, pack: Pack, temperature: float = 1.0) -> Tensor:
-    """The loss of each supervised token. No other position gets logits.
+    """Return the cross-entropy of each supervised token. No other logits are computed.
 
-    The labels are shifted already: `pack.logit_positions[i]` predicts `pack.targets[i]`.
-    Evaluation calls this too, so test `model.training` for a change to training alone.
+    The labels are already shifted: `pack.logit_positions[i]` predicts `pack.targets[i]`.
+    Evaluation calls this too, so put a change that is only for training under `if model.training`.
     """
 
     def loss(hidden: Tensor, targets: Tensor) -> Tensor:
@@ -809,7 +809,7 @@ def token_losses(model: Model, pack: Pack, temperature: float = 1.0) -> Tensor:
 
 
 def evaluate(model: Model, prompter: Prompter, samples: list[Sample]) -> api.Evaluation:
-    """Each sample's loss and generated answer, from which the metrics are computed."""
+    """Return each sample's loss and generated answer, from which the metrics are computed."""
     return api.evaluate(model, prompter, samples, token_losses)
 
 
@@ -890,8 +890,8 @@ def train(opts: Options) -> None:
 
 # ------------------------------------------------------------------------------------------- export
 
-# For a checkpoint that has lost its chat template: Qwen3-VL Instruct's rules, or Qwen3.5's.
-# It is for other software to prompt with. What trains is written by `Prompter.row`.
+# A fallback for a checkpoint without a chat template. It follows Qwen3-VL Instruct or Qwen3.5.
+# Other software builds its prompts with it; the training prompt comes from `Prompter.row`.
 CHATML = r"""{%- for message in messages -%}
 {%- set text -%}
 {%- if message.content is string -%}{{- message.content -}}
@@ -915,7 +915,7 @@ END_OF_DEFAULTS = "{# the end of a fine-tuned model's defaults #}"
 
 
 def load_template(opts: Options) -> str:
-    """The checkpoint's chat template, less the defaults that an export has put before it."""
+    """Return the checkpoint's chat template, without any defaults that an export prepended."""
     template = processors.read_template(opts.model_folder)
     if not template:
         return f"{{%- set thinks = {is_3_5(opts.checkpoint.config)} -%}}{CHATML}"
@@ -923,20 +923,20 @@ def load_template(opts: Options) -> str:
 
 
 def vllm_flags(prompter: Prompter) -> list[str]:
-    """What vLLM does not read from an export."""
+    """Return `vllm serve` flags for the settings that vLLM does not read from an export."""
     opts = prompter.opts
 
-    # Its reader for Qwen3-VL takes the limit as max_frames, and its general one as num_frames.
-    rate = prompter.video_settings.rate
-    frames = {"num_frames": opts.max_frames, "max_frames": opts.max_frames, "fps": rate}
+    # vLLM's Qwen3-VL video loader calls the limit max_frames, and its generic one num_frames.
+    fps = prompter.video_settings.rate
+    frames = {"num_frames": opts.max_frames, "max_frames": opts.max_frames, "fps": fps}
     flags = ["--media-io-kwargs", json.dumps({"video": frames})]
 
-    # Without a parser it refuses a request with tools. From 3.5 on, calls are in XML.
+    # Without a parser, vLLM rejects requests with tools. From Qwen3.5 on, tool calls are XML.
     if "tool_call" in prompter.template:
         parser = "qwen3_coder" if "<function=" in prompter.template else "hermes"
         flags += ["--enable-auto-tool-choice", "--tool-call-parser", parser]
 
-    if opts.thinking:  # it would take the whole answer of any other model for a thought
+    if opts.thinking:  # without thinking, this parser would treat the whole answer as reasoning
         flags += ["--reasoning-parser", "qwen3"]
     return flags
 

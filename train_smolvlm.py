@@ -1,4 +1,4 @@
-"""Fine-tune SmolVLM or SmolVLM2. The smallest trains on a laptop.
+"""Fine-tune SmolVLM or SmolVLM2. The smallest model trains on a laptop.
 
 python train_smolvlm.py --data train.jsonl
 torchrun --nproc-per-node 8 train_smolvlm.py --data train.jsonl --tune full --shard
@@ -9,13 +9,13 @@ python train_smolvlm.py --mode ask --init runs/smolvlm --image photo.jpg --promp
 python train_smolvlm.py --mode export --init runs/smolvlm --out merged
 """
 
-# This is the script to read first, and to copy. vltune/api.py explains all that it inherits.
+# This is the script to read first, and to copy. vltune/api.py documents the library that it uses.
 #
-# A *row* is one chat as token ids, with negative ids in its images' slots. A *pack* is one forward
-# pass: several rows in one sequence, without padding or a batch axis. A start that rows share, such
-# as an image, is there only once, so a pack is a *tree*, and each token sees only its own row.
+# A *row* is one chat as token ids, with negative ids in the slots for image tokens. A *pack* is one
+# forward pass: several rows in one sequence, with no padding or batch axis. A prefix that rows
+# share, such as an image, appears once, so a pack is a *tree*. A token attends only within its row.
 
-# common comes first, as it says what to install if something is missing.
+# Import common first, because it says what to install if a dependency is missing.
 if not __package__:
     import common
 else:  # as vltune.train_smolvlm, in a program that may have a `common` of its own
@@ -52,12 +52,12 @@ from vltune.api import (
 
 # ------------------------------------------------------------------------------------------ options
 
-Edge = Annotated[int, 1, 4096]  # the authors' processor goes no further
+Edge = Annotated[int, 1, 4096]  # 4096 pixels is the limit of the authors' image processor
 
 
 @dataclass
 class Options(api.Options):
-    """--help also lists what all scripts share."""
+    """This script's options. --help also lists those that all scripts share."""
 
     model: str = "HuggingFaceTB/SmolVLM-256M-Instruct"  # a Hugging Face id, or a folder
     out: str = "runs/smolvlm"  # the output folder
@@ -74,7 +74,7 @@ class Options(api.Options):
     weight_decay: NonNegativeFloat = 0.0  # AdamW weight decay, on matrices only
     grad_clip: NonNegativeFloat = 1.0  # the maximum gradient norm; 0 turns it off
 
-    family = "smolvlm"  # change it in a copy that changes the prompt or the model
+    family = "smolvlm"  # rename this if your copy of the script changes the prompt or the model
     model_types = ("smolvlm", "idefics3")
     image_flags = ("longest_edge",)
 
@@ -83,7 +83,7 @@ class Options(api.Options):
         if self.lr is None:
             self.lr = 1e-4 if self.tune == "full" else 1e-3
             if self.train_vision and self.vision_lr is None:
-                self.vision_lr = 1e-4  # whole weights take a tenth of the adapters' rate
+                self.vision_lr = 1e-4  # full fine-tuning takes a tenth of LoRA's learning rate
 
         _, config, processor = self.checkpoint
         self.require(
@@ -95,9 +95,9 @@ class Options(api.Options):
         )
 
     def resolve_data_defaults(self, rows: Sequence[Sample]) -> None:
-        """Choose the fewest tiles that keep the detail of nine images in ten.
+        """Choose the smallest --longest-edge, in whole tiles, that 90% of the images fit within.
 
-        The authors' processor enlarges every image to its limit: a thumbnail would cost 17 tiles.
+        The authors' processor upscales every image to its limit, so even a thumbnail is 17 tiles.
         """
         if self.longest_edge is not None:
             return
@@ -113,8 +113,9 @@ class Options(api.Options):
 
 
 # -------------------------------------------------------------------------------------------- model
-# SigLIP turns each tile of an image into patches. A pixel shuffle and one linear layer make each
-# square of patches into a token of a Llama. All modules have the checkpoint's own tensor names.
+# A SigLIP vision encoder (`Tower`) encodes each tile of an image. A pixel shuffle and a linear
+# layer turn each square of patches into one token for a Llama decoder. The modules are named as in
+# the pretrained checkpoint, and `width` means the hidden size.
 
 
 class Block(nn.Module):
@@ -163,7 +164,7 @@ class Tower(nn.Module):
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """The rotary embedding, which turns a head's numbers in pairs: one from each of two halves."""
+    """Apply RoPE in its rotate-half form. The first half of `sin` is already negated."""
     return x * cos + x.roll(x.shape[-1] // 2, dims=-1) * sin
 
 
@@ -188,7 +189,7 @@ class Attention(nn.Module):
         qkv = self.qkv(x, self.q_proj, self.k_proj, self.v_proj)  # as one matmul
         q, k, v = (t.unflatten(1, (-1, self.head_dim)) for t in qkv)  # (tokens, heads, head_dim)
 
-        # softmax(q k^T / sqrt(size)) v, over each token and those before it in its own row.
+        # Causal attention within each row: softmax(q k^T / sqrt(head_dim)) v.
         attn_out = tree.attend(self, rotate(q, cos, sin), rotate(k, cos, sin), v)
         return api.linear(self.o_proj, attn_out.flatten(1))
 
@@ -227,8 +228,8 @@ class Model(api.VLM):
     def __init__(self, opts: Options) -> None:
         super().__init__(opts)
         tower, text = self.config.vision_config, self.config.text_config
-        joined = tower.hidden_size * self.config.scale_factor**2
-        projection = common.Group(proj=nn.Linear(joined, text.hidden_size, bias=False))
+        token_width = tower.hidden_size * self.config.scale_factor**2
+        projection = common.Group(proj=nn.Linear(token_width, text.hidden_size, bias=False))
         self.model = common.Group(
             vision_model=Tower(tower),
             connector=common.Group(modality_projection=projection),
@@ -242,7 +243,7 @@ class Model(api.VLM):
 
     @staticmethod
     def part_of(name: str) -> str:
-        """The part that a parameter belongs to, which decides whether and how fast it trains."""
+        """A parameter's part of the model, which decides if it trains and at what learning rate."""
         if not name.startswith(("model.", "lm_head.")):
             return "added"  # a module of your own, which the checkpoint lacks
         if ".vision_model." in name:
@@ -252,25 +253,25 @@ class Model(api.VLM):
         return "adapter" if ".lora_" in name else "language"
 
     def encode_images(self, images: list[Tensor]) -> list[Tensor]:
-        """From each image's normalised tiles to (tokens, joined). A frozen tower's are cached."""
+        """Encode each image's normalised tiles. The result is cached if the encoder is frozen."""
         patches = self.model.vision_model(torch.cat(images), self.opts)
 
-        # The pixel shuffle: each square of patches, side by side, becomes one token.
+        # Pixel shuffle: concatenate each square of factor x factor patches into one token.
         factor = self.config.scale_factor
-        side = math.isqrt(patches.shape[1]) // factor  # of a tile, in tokens
+        side = math.isqrt(patches.shape[1]) // factor  # the side of a tile, in tokens
         squares = patches.reshape(len(patches), side, factor, side, factor, -1).transpose(2, 3)
-        tokens = squares.reshape(len(patches) * side**2, -1)
+        tokens = squares.reshape(len(patches) * side**2, -1)  # (tokens, factor^2 x width)
         return list(tokens.split([len(tiles) * side**2 for tiles in images]))
 
     def project(self, features: Tensor) -> Tensor:
         return self.model.connector.modality_projection.proj(features)  # (tokens, width)
 
     def decoder(self, tree: Tree, x: Tensor, positions: Tensor) -> Tensor:
-        """From embeddings to the input of the head, both (tokens, width)."""
+        """Map the input embeddings to the final hidden states. Both are (tokens, width)."""
         text = self.config.text_config
         exponents = torch.arange(0, text.head_dim, 2, device=x.device) / text.head_dim
-        frequencies = 1 / text.rope_parameters["rope_theta"] ** exponents
-        angles = positions[:, :, None] * frequencies  # (tokens, 1, size / 2)
+        inv_freq = 1 / text.rope_parameters["rope_theta"] ** exponents
+        angles = positions[:, :, None] * inv_freq  # (tokens, 1, head_dim / 2)
         cos = torch.cat([angles.cos(), angles.cos()], dim=-1).to(x.dtype)
         sin = torch.cat([-angles.sin(), angles.sin()], dim=-1).to(x.dtype)
 
@@ -279,8 +280,8 @@ class Model(api.VLM):
         return self.model.text_model.norm(x)
 
     def forward(self, pack: Pack, tree: Tree | None = None) -> Tensor:
-        """The decoder's output at each token of a pack. Generation brings a `tree`."""
-        x = self.model.text_model.embed_tokens(pack.ids.clamp(min=0))  # slots are below 0
+        """Return a pack's final hidden states. Generation passes its KV cache as `tree`."""
+        x = self.model.text_model.embed_tokens(pack.ids.clamp(min=0))  # image slots are < 0
         if pack.pictures:
             x = pack.fill(x, self.image_features(pack.pictures))
         return self.run_decoder(pack, x, pack.positions.T, tree=tree)
@@ -295,7 +296,7 @@ def load_model(opts: Options) -> Model:
     )
     model.add_lora(lora)
 
-    # What trains.
+    # Choose which parts of the model train.
     trains = {
         "vision": opts.train_vision,
         "vision adapter": not opts.frozen_tower,
@@ -311,14 +312,14 @@ def load_model(opts: Options) -> Model:
 
 # -------------------------------------------------------------------------------- prompt and labels
 
-# Functions from an image to an image, for training alone. With any, features are not cached.
+# Image transforms that apply only in training. Adding one turns the feature cache off.
 AUGMENTATIONS: list[Callable[[Image.Image], Image.Image]] = []
 
 FAKE = "<fake_token_around_image>"
 ROLES = {"system": "System:", "user": "User:", "assistant": "Assistant:"}
 
-# `Prompter.row` again, for the software that loads an export. If you change one, change both:
-# nothing compares them.
+# The same prompt as `Prompter.row` builds, as a Jinja template for software that loads an export.
+# If you change one, change the other too, because nothing checks that they agree.
 CHAT_TEMPLATE = f"{{%- set roles = {ROLES} -%}}"
 CHAT_TEMPLATE += r"""{{- '<|im_start|>' -}}
 {%- for message in messages -%}
@@ -339,7 +340,7 @@ CHAT_TEMPLATE += r"""{{- '<|im_start|>' -}}
 
 
 def scaled(width: int, height: int, edge: int, step: int) -> tuple[int, int]:
-    """A size in the same shape with this longer side. The shorter is rounded up to `step`."""
+    """Scale a size so its longer side is `edge`. The shorter rounds up to a multiple of `step`."""
     if width >= height:
         return edge, max(1, math.ceil(int(edge / (width / height)) / step) * step)
     return max(1, math.ceil(int(edge * (width / height)) / step) * step), edge
@@ -357,19 +358,19 @@ class Prompter(api.Prompter):
         self.tile_tokens = (self.tile // tower.patch_size // self.config.scale_factor) ** 2
 
     def grid(self, width: int, height: int) -> Grid:
-        """The authors scale an image to --longest-edge, and then stretch it to whole tiles."""
+        """Scale an image to --longest-edge and stretch it to whole tiles, as the authors do."""
         edge, tile = self.opts.longest_edge, self.tile
         width, height = scaled(width, height, edge, step=2)
         width, height = scaled(width, height, math.ceil(max(width, height) / tile) * tile, tile)
         rows, columns = math.ceil(height / tile), math.ceil(width / tile)
 
-        # The whole image follows its tiles as one more. If it fits in one, that is all there is.
+        # A thumbnail of the whole image follows the tiles. A one-tile image has only the thumbnail.
         if rows * columns == 1:
             rows, columns = 0, 0
         return Grid(rows, columns, tokens=(rows * columns + 1) * self.tile_tokens)
 
     def pixels(self, image: Image.Image, grid: Grid) -> Tensor:
-        """(tiles, 3, tile, tile) bytes. Each resizing is one that the authors do."""
+        """Return uint8 of (tiles, 3, tile, tile). Each resize matches the authors' processor."""
         tile, lanczos = self.tile, Image.Resampling.LANCZOS
         image = image.resize(scaled(*image.size, self.opts.longest_edge, step=2), lanczos)
         image = image.resize((max(grid.columns, 1) * tile, max(grid.rows, 1) * tile), lanczos)
@@ -380,7 +381,7 @@ class Prompter(api.Prompter):
         return torch.from_numpy(np.array(tiles)).permute(0, 3, 1, 2)
 
     def add_image(self, row: Row, path: str, training: bool) -> None:
-        """Each tile's slots, after a tag that says where in the image it lies."""
+        """Append each tile's slots, after a tag that gives its position in the image."""
         picture = self.picture(path, training)
         row.pictures.append(picture)
         rows, columns = picture.grid
@@ -392,7 +393,7 @@ class Prompter(api.Prompter):
         row.add(self.markup(f"{FAKE}<global-img>") + slots + self.markup(FAKE))
 
     def row(self, sample: Sample, training: bool = False) -> Row:
-        """The chat, of which what is in brackets is supervised:
+        """Tokenize a chat with this template. The loss is taken on the part in brackets.
 
         <|im_start|>User:IMAGE What is it?<end_of_utterance>
         Assistant:[ A cat.<end_of_utterance>]
@@ -405,7 +406,7 @@ class Prompter(api.Prompter):
         for role, content, supervised in self.turns(sample):
             if role == "assistant":
                 row.add(self.markup(ROLES[role]))
-                row.prompt_length = len(row.ids)  # generation cuts the row here
+                row.prompt_length = len(row.ids)  # generation starts here
                 row.add(self.encode(f" {content}") + end, supervised)
             else:
                 first, *rest = content.split("<image>") if role == "user" else [content]
@@ -413,7 +414,7 @@ class Prompter(api.Prompter):
                 row.add(self.encode(f"{ROLES[role]}{gap}{first}"))
                 for text in rest:
                     self.add_image(row, next(paths), training)
-                    row.add(self.encode(text.removeprefix("\n")))  # which belongs to the marker
+                    row.add(self.encode(text.removeprefix("\n")))  # "\n" is part of the marker
                 row.add(end)
             row.add(self.markup("\n"))
         return row.checked(self.opts.max_length)
@@ -427,10 +428,10 @@ class Prompter(api.Prompter):
 
 
 def token_losses(model: Model, pack: Pack, temperature: float = 1.0) -> Tensor:
-    """The loss of each supervised token. No other position gets logits.
+    """Return the cross-entropy of each supervised token. No other logits are computed.
 
-    The labels are shifted already: `pack.logit_positions[i]` predicts `pack.targets[i]`.
-    Evaluation calls this too, so test `model.training` for a change to training alone.
+    The labels are already shifted: `pack.logit_positions[i]` predicts `pack.targets[i]`.
+    Evaluation calls this too, so put a change that is only for training under `if model.training`.
     """
 
     def loss(hidden: Tensor, targets: Tensor) -> Tensor:
@@ -444,7 +445,7 @@ def token_losses(model: Model, pack: Pack, temperature: float = 1.0) -> Tensor:
 
 
 def evaluate(model: Model, prompter: Prompter, samples: list[Sample]) -> api.Evaluation:
-    """Each sample's loss and generated answer, from which the metrics are computed."""
+    """Return each sample's loss and generated answer, from which the metrics are computed."""
     return api.evaluate(model, prompter, samples, token_losses)
 
 

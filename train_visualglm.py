@@ -1,4 +1,4 @@
-"""Fine-tune VisualGLM-6B, which is written out here under its checkpoint's own tensor names.
+"""Fine-tune VisualGLM-6B. This file implements the model, with its checkpoint's tensor names.
 
 python train_visualglm.py --data train.json
 torchrun --nproc-per-node 8 train_visualglm.py --data train.json --quantize 4bit
@@ -10,9 +10,9 @@ python train_visualglm.py --mode ask --init runs/visualglm --image photo.jpg --p
 python train_visualglm.py --mode export --init runs/visualglm --out merged
 """
 
-# train_smolvlm.py is the script to read first, and vltune/api.py explains all that this inherits.
+# Read train_smolvlm.py first. vltune/api.py documents the library that both scripts use.
 
-# common comes first, as it says what to install if something is missing.
+# Import common first, because it says what to install if a dependency is missing.
 if not __package__:
     import common
 else:  # as vltune.train_visualglm, in a program that may have a `common` of its own
@@ -44,7 +44,7 @@ from vltune.model import vocabulary
 
 @dataclass
 class Options(api.Options):
-    """An ordinary LoRA with the authors' optimiser. --help also lists what all scripts share."""
+    """A standard LoRA with the authors' optimizer settings. --help lists the shared options too."""
 
     model: str = "THUDM/visualglm-6b"  # a Hugging Face id, or a folder
     out: str = "runs/visualglm"  # the output folder
@@ -72,13 +72,13 @@ class Options(api.Options):
     def __post_init__(self) -> None:
         if Path(self.model, "model_config.json").exists() or self.model.endswith("model_states.pt"):
             api.fail(
-                f"{self.model} is a SAT checkpoint, which orders its weights otherwise; "
+                f"{self.model} is a SAT checkpoint, which has a different weight layout; "
                 "use THUDM/visualglm-6b"
             )
 
     @property
     def checkpoint(self) -> api.Checkpoint:
-        """transformers has no class for its config."""
+        """Read the config directly, because transformers has no class for it."""
         config = SimpleNamespace(**self.stored_config)
         if not getattr(config, "eva_config", None):
             self.refuse_model("VisualGLM")
@@ -96,19 +96,19 @@ class Options(api.Options):
 
 
 # -------------------------------------------------------------------------------------------- model
-# A ViT turns an image into patches. A Q-Former sums those up in 32 vectors, which take the place
-# of 32 tokens in ChatGLM-6B.
+# A ViT encodes an image's patches. A Q-Former compresses them into 32 vectors, which replace 32
+# token embeddings of the ChatGLM-6B decoder. `width` means the hidden size.
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, heads: int) -> Tensor:
-    """Attention without a mask, on the image side. All are (images, tokens, width)."""
+    """Unmasked attention for the ViT and the Q-Former. All tensors are (images, tokens, width)."""
     q, k, v = (part.unflatten(-1, (heads, -1)).transpose(1, 2) for part in (q, k, v))
-    attn_out = F.scaled_dot_product_attention(q, k, v)  # (images, heads, tokens, size)
+    attn_out = F.scaled_dot_product_attention(q, k, v)  # (images, heads, tokens, head_dim)
     return attn_out.transpose(1, 2).flatten(2)
 
 
 class Layer(common.Group):
-    """The weights that the layers of all three transformers have in common."""
+    """The base class for the layers of the ViT, the Q-Former and the decoder."""
 
     def __init__(self, config: Any) -> None:
         super().__init__()
@@ -147,7 +147,7 @@ class QFormerLayer(Layer):
     def __init__(self, config: Any, crosses: bool) -> None:
         super().__init__(config)
         width = config.hidden_size
-        self.crosses = crosses  # whether this layer looks at the image
+        self.crosses = crosses  # whether this layer cross-attends to the image
         if crosses:
             self.cross_attention = common.Group(
                 query=nn.Linear(width, width),
@@ -170,20 +170,20 @@ class QFormerLayer(Layer):
 
 
 def rotate(x: Tensor, angles: Tensor) -> Tensor:
-    """Each half of a head is a rotary embedding of its own, for one of a token's two positions."""
-    a, b = x.unflatten(-1, (2, 2, -1)).unbind(-2)  # each (tokens, heads, 2, size / 4)
+    """Apply GLM's 2-D RoPE: each half of a head is rotated by one of a token's two position ids."""
+    a, b = x.unflatten(-1, (2, 2, -1)).unbind(-2)  # each (tokens, heads, 2, head_dim / 4)
     cos, sin = angles.cos(), angles.sin()
     rotated = torch.stack([a * cos - b * sin, b * cos + a * sin], dim=-2)
     return rotated.flatten(-3).to(x.dtype)
 
 
 class GLMLayer(Layer):
-    """A post-norm layer as in DeepNet: the skip path carries the normalised value, times a gain."""
+    """A post-norm layer as in DeepNet: the residual is the normalised input times `gain`."""
 
     def masked_attention(self, x: Tensor, angles: Tensor, tree: Tree) -> Tensor:
-        # Unlike the image side, the checkpoint keeps each head's query, key and value together.
+        # Unlike in the ViT and the Q-Former, each head's query, key and value are stored together.
         fused = api.linear(self.attention.query_key_value, x).view(len(x), self.heads, 3, -1)
-        q, k, v = fused.unbind(2)  # each (tokens, heads, size)
+        q, k, v = fused.unbind(2)  # each (tokens, heads, head_dim)
         attn_out = tree.attend(self, rotate(q, angles), rotate(k, angles), v)
         return api.linear(self.attention.dense, attn_out.flatten(1))
 
@@ -195,9 +195,9 @@ class GLMLayer(Layer):
 
 
 def image_encoder(config: Any) -> common.Group:
-    """The weights of the ViT, the Q-Former and the projection."""
+    """Build the ViT, the Q-Former and the projection to the decoder."""
     eva, qformer = config.eva_config, config.qformer_config
-    patches = nn.Conv2d(3, eva.hidden_size, eva.patch_size, stride=eva.patch_size)
+    patch_conv = nn.Conv2d(3, eva.hidden_size, eva.patch_size, stride=eva.patch_size)
     vit = common.Group(
         word_embeddings=nn.Embedding(1, eva.hidden_size),  # the class token
         position_embeddings=nn.Embedding(eva.max_sequence_length, eva.hidden_size),
@@ -209,7 +209,7 @@ def image_encoder(config: Any) -> common.Group:
         final_layernorm=nn.LayerNorm(qformer.hidden_size, qformer.layernorm_epsilon),
     )
     mixins = common.Group(
-        patch_embedding=common.Group(proj=patches),
+        patch_embedding=common.Group(proj=patch_conv),
         cls=common.Group(ln_vision=nn.LayerNorm(eva.hidden_size, eps=1e-5)),
     )
     return common.Group(
@@ -241,7 +241,7 @@ class Model(api.VLM):
 
     @staticmethod
     def part_of(name: str) -> str:
-        """The part that a parameter belongs to, which decides whether and how fast it trains."""
+        """A parameter's part of the model, which decides if it trains and at what learning rate."""
         if not name.startswith(("image_encoder.", "transformer.", "lm_head.")):
             return "added"  # a module of your own, which the checkpoint lacks
         if ".lora_" in name:
@@ -251,7 +251,7 @@ class Model(api.VLM):
         return "language"
 
     def run(self, layers: nn.ModuleList, x: Tensor, *inputs: Any) -> Tensor:
-        """The layers of the image side."""
+        """Run the layers of the ViT or the Q-Former, with gradient checkpointing if it is on."""
         for layer in layers:
             if self.opts.grad_checkpointing and torch.is_grad_enabled():
                 x = checkpoint(layer, x, *inputs, use_reentrant=False)
@@ -260,7 +260,7 @@ class Model(api.VLM):
         return x
 
     def encode_images(self, images: list[Tensor]) -> list[Tensor]:
-        """The ViT: from each image to (1 + patches, width)."""
+        """Run the ViT, which encodes each image to (1 + patches, width)."""
         mixins = self.image_encoder.vit.mixins
         vit = self.image_encoder.vit.transformer
         x = mixins.patch_embedding.proj(torch.stack(images))
@@ -270,7 +270,7 @@ class Model(api.VLM):
         return list(mixins.cls.ln_vision(self.run(vit.layers, x)))
 
     def project(self, features: Tensor) -> Tensor:
-        """The Q-Former: from each image's patches to its few tokens."""
+        """Run the Q-Former, which turns each image's patch features into its decoder tokens."""
         patches = features.unflatten(0, (-1, self.config.eva_config.max_sequence_length))
         qformer = self.image_encoder.qformer.transformer
         queries = qformer.word_embeddings.weight.expand(len(patches), -1, -1)
@@ -278,33 +278,33 @@ class Model(api.VLM):
         return self.image_encoder.glm_proj(x).flatten(0, 1)  # (images x queries, decoder's width)
 
     def decoder(self, tree: Tree, x: Tensor, positions: Tensor) -> Tensor:
-        """From embeddings to the input of the head. `positions` is (tokens, 2)."""
+        """Map the input embeddings to the final hidden states. `positions` is (tokens, 2)."""
         layers = self.transformer.layers
         gain = math.sqrt(2 * len(layers))
 
         exponents = torch.arange(0, self.half_head, 2, device=x.device) / self.half_head
-        frequencies = (1 / 10000**exponents).half().float()  # the release rounds them to fp16
-        angles = positions[:, None, :, None] * frequencies  # (tokens, 1, 2, size / 4)
+        inv_freq = (1 / 10000**exponents).half().float()  # the authors' code rounds these to fp16
+        angles = positions[:, None, :, None] * inv_freq  # (tokens, 1, 2, head_dim / 4)
 
         for layer in layers:
             x = tree.run(layer, x, angles, gain)
         return self.transformer.final_layernorm(x)
 
     def forward(self, pack: Pack, tree: Tree | None = None) -> Tensor:
-        """The decoder's output at each token of a pack. Generation brings a `tree`."""
-        x = self.transformer.word_embeddings(pack.ids.clamp(min=0))  # slots are below 0
+        """Return a pack's final hidden states. Generation passes its KV cache as `tree`."""
+        x = self.transformer.word_embeddings(pack.ids.clamp(min=0))  # image slots are < 0
         if pack.pictures:
             x = pack.fill(x, self.image_features(pack.pictures))
         return self.run_decoder(pack, x, pack.positions.T, tree=tree)
 
     def is_tied(self, _stored: dict[str, Tensor]) -> bool:
-        """Always, though the release stores a copy as its head."""
+        """The head is always tied to the embeddings, although the checkpoint stores a copy."""
         return True
 
     def load_init_state(self) -> Any:
         init_state = super().load_init_state()
-        adapts_a_table = any(".lora_embedding_" in name for name in init_state.tensors)
-        if adapts_a_table or init_state.parts_ways(self.EMBEDDINGS, self.HEAD):
+        adapts_embeddings = any(".lora_embedding_" in name for name in init_state.tensors)
+        if adapts_embeddings or init_state.parts_ways(self.EMBEDDINGS, self.HEAD):
             api.fail(
                 f"{self.opts.init} changes word_embeddings or lm_head alone, and VisualGLM ties "
                 "them; use an adapter of the layers only"
@@ -312,23 +312,23 @@ class Model(api.VLM):
         return init_state
 
     def peft_name(self, name: str) -> str | None:
-        """In the authors' class, only the decoder's LoRA is sure to load."""
+        """Only the decoder's LoRA weights are known to load into the authors' model class."""
         return name if name.startswith("transformer.layers.") and ".lora_" in name else None
 
 
 def load_model(opts: Options) -> Model:
     model = Model.load(opts)
-    numbers = "|".join(map(str, opts.lora_layers)) if opts.lora_layers else r"\d+"
+    layer_regex = "|".join(map(str, opts.lora_layers)) if opts.lora_layers else r"\d+"
     lora = peft.LoraConfig(
         r=opts.lora_rank,
         lora_alpha=2 * opts.lora_rank if opts.lora_alpha is None else opts.lora_alpha,
         lora_dropout=opts.lora_dropout,
     )
-    model.add_lora(lora, within=rf"transformer\.layers\.({numbers})\.")
-    if model.adapter:  # peft goes by a name's end, and the image side's names end alike
+    model.add_lora(lora, within=rf"transformer\.layers\.({layer_regex})\.")
+    if model.adapter:  # peft matches by name suffix, which would also select the ViT and Q-Former
         model.adapter.exclude_modules = r"image_encoder\..*"
 
-    # What trains.
+    # Choose which parts of the model train.
     trains = {
         "vision": opts.train_vision,
         "vision adapter": not opts.frozen_tower,
@@ -344,16 +344,16 @@ def load_model(opts: Options) -> Model:
 
 # -------------------------------------------------------------------------------- prompt and labels
 
-# Functions from an image to an image, for training alone. With any, features are not cached.
+# Image transforms that apply only in training. Adding one turns the feature cache off.
 AUGMENTATIONS: list[Callable[[Image.Image], Image.Image]] = []
 
-# The tokenizer narrows full-width punctuation. Beside Chinese, the authors widen it again.
+# The tokenizer turns full-width punctuation into ASCII. The authors restore it beside Chinese text.
 NARROWED = re.compile("(?<=[一-鿿])[,!:;?]|[,!:;?](?=[一-鿿])")
 WIDE = str.maketrans(",!:;?", "，！：；？")
 
 
 def without_marker(text: str) -> str:
-    """The image always goes before the chat. At an end of the text, its marker's spaces go too."""
+    """Remove <image>, since the image precedes the chat. At either end, strip whitespace too."""
     before, marker, after = text.partition("<image>")
     if marker and not before.strip():
         return after.lstrip()
@@ -363,7 +363,7 @@ def without_marker(text: str) -> str:
 
 
 def two_positions(length: int, gmask: int) -> np.ndarray:
-    """(2, tokens). The answer fills the blank at [gMASK], so it stays there and counts on its own.
+    """GLM's 2-D position ids, (2, tokens). The answer fills the blank at [gMASK]'s position.
 
     tokens  a  b  [gMASK]  <sop>  c  d
     first   0  1  2        2      2  2
@@ -377,17 +377,17 @@ def two_positions(length: int, gmask: int) -> np.ndarray:
 class Prompter(api.Prompter):
     CONTROL = r"</?s>|</?img>|<(unk|pad|sop|eop)>|\[[gs]?MASK\]"
     AUGMENTATIONS = AUGMENTATIONS
-    BLENDS_ALPHA = False  # the authors drop it
+    BLENDS_ALPHA = False  # the authors drop the alpha channel
 
     def load_tokenizer(self) -> None:
-        rows = self.config.vocab_size
+        vocab_size = self.config.vocab_size
         self.tokenizer, self.added = vocabulary.load_pieces(
-            self.folder / "ice_text.model", self.CONTROL, rows
+            self.folder / "ice_text.model", self.CONTROL, vocab_size
         )
         self.stops = [self.config.eos_token_id]  # <eop>
 
     def encode_plain(self, text: str) -> list[int]:
-        """sentencepiece would fold white space, so the authors spell it out."""
+        """SentencePiece would collapse whitespace, so the authors replace it with tokens."""
         text = re.sub(" {2,80}", lambda spaces: f"<|blank_{len(spaces[0])}|>", text)
         text = text.replace("\n", "<n>").replace("\t", "<|tab|>")
         return self.tokenizer.encode(text)
@@ -412,7 +412,7 @@ class Prompter(api.Prompter):
     def row(self, sample: Sample, training: bool = False) -> Row:
         """<img> image </img> chat [gMASK] <sop> answer <eop>, supervised from <sop> on.
 
-        Earlier answers are part of the chat, which sees itself whole, so they cannot be supervised.
+        The chat has bidirectional attention, so the earlier answers in it cannot be supervised.
         """
         if len(sample.images) > 1:
             count = len(sample.images)
@@ -425,7 +425,7 @@ class Prompter(api.Prompter):
             else:
                 chat += f"{content}\n"
 
-        # Each call of `encode` puts a space in front, so the text is cut where the authors cut it.
+        # Each call of `encode` prepends a space, so split the text exactly where the authors do.
         row = Row(sample)
         if sample.images:
             row.add(self.encode("<img>"))
@@ -433,7 +433,7 @@ class Prompter(api.Prompter):
             chat = "</img>" + chat
         row.add(self.encode(chat))
 
-        # The prompt is read in both directions, so rows share tokens only if they share all of it.
+        # The prompt is bidirectional (a prefix LM), so rows can share only a whole, equal prompt.
         gmask = len(row.ids)
         row.add([self.config.gmask_token_id])
         row.prefix_lm_length = len(row.ids)
@@ -445,27 +445,27 @@ class Prompter(api.Prompter):
         return row.checked(self.opts.max_length)
 
     def training_rows(self, samples: list[Sample]) -> list[Sample]:
-        """Only a row's last answer is supervised, so a chat trains once for each answer."""
-        shorter = []
+        """Only a row's last answer is supervised, so make one row for each answer in a chat."""
+        expanded = []
         for sample in samples:
             for end, turn in enumerate(sample.turns[:-1], 1):
                 if turn.role == "assistant" and turn.loss:
-                    shorter.append(replace(sample, turns=sample.turns[:end]))
-            shorter.append(sample)
-        return shorter
+                    expanded.append(replace(sample, turns=sample.turns[:end]))
+            expanded.append(sample)
+        return expanded
 
     def save(self, folder: Path) -> None:
-        """The release has no processor."""
+        """Write nothing, because the pretrained checkpoint has no processor files."""
 
 
 # --------------------------------------------------------------------------------------------- loss
 
 
 def token_losses(model: Model, pack: Pack, temperature: float = 1.0) -> Tensor:
-    """The loss of each supervised token. No other position gets logits.
+    """Return the cross-entropy of each supervised token. No other logits are computed.
 
-    The labels are shifted already: `pack.logit_positions[i]` predicts `pack.targets[i]`.
-    Evaluation calls this too, so test `model.training` for a change to training alone.
+    The labels are already shifted: `pack.logit_positions[i]` predicts `pack.targets[i]`.
+    Evaluation calls this too, so put a change that is only for training under `if model.training`.
     """
 
     def loss(hidden: Tensor, targets: Tensor) -> Tensor:
@@ -479,7 +479,7 @@ def token_losses(model: Model, pack: Pack, temperature: float = 1.0) -> Tensor:
 
 
 def evaluate(model: Model, prompter: Prompter, samples: list[Sample]) -> api.Evaluation:
-    """Each sample's loss and generated answer, from which the metrics are computed."""
+    """Return each sample's loss and generated answer, from which the metrics are computed."""
     return api.evaluate(model, prompter, samples, token_losses)
 
 
@@ -487,13 +487,13 @@ def evaluate(model: Model, prompter: Prompter, samples: list[Sample]) -> api.Eva
 
 
 def annealing_schedule(step: int, steps: int, warmup: float) -> float:
-    """MindFormers' AnnealingLR, as a fraction of the peak rate."""
-    rising = max(1, round(warmup * steps))
-    if step < 100:  # held at 5%, after which it jumps
-        return min(0.05, step / rising)
-    if step <= rising:
-        return step / rising
-    return 0.1 + 0.45 * (1 + math.cos(math.pi * (step - rising) / steps))  # down towards 10%
+    """MindFormers' AnnealingLR schedule, as a fraction of the peak learning rate."""
+    warmup_steps = max(1, round(warmup * steps))
+    if step < 100:  # capped at 5% for the first 100 steps, after which it jumps
+        return min(0.05, step / warmup_steps)
+    if step <= warmup_steps:
+        return step / warmup_steps
+    return 0.1 + 0.45 * (1 + math.cos(math.pi * (step - warmup_steps) / steps))  # towards 10%
 
 
 def train(opts: Options) -> None:
@@ -579,8 +579,8 @@ def export(model: Model, _prompter: Prompter, folder: Path) -> Any:
     if not model.opts.system:
         return exporting.Card()
     limit = (
-        "The authors' chat() has no place for the system prompt that this was trained with. "
-        "Build the prompt yourself, with it as a line before the first question."
+        "The authors' chat() does not accept the system prompt that this model was trained with. "
+        "Build the prompt yourself, with the system prompt as a line before the first question."
     )
     return exporting.Card(limits=[limit])
 

@@ -1,4 +1,4 @@
-"""Fine-tune InternLM-XComposer2, whose decoder is written out here under its checkpoint's names.
+"""Fine-tune InternLM-XComposer2. This file implements its decoder, and uses transformers' CLIP.
 
 python train_xcomposer.py --data train.json
 torchrun --nproc-per-node 8 train_xcomposer.py --data train.json --tune plora --train-projector
@@ -10,9 +10,9 @@ python train_xcomposer.py --mode ask --init runs/xcomposer --image photo.jpg --p
 python train_xcomposer.py --mode export --init runs/xcomposer --out merged
 """
 
-# train_smolvlm.py is the script to read first, and vltune/api.py explains all that this inherits.
+# Read train_smolvlm.py first. vltune/api.py documents the library that both scripts use.
 
-# common comes first, as it says what to install if something is missing.
+# Import common first, because it says what to install if a dependency is missing.
 if not __package__:
     import common
 else:  # as vltune.train_xcomposer, in a program that may have a `common` of its own
@@ -55,11 +55,11 @@ from vltune.tree import attention
 
 @dataclass
 class Options(api.Options):
-    """The authors' recipe, but for the epochs. --help also lists what all scripts share."""
+    """The authors' hyperparameters, except for --epochs. --help also lists the shared options."""
 
     model: str = "internlm/internlm-xcomposer2-vl-7b"  # a Hugging Face id, or a folder
     out: str = "runs/xcomposer"  # the output folder
-    # the side of an image (default: the checkpoint's); another interpolates the position embeddings
+    # image side in pixels (default: the checkpoint's); position embeddings are interpolated to fit
     image_size: Saved[PositiveInt | None] = None
     pad_square: Saved[bool] = False  # pad images to a square with black, and do not stretch them
     max_length: PositiveInt = 4096  # skip rows with more tokens than this
@@ -105,15 +105,15 @@ class Options(api.Options):
         if self.image_size % config.tower.patch_size:
             patch = config.tower.patch_size
             api.fail(f"--image-size must be a multiple of the patch size, {patch}")
-        if config.pad_square and "pad_square" not in self.given:  # an export records it
+        if config.pad_square and "pad_square" not in self.given:  # saved by an export
             self.pad_square = True
 
     def without_effect(self) -> dict[str, str]:
-        idle = super().without_effect()
-        idle.pop("lora_dropout", None)  # Partial-LoRA is always there
+        reasons = super().without_effect()
+        reasons.pop("lora_dropout", None)  # it always applies, to Partial-LoRA
         if not self.caption_loss:
-            idle["caption_pool"] = "without --caption-loss"
-        return idle
+            reasons["caption_pool"] = "without --caption-loss"
+        return reasons
 
     @property
     def reads(self) -> tuple[str, ...]:  # type: ignore[override]
@@ -121,7 +121,7 @@ class Options(api.Options):
         return ("captions",) if self.caption_loss else ()
 
     def trains(self, name: str) -> bool:
-        """Whether the weight of this name trains."""
+        """Whether the parameter with this name is trainable."""
         if self.tune == "plora" and (".Plora_" in name or name == "output.weight"):
             return True
         if self.caption_loss and name.startswith(("vision_proj.", "model.tok_embeddings.")):
@@ -142,7 +142,7 @@ class Options(api.Options):
         }
         return parts[Model.part_of(name)]
 
-    # One bias stands for its part here: if any weight of the part trains, that bias does.
+    # Each of these tests a single bias, which trains whenever any base weight of its part does.
 
     @property
     def frozen_tower(self) -> bool:
@@ -154,16 +154,16 @@ class Options(api.Options):
 
 
 # -------------------------------------------------------------------------------------------- model
-# CLIP and an MLP turn each patch of an image into a token of InternLM2, which is much like Llama.
-# Each linear layer of that decoder has a Partial-LoRA: an adapter that acts on image tokens only.
-# In the code, `image` is (tokens, 1) and true at those tokens, or None if there are none.
+# CLIP's vision encoder and an MLP turn each image patch into a token for InternLM2, a Llama-like
+# decoder. Each of its linear layers has a Partial-LoRA: an adapter that acts only on image tokens.
+# `image` is a (tokens, 1) mask of those tokens, or None without any. `width` is the hidden size.
 
 CLIP = "vit.vision_tower.vision_model"
 POSITIONS = f"{CLIP}.embeddings.position_embedding.weight"
 
 
 def partial_lora(inputs: int, outputs: int, config: Any, bias: bool = False) -> nn.Module:
-    """A linear layer that carries a Partial-LoRA for `project` to apply."""
+    """Build a linear layer with Partial-LoRA weights, which `project` applies."""
     layer = nn.Linear(inputs, outputs, bias=bias)
     layer.Plora_A = nn.Linear(inputs, config.plora_rank, bias=False)
     layer.Plora_B = nn.Linear(config.plora_rank, outputs, bias=False)
@@ -172,10 +172,10 @@ def partial_lora(inputs: int, outputs: int, config: Any, bias: bool = False) -> 
 
 
 def add_partial_lora(output: Tensor, layer: Any, x: Tensor, image: Tensor | None) -> Tensor:
-    """From a layer's output W x to W x + B A x, at the image tokens only."""
+    """Add the update B A x to a layer's output W x, at the image tokens only."""
     if image is None:
         return output
-    base = getattr(layer, "base_layer", layer)  # under peft's wrapper
+    base = getattr(layer, "base_layer", layer)  # peft may have wrapped the layer
     low_rank = base.Plora_A(base.plora_dropout(x))  # (tokens, rank)
     return output + base.Plora_B(low_rank * image)
 
@@ -185,7 +185,7 @@ def project(layer: Any, x: Tensor, image: Tensor | None) -> Tensor:
 
 
 def rotate(x: Tensor, angles: Tensor) -> Tensor:
-    """The rotary embedding, which pairs each number in a head's first half with its second."""
+    """Apply RoPE in its rotate-half form."""
     a, b = x.chunk(2, -1)
     cos, sin = angles.cos(), angles.sin()
     return torch.cat([a * cos - b * sin, b * cos + a * sin], dim=-1).to(x.dtype)
@@ -209,10 +209,10 @@ class Attention(nn.Module):
         self.wo = partial_lora(width, width, config, config.bias)
 
     def forward(self, x: Tensor, image: Tensor | None, angles: Tensor, tree: Tree) -> Tensor:
-        # Each group of heads is stored as its queries, then its one key and its one value.
+        # Grouped-query attention: each group is stored as its queries, one key and one value.
         fused = project(self.wqkv, x, image).view(len(x), self.groups, -1, self.size)
-        q = rotate(fused[:, :, :-2].flatten(1, 2), angles)  # (tokens, heads, size)
-        k = rotate(fused[:, :, -2], angles)  # (tokens, groups, size)
+        q = rotate(fused[:, :, :-2].flatten(1, 2), angles)  # (tokens, heads, head_dim)
+        k = rotate(fused[:, :, -2], angles)  # (tokens, groups, head_dim)
         v = fused[:, :, -1]
         attn_out = tree.attend(self, q, k, v)
         return project(self.wo, attn_out.flatten(1), image)
@@ -229,7 +229,7 @@ class FeedForward(nn.Module):
         self.has_dropout = config.plora_dropout > 0
 
     def forward(self, x: Tensor, image: Tensor | None) -> Tensor:
-        if self.training and self.has_dropout:  # each adapter then reads its own masked x
+        if self.training and self.has_dropout:  # each adapter then has its own dropout mask
             gate = project(self.w1, x, image)
             up = project(self.w3, x, image)
         else:
@@ -270,12 +270,12 @@ class Model(api.VLM):
     def __init__(self, opts: Options) -> None:
         super().__init__(opts)
         config, width = self.config, self.config.hidden_size
-        self.why_not_compiled = "--vision-cross reads the whole mask" if config.crosses else ""
+        self.why_not_compiled = "--vision-cross needs the dense mask" if config.crosses else ""
         self.size = width // config.num_attention_heads
         self.theta = config.rope_theta
 
         clip = transformers.CLIPVisionModel(config.tower)
-        clip.post_layernorm = nn.Identity()  # the authors take the last layer's output as it is
+        clip.post_layernorm = nn.Identity()  # the authors skip CLIP's final LayerNorm
         self.vit = nn.ModuleDict({"vision_tower": nn.ModuleDict({"vision_model": clip})})
         self.vision_proj = nn.Sequential(
             nn.Linear(config.tower.hidden_size, width), nn.GELU(), nn.Linear(width, width)
@@ -290,7 +290,7 @@ class Model(api.VLM):
 
     @staticmethod
     def part_of(name: str) -> str:
-        """The part that a parameter belongs to, which decides whether and how fast it trains."""
+        """A parameter's part of the model, which decides if it trains and at what learning rate."""
         if ".lora_" in name:
             return "vision adapter" if name.startswith("vit.") else "adapter"
         if is_cross(name) or name == "logit_scale":
@@ -304,7 +304,7 @@ class Model(api.VLM):
         return "language"
 
     def encode_images(self, images: list[Tensor]) -> list[Tensor]:
-        """From each image to (patches, tower's width), without the class token."""
+        """Encode each image to (patches, the encoder's width), without the class token."""
         output = self.get_submodule(CLIP)(torch.stack(images)).last_hidden_state
         return list(output[:, 1:])
 
@@ -314,20 +314,20 @@ class Model(api.VLM):
     def decoder(
         self, tree: Tree, x: Tensor, positions: Tensor, image: Tensor | None = None
     ) -> Tensor:
-        """From embeddings to the input of the head, both (tokens, width)."""
+        """Map the input embeddings to the final hidden states. Both are (tokens, width)."""
         exponents = torch.arange(0, self.size, 2, device=x.device) / self.size
-        angles = positions[:, None] / self.theta**exponents  # (tokens, 1, size / 2)
+        angles = positions[:, None] / self.theta**exponents  # (tokens, 1, head_dim / 2)
         for layer in self.model.layers:
             x = tree.run(layer, x, image, angles)
         return self.model.norm(x)
 
     def forward(self, pack: Pack, tree: Tree | None = None) -> Tensor:
-        """The decoder's output at each token of a pack. Generation brings a `tree`."""
-        x = self.model.tok_embeddings(pack.ids.clamp(min=0))  # slots are below 0
+        """Return a pack's final hidden states. Generation passes its KV cache as `tree`."""
+        x = self.model.tok_embeddings(pack.ids.clamp(min=0))  # image slots are < 0
         if pack.pictures:
             x = pack.fill(x, self.image_features(pack.pictures))
 
-        # Text alone skips Partial-LoRA, unless the layers are sharded: all ranks must use the same.
+        # Text-only packs skip Partial-LoRA, except with --shard, where all ranks must run it alike.
         if not (pack.pictures or self.opts.shard):
             return self.run_decoder(pack, x, pack.positions.T, tree=tree)
         return self.run_decoder(pack, x, pack.positions.T, pack.ids[:, None] < 0, tree=tree)
@@ -339,8 +339,8 @@ class Model(api.VLM):
         init_state = super().load_init_state()
         if init_state.adapter and init_state.adapter.use_dora and init_state.is_foreign:
             api.fail(
-                f"{self.opts.init} uses DoRA, which in peft also scales Partial-LoRA and here does "
-                "not; use a plain LoRA adapter"
+                f"{self.opts.init} uses DoRA, which rescales Partial-LoRA in peft but not in this "
+                "script; use a plain LoRA adapter"
             )
         return init_state
 
@@ -356,19 +356,19 @@ class Model(api.VLM):
             self.logit_scale = nn.Parameter(torch.tensor(float(scale), device=opts.device))
 
     def peft_name(self, name: str) -> str | None:
-        """Only these are sure to load into the authors' class."""
+        """Only LoRA and projector weights are known to load into the authors' model class."""
         is_lora = name.endswith((".lora_A.weight", ".lora_B.weight")) and not is_cross(name)
         return name if is_lora or self.part_of(name) == "projector" else None
 
 
 def model_sizes(model: Model, prompter: "Prompter") -> api.Sizes:
-    """For the memory estimate."""
+    """Sizes for the memory estimate."""
     opts, config = prompter.opts, prompter.config
     add_cross_attention(model)
-    cached = config.hidden_size if opts.frozen_projector else config.tower.hidden_size
-    sizes = api.Sizes.of(model, model.part_of, prompter.side**2, patches=1, feature_width=cached)
+    width = config.hidden_size if opts.frozen_projector else config.tower.hidden_size
+    sizes = api.Sizes.of(model, model.part_of, prompter.side**2, patches=1, feature_width=width)
 
-    sizes.also_kept = sum(linear.inputs for linear in sizes.decoder.linears)  # dropout's masks
+    sizes.also_kept = sum(linear.inputs for linear in sizes.decoder.linears)  # dropout masks
     for name, weight in model.named_parameters():
         if opts.trains(name) and model.part_of(name) == "language" and opts.tune != "full":
             sizes.also_trained += weight.numel()
@@ -376,7 +376,7 @@ def model_sizes(model: Model, prompter: "Prompter") -> api.Sizes:
 
 
 def load_config(opts: Options) -> Any:
-    """The release's config, and from its tensors' shapes the sizes that the config leaves out."""
+    """Read the checkpoint's config, and infer the sizes that it omits from the tensors' shapes."""
     folder, settings = opts.model_folder, opts.stored_config
     if "xcomposer2" not in str(settings.get("architectures", settings.get("model_type"))).lower():
         opts.refuse_model("XComposer2")
@@ -384,7 +384,7 @@ def load_config(opts: Options) -> Any:
     defaults["num_key_value_heads"] = settings["num_attention_heads"]
     config = SimpleNamespace(**defaults | settings)
 
-    # A check downloads no weights, and then goes by the 7B's sizes.
+    # --mode check downloads no weights. Without them, it assumes the sizes of the 7B model.
     is_downloaded = any(folder.glob("*.bin")) or any(folder.glob("*.safetensors"))
     shapes = {}
     if is_downloaded or opts.mode != "check":
@@ -409,24 +409,24 @@ def load_config(opts: Options) -> Any:
         hidden_size=width,
         intermediate_size=inner,
         num_hidden_layers=depth,
-        num_attention_heads=16,  # as CLIP ViT-L has; no shape tells
+        num_attention_heads=16,  # as in CLIP ViT-L; this cannot be inferred from a shape
         patch_size=patch,
         image_size=side * patch,
     )
     config.plora_rank = rank
     config.plora_dropout = opts.lora_dropout
 
-    # ImageGuard's cross-attention comes with an export, with --init, or new.
+    # ImageGuard's cross-attention can come from an export or --init, or be new with --vision-cross.
     config.stored_cross = any(map(is_cross, shapes))
-    learnt_cross = any(map(is_cross, api.load_init_state(opts).tensors))
-    config.crosses = config.stored_cross or learnt_cross or opts.vision_cross
+    init_cross = any(map(is_cross, api.load_init_state(opts).tensors))
+    config.crosses = config.stored_cross or init_cross or opts.vision_cross
     return config
 
 
 def resize_positions(tower: Any, opts: Any) -> None:
-    """The authors' resize_pos: fit the tower's table of positions to --image-size."""
+    """Interpolate CLIP's position embeddings to --image-size, like the authors' resize_pos."""
     embeddings, size = tower.embeddings, opts.image_size
-    if opts.shard:  # it is still as stored, and would be rounded to that type again
+    if opts.shard:  # the table still has its stored dtype, to which the result would be rounded
         embeddings.position_embedding.to(common.DTYPES[opts.dtype])
     table = embeddings.position_embedding.weight
     table.data = pretrained.resize_position_table(table.data, size // tower.config.patch_size)
@@ -438,7 +438,7 @@ def load_model(opts: Options) -> Model:
     model = Model.load(opts)
     add_cross_attention(model)
 
-    # LoRA acts on all tokens, beside Partial-LoRA.
+    # This LoRA acts on all tokens, in addition to Partial-LoRA.
     lora = peft.LoraConfig(
         r=opts.lora_rank,
         lora_alpha=opts.lora_rank if opts.lora_alpha is None else opts.lora_alpha,
@@ -453,14 +453,14 @@ def load_model(opts: Options) -> Model:
 
 # -------------------------------------------------------------------------------- prompt and labels
 
-# Functions from an image to an image, for training alone. With any, features are not cached.
+# Image transforms that apply only in training. Adding one turns the feature cache off.
 AUGMENTATIONS: list[Callable[[Image.Image], Image.Image]] = []
 
-START, END = "[UNUSED_TOKEN_146]", "[UNUSED_TOKEN_145]"  # of a turn
+START, END = "[UNUSED_TOKEN_146]", "[UNUSED_TOKEN_145]"  # the tokens that start and end a turn
 
 
 def pad_to_square(image: Image.Image) -> Image.Image:
-    image.thumbnail((8192, 8192))  # or a long strip would become a huge square
+    image.thumbnail((8192, 8192))  # otherwise a long, thin image would become a huge square
     side = max(image.size)
     square = Image.new("RGB", (side, side), "black")
     square.paste(image, ((side - image.width) // 2, (side - image.height) // 2))
@@ -473,19 +473,19 @@ class Prompter(api.Prompter):
 
     def __init__(self, opts: Options) -> None:
         super().__init__(opts)
-        self.size = opts.image_size or 0  # of an image, in pixels
-        self.side = self.size // self.config.tower.patch_size  # the same in tokens
+        self.size = opts.image_size or 0  # the side of an image, in pixels
+        self.side = self.size // self.config.tower.patch_size  # the side of an image, in tokens
 
     def load_tokenizer(self) -> None:
-        file, rows = self.folder / "tokenizer.model", self.config.vocab_size
-        self.tokenizer, self.added = vocabulary.load_pieces(file, self.CONTROL, rows)
+        file, vocab_size = self.folder / "tokenizer.model", self.config.vocab_size
+        self.tokenizer, self.added = vocabulary.load_pieces(file, self.CONTROL, vocab_size)
         self.special = {name: self.tokenizer.piece_to_id(name) for name in (START, END)}
         if self.tokenizer.unk_id() in self.special.values():
-            api.fail(f"the tokenizer in {self.folder} lacks {START} or {END}; copy the release's")
+            api.fail(f"the tokenizer in {self.folder} lacks {START} or {END}; copy the original")
         self.stops = [self.special[END], self.tokenizer.eos_id()]
 
     def encode_plain(self, text: str) -> list[int]:
-        """sentencepiece would find a typed START or END, so those are cut in two."""
+        """Split any START or END in the text, which SentencePiece would make a control token."""
         pieces = re.split(r"(?<=\[UNUSED_TOKEN_14[56])(?=\])", text)
         return [i for piece in pieces for i in self.tokenizer.encode(piece)]
 
@@ -501,7 +501,7 @@ class Prompter(api.Prompter):
         return common.resize(image, self.size, self.size)
 
     def row(self, sample: Sample, training: bool = False) -> Row:
-        """A chat as the authors train on it, in which only the answers are supervised."""
+        """Tokenize a chat in the authors' training format. Only the answers are supervised."""
         start, end = [self.special[START]], [self.special[END]]
         newline = self.encode("\n")
         paths = iter(sample.images)
@@ -510,9 +510,9 @@ class Prompter(api.Prompter):
         after_images = 0
 
         turns = self.turns(sample)
-        for number, (role, content, supervised) in enumerate(turns):
+        for turn, (role, content, supervised) in enumerate(turns):
             content = content.strip()
-            if number > 0:
+            if turn > 0:
                 row.add(newline)
             if role == "system":
                 row.add(start + self.encode(f"system\n{content}") + end)
@@ -529,29 +529,29 @@ class Prompter(api.Prompter):
                     row.add(self.encode(piece))
                 row.add(end)
 
-        # Of the newlines after turns the authors supervise only the last, and then the end token.
+        # The authors supervise the newline after the last turn only, and then the EOS token.
         row.add([*newline, self.tokenizer.eos_id()], turns[-1].loss)
 
-        # With cross-attention, text before an image depends on it. Then rows must agree up to their
-        # last image to share a pack, which only rows of equal `kind` do.
+        # With cross-attention, even the text before an image depends on it. So rows may share a
+        # pack only if they are equal up to their last image, which an equal `kind` ensures.
         if self.config.crosses and self.opts.share_prefix:
             row.kind = sample.images, row.ids[:after_images]
         elif self.config.crosses:
-            row.kind = object()  # equal to no other
+            row.kind = object()  # a unique kind, so the row is packed alone
         return row.checked(self.opts.max_length)
 
     def save(self, folder: Path) -> None:
-        """The release has no processor."""
+        """Write nothing, because the pretrained checkpoint has no processor files."""
 
 
 # --------------------------------------------------------------------------------------------- loss
 
 
 def token_losses(model: Model, pack: Pack, temperature: float = 1.0) -> Tensor:
-    """The loss of each supervised token. No other position gets logits.
+    """Return the cross-entropy of each supervised token. No other logits are computed.
 
-    The labels are shifted already: `pack.logit_positions[i]` predicts `pack.targets[i]`.
-    Evaluation calls this too, so test `model.training` for a change to training alone.
+    The labels are already shifted: `pack.logit_positions[i]` predicts `pack.targets[i]`.
+    Evaluation calls this too, so put a change that is only for training under `if model.training`.
     """
 
     def loss(hidden: Tensor, targets: Tensor) -> Tensor:
@@ -565,7 +565,7 @@ def token_losses(model: Model, pack: Pack, temperature: float = 1.0) -> Tensor:
 
 
 def evaluate(model: Model, prompter: Prompter, samples: list[Sample]) -> api.Evaluation:
-    """Each sample's loss and generated answer, from which the metrics are computed."""
+    """Return each sample's loss and generated answer, from which the metrics are computed."""
     evaluation = api.evaluate(model, prompter, samples, token_losses)
     if model.opts.caption_loss:
         evaluation.scores.update(score_captions(model, prompter, samples))
@@ -668,12 +668,12 @@ def train(opts: Options) -> None:
 
 
 def export(model: Model, prompter: Any, folder: Path) -> Any:
-    """Write the release again with the training merged in. Partial-LoRA cannot be, and stays."""
+    """Write the checkpoint with the trained weights merged in. Partial-LoRA cannot be merged."""
     from vltune.modes import exporting  # only this mode needs it
 
     opts, config, merger = model.opts, model.config, exporting.LoraMerger(model)
 
-    # What the release lacks, or has at another size.
+    # Collect the tensors that the pretrained checkpoint lacks, or has at another size.
     added = {name: t for name, t in merger.tensors.items() if model.part_of(name) == "imageguard"}
     table = pretrained.stored_tensors(opts)[POSITIONS].float()
     added[POSITIONS] = pretrained.resize_position_table(table, prompter.side)
@@ -688,13 +688,13 @@ def export(model: Model, prompter: Any, folder: Path) -> Any:
     limits = []
     if prompter.size != released_size:
         limits.append(
-            f"The authors' code builds its tower for {released_size} pixels, so it cannot load "
-            f"this one for {prompter.size} until new_size in its build_mlp.py is changed."
+            f"The authors' code builds its vision encoder for {released_size} pixels. To load this "
+            f"one, which is for {prompter.size}, change new_size in their build_mlp.py."
         )
     if config.stored_cross or any(map(is_cross, added)):
         limits.append(
-            "The authors' code loads this without its vision_crossattn tensors, "
-            "and then gives other answers. Use train_xcomposer.py."
+            "The authors' code loads this model without its vision_crossattn tensors, "
+            "and so gives different answers. Use train_xcomposer.py."
         )
     if opts.pad_square:
         limits.append("The authors' code stretches images; pad them to a black square first.")
@@ -704,11 +704,11 @@ def export(model: Model, prompter: Any, folder: Path) -> Any:
 
 
 # ------------------------------------------------------------- optional: ImageGuard's two additions
-# They have no effect without --vision-cross or --caption-loss. docs/models.md has the method.
+# This section has no effect without --vision-cross or --caption-loss. docs/models.md explains both.
 
 
 class VisionCross(nn.Module):
-    """Text attends to the image tokens before it, through a gate that starts closed."""
+    """Cross-attention from text to the image tokens before it, with a zero-initialised gate."""
 
     def __init__(self, config: Any) -> None:
         super().__init__()
@@ -723,28 +723,28 @@ class VisionCross(nn.Module):
             nn.init.normal_(layer.weight, std=0.02)
 
     def split(self, x: Tensor) -> Tensor:
-        return x.view(len(x), self.heads, -1)  # (tokens, heads, size)
+        return x.view(len(x), self.heads, -1)  # (tokens, heads, head_dim)
 
     def forward(self, x: Tensor, image: Tensor | None, tree: Any) -> Tensor:
-        # The prompt's keys and values are kept, so that generated tokens read the image too.
+        # Cache the prompt's keys and values, so that generated tokens attend to the image too.
         if image is not None:
             tree.notes[self] = self.split(self.wk(x)), self.split(self.wv(x)), image.T
         if self not in tree.notes:
             return x
         k, v, is_image = tree.notes[self]
-        has_image = is_image.any()  # under --shard, text alone comes here too
+        has_image = is_image.any()  # with --shard, text-only packs get here too
 
-        # In the original, text before the image has every key masked, which gives their plain mean.
-        # A query of zeros does the same.
-        sees = is_image.expand(len(x), -1) if image is None else tree.mask() & is_image
-        is_blind = ~sees.any(1, keepdim=True)
-        sees = sees | (is_blind & is_image) | ~has_image  # no key at all would give NaN
-        q = self.split(self.wq(x) * ~is_blind)
+        # In ImageGuard, text before the image has every key masked, which gives uniform attention.
+        # A query of zeros has the same effect.
+        mask = is_image.expand(len(x), -1) if image is None else tree.mask() & is_image
+        sees_no_image = ~mask.any(1, keepdim=True)
+        mask = mask | (sees_no_image & is_image) | ~has_image  # an empty mask would give NaN
+        q = self.split(self.wq(x) * ~sees_no_image)
 
-        change = self.alpha_attn * has_image * self.wo(attention.by_mask(q, k, v, sees).flatten(1))
+        update = self.alpha_attn * has_image * self.wo(attention.by_mask(q, k, v, mask).flatten(1))
         if image is not None:
-            change = change * ~image  # only text changes
-        return x + change
+            update = update * ~image  # only text tokens are updated
+        return x + update
 
 
 def is_cross(name: str) -> bool:
@@ -752,7 +752,7 @@ def is_cross(name: str) -> bool:
 
 
 def add_cross_attention(model: Model) -> None:
-    """Put it in beside each layer's other weights, if it is wanted and the checkpoint has none."""
+    """Add `VisionCross` to each decoder layer, if it is needed and the checkpoint has none."""
     if model.config.crosses and not model.config.stored_cross:
         device = model.model.norm.weight.device
         with torch.device("meta" if device.type == "meta" else "cpu"):
@@ -763,14 +763,14 @@ def add_cross_attention(model: Model) -> None:
 def warn_of_idle_captions(opts: Options, data: list[Sample]) -> None:
     if opts.batch_size == 1:
         ranks.print0(
-            "warning: the caption loss contrasts a micro-step's rows; at --batch-size 1 it is 0"
+            "warning: the caption loss contrasts the rows of a batch; at --batch-size 1 it is 0"
         )
     if not any(sample.caption for sample in data):
-        ranks.print0("warning: no row has a `caption`, so each image stands in for its own")
+        ranks.print0("warning: no row has a `caption`, so each image is used as its own caption")
 
 
 def caption_batches(opts: Options, rows: list[Row], size: int) -> list[list[Row]]:
-    """The rows that have one image, in the groups within which they are contrasted."""
+    """Split the rows that have exactly one image into batches for the contrastive loss."""
     if not opts.caption_loss:
         return []
     rows = [row for row in rows if len(row.pictures) == 1]
@@ -778,12 +778,12 @@ def caption_batches(opts: Options, rows: list[Row], size: int) -> list[list[Row]
 
 
 def caption_loss(model: Model, prompter: Any, rows: list[Row]) -> Tensor:
-    """CLIP's loss, between each image's mean token and its caption's pooled embeddings."""
+    """CLIP's contrastive loss between mean image features and pooled caption embeddings."""
     opts = prompter.opts
     images, texts = [], []
     for row in rows:
         tokens = model.image_features(row.pictures)  # (slots, width)
-        images.append(tokens[1:].float().mean(0))  # the original skips the first patch
+        images.append(tokens[1:].float().mean(0))  # ImageGuard skips the first patch
 
         ids = prompter.encode(row.sample.caption)
         if not ids:
@@ -794,7 +794,7 @@ def caption_loss(model: Model, prompter: Any, rows: list[Row]) -> Tensor:
         pooled = api.upload(ids, opts.device)
         texts.append(model.model.tok_embeddings(pooled).float().mean(0))
 
-    # Unlike CLIP, the original does not exponentiate its scale.
+    # Unlike CLIP, ImageGuard does not exponentiate its logit scale.
     image_vectors = F.normalize(torch.stack(images))
     text_vectors = F.normalize(torch.stack(texts))
     scale = model.get_parameter("logit_scale")
@@ -805,12 +805,12 @@ def caption_loss(model: Model, prompter: Any, rows: list[Row]) -> Tensor:
 
 def score_captions(model: Model, prompter: Prompter, samples: list[Sample]) -> dict[str, float]:
     opts = prompter.opts
-    own = []
+    local_losses = []
     for batch in prompter.eval_batches(samples):
         for rows in caption_batches(opts, batch.rows, opts.eval_batch_size):
             with api.inference(opts):
-                own.append(caption_loss(model, prompter, rows).item())
-    losses = [loss for of_rank in ranks.all_gather_object(own) for loss in of_rank]
+                local_losses.append(caption_loss(model, prompter, rows).item())
+    losses = [loss for rank_losses in ranks.all_gather_object(local_losses) for loss in rank_losses]
     return {"loss_caption": sum(losses) / len(losses)} if losses else {}
 
 

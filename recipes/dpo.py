@@ -1,4 +1,4 @@
-"""Direct preference optimisation: learn from pairs of a better and a worse answer.
+"""Direct preference optimization (DPO): learn from pairs of a chosen and a rejected answer.
 
 python recipes/dpo.py qwen2vl --data pairs.jsonl
 python recipes/dpo.py qwen2vl --data pairs.jsonl --init runs/qwen2vl --beta 0.2
@@ -10,7 +10,7 @@ python train_qwen2vl.py --mode export --init runs/qwen2vl-dpo --out merged
 import sys
 from pathlib import Path
 
-# common comes first, as it says what to install if something is missing.
+# Import common first, because it says what to install if a dependency is missing.
 if not __package__:
     sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
     import common
@@ -36,7 +36,7 @@ from vltune.data import boxes
 
 @dataclass
 class Options:
-    """These join the script's own. A row of --batch-size is a pair."""
+    """These are added to the script's options. --batch-size counts pairs."""
 
     # DPO's beta: the higher it is, the closer the model stays to the reference
     beta: NonNegativeFloat = 0.1
@@ -45,22 +45,22 @@ class Options:
 
     objective = "dpo"
     reads = ("pairs",)
-    own_scores = ("margin", "accuracy")  # which --best may name
+    own_scores = ("margin", "accuracy")  # extra metrics that --best accepts
 
 
 # -------------------------------------------------------------------------------------------- pairs
 
 
 def halves(prompter: Any, sample: Sample) -> list[Row]:
-    """A pair as two rows, the chosen one first. If either is bad, the pair is."""
+    """Tokenize a pair as two rows, the chosen one first. If either is bad, the pair is skipped."""
     assert sample.rejected is not None
     if boxes.count_placeholders(sample.rejected) != (0, 0):
-        raise BadRow("`objects` fills only the chosen answer; write the rejected one's boxes out")
-    worse = sample.turns[-1]._replace(content=sample.rejected)
-    other = replace(sample, turns=(*sample.turns[:-1], worse))
+        raise BadRow("`objects` fills only the chosen answer; put the rejected boxes in the text")
+    rejected_turn = sample.turns[-1]._replace(content=sample.rejected)
+    rejected = replace(sample, turns=(*sample.turns[:-1], rejected_turn))
 
-    # There is no augmentation, since the reference has to see the same pixels.
-    rows = [prompter.row(sample), prompter.row(other)]
+    # There is no augmentation, because the reference model has to see the same pixels.
+    rows = [prompter.row(sample), prompter.row(rejected)]
     return [row.last_answer_only().checked(prompter.opts.max_length) for row in rows]
 
 
@@ -71,24 +71,24 @@ def chosen_row(prompter: Any, sample: Sample) -> Row:
 def prepare(
     prompter: Any, samples: list[Sample], training: bool, scored: Collection[int] | None = None
 ) -> Batch:
-    """Packs of whole pairs, in which the image and the question are there once for both answers."""
+    """Pack whole pairs together, so that both answers share the image and the question."""
     rejected: dict[int, Row] = {}
 
     def chosen(sample: Sample) -> Row:
-        better, rejected[sample.index] = halves(prompter, sample)
+        chosen_half, rejected[sample.index] = halves(prompter, sample)
         if scored is not None and sample.index not in scored:
-            raise BadRow("it could not be read when the reference was scored")
-        return better
+            raise BadRow("it could not be read when the reference model scored the data")
+        return chosen_half
 
     batch = prompter.batch(samples, training, chosen)
     rows = [half for row in batch.rows for half in (row, rejected[row.sample.index])]
-    size = prompter.opts.batch_size if training else prompter.opts.eval_batch_size
-    return batch._replace(packs=prompter.packed(rows, 2 * size, together=2))
+    batch_size = prompter.opts.batch_size if training else prompter.opts.eval_batch_size
+    return batch._replace(packs=prompter.packed(rows, 2 * batch_size, together=2))
 
 
 # --------------------------------------------------------------------------------------------- loss
 
-Reference = dict[int, float]  # each pair's log odds before training, by its sample's index
+Reference = dict[int, float]  # each pair's log odds under the reference model, by sample index
 
 
 def log_odds(pack: Pack, token_losses: Tensor) -> Tensor:
@@ -99,10 +99,10 @@ def log_odds(pack: Pack, token_losses: Tensor) -> Tensor:
 
 
 def margins_of(pack: Pack, token_losses: Tensor, reference: Reference, beta: float) -> Tensor:
-    """How much more than the reference the model favours each chosen answer, times beta."""
-    before = torch.tensor([reference[sample.index] for sample in pack.samples[0::2]])
-    before = api.upload(before, token_losses.device)
-    return beta * (log_odds(pack, token_losses) - before)
+    """Each pair's reward margin: beta x (the model's log odds - the reference model's)."""
+    reference_odds = torch.tensor([reference[sample.index] for sample in pack.samples[0::2]])
+    reference_odds = api.upload(reference_odds, token_losses.device)
+    return beta * (log_odds(pack, token_losses) - reference_odds)
 
 
 def pair_losses(margins: Tensor) -> Tensor:
@@ -110,18 +110,16 @@ def pair_losses(margins: Tensor) -> Tensor:
 
 
 def score_reference(script: Any, model: Any, batches: Iterable[Batch]) -> Reference:
-    """One number a pair is all that DPO needs of its reference, so there is no second model."""
+    """Precompute each pair's reference log odds, so that training needs no second model."""
     opts = model.opts
-    own: Reference = {}
+    local: Reference = {}
     for batch in batches:
         for pack in batch.packs:
             with api.inference(opts):
                 losses = script.token_losses(model, pack.to(opts.device))
             indices = [sample.index for sample in pack.samples[0::2]]
-            own.update(zip(indices, log_odds(pack, losses).tolist(), strict=True))
-    return {
-        index: odds for of_rank in ranks.all_gather_object(own) for index, odds in of_rank.items()
-    }
+            local.update(zip(indices, log_odds(pack, losses).tolist(), strict=True))
+    return {i: odds for of_rank in ranks.all_gather_object(local) for i, odds in of_rank.items()}
 
 
 # --------------------------------------------------------------------------------------- evaluation
@@ -130,19 +128,19 @@ def score_reference(script: Any, model: Any, batches: Iterable[Batch]) -> Refere
 def validation_reference(
     script: Any, model: Any, prompter: Any, data: api.Data
 ) -> dict[object, float]:
-    """The log odds of each validation pair, with its own images and with shuffled ones."""
-    known: dict[object, float] = {}
+    """Score each validation pair under the reference model, with real and shuffled images."""
+    reference: dict[object, float] = {}
     for samples in (data.val.samples, data.control.samples):
         batches = prompter.eval_batches(samples, partial(prepare, prompter))
         scored = score_reference(script, model, batches)
-        known |= {(s.index, s.media): scored[s.index] for s in samples if s.index in scored}
-    return known
+        reference |= {(s.index, s.media): scored[s.index] for s in samples if s.index in scored}
+    return reference
 
 
 def evaluate(
     script: Any, known: dict[object, float], model: Any, prompter: Any, samples: list[Sample]
 ) -> api.Evaluation:
-    """DPO's loss, margin and accuracy, and generated answers scored against the chosen ones."""
+    """Compute DPO's loss, margin and accuracy. Score generated answers against the chosen ones."""
     keys = {sample.index: (sample.index, sample.media) for sample in samples}
     reference = {index: known[key] for index, key in keys.items() if key in known}
     scores = {}
@@ -185,8 +183,8 @@ def train(script: Any, opts: Any) -> None:
 
     # The reference is the initial model, so it is scored before --resume restores any weights.
     api.open_cache(model, prompter)
-    known = validation_reference(script, model, prompter, data)
-    run = api.Run(opts, data, model, prompter, optimizer, scaler, partial(evaluate, script, known))
+    odds = validation_reference(script, model, prompter, data)
+    run = api.Run(opts, data, model, prompter, optimizer, scaler, partial(evaluate, script, odds))
     run.cache_features(reads_twice=True)
 
     def training_reference() -> dict[str, Reference]:
@@ -211,7 +209,7 @@ def train(script: Any, opts: Any) -> None:
         (count,) = ranks.all_reduce_ints(len(batch.rows))
 
         # Accumulate gradients, one pack at a time. Nothing here synchronizes with the GPU.
-        means = scaler.scale(torch.zeros(3, device=device))  # starts the scaler, even with no rows
+        means = scaler.scale(torch.zeros(3, device=device))  # init the scaler, even with no rows
         for pack in batch.packs:
             # The cast cache is off, as it could keep a weight that was cast under no_grad.
             with torch.autocast(device.type, dtype, dtype != torch.float32, cache_enabled=False):
@@ -221,9 +219,9 @@ def train(script: Any, opts: Any) -> None:
             scaler.scale(loss).backward()
             sums = torch.stack([loss * count, margins.sum(), (margins > 0).sum()])
             means += sums.detach() / count
-            del losses, margins, loss, sums  # or their graph lives on through the next pass
+            del losses, margins, loss, sums  # or their autograd graph would outlive the next pass
 
-        # Sum over the ranks, and clip. Reading the four numbers is the step's one wait.
+        # All-reduce in place of DDP, and clip. Reading the result is the step's only GPU sync.
         ranks.all_reduce(gradients)
         ranks.all_reduce(means)
         scaler.unscale_(optimizer)
@@ -258,7 +256,7 @@ def train(script: Any, opts: Any) -> None:
 def main(argv: Sequence[object] | None = None) -> Path:
     script, opts = recipe_loader.read_command(Options, argv, __doc__)
     if opts.beta == 0:
-        api.fail("with --beta 0 nothing is learnt; the usual value is 0.1")
+        api.fail("with --beta 0 the model learns nothing; the usual value is 0.1")
     with api.command(opts):
         if opts.mode == "train":
             train(script, opts)

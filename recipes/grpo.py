@@ -1,4 +1,4 @@
-"""Group relative policy optimisation: sample several answers, and learn from their rewards.
+"""Group relative policy optimization (GRPO): sample several answers, and learn from their rewards.
 
 python recipes/grpo.py qwen2vl --data train.jsonl --reward exact_match
 python recipes/grpo.py qwen2vl --data boxes.jsonl --reward iou --init runs/qwen2vl
@@ -9,7 +9,7 @@ python train_qwen2vl.py --mode export --init runs/qwen2vl-grpo --out merged
 import sys
 from pathlib import Path
 
-# common comes first, as it says what to install if something is missing.
+# Import common first, because it says what to install if a dependency is missing.
 if not __package__:
     sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
     import common
@@ -50,7 +50,7 @@ from vltune.scores import scoring
 
 @dataclass
 class Options:
-    """These join the script's own. A row of --batch-size is a question, with all its samples."""
+    """These are added to the script's options. --batch-size counts questions, not answers."""
 
     # a metric's name, or FILE.py:FUNCTION for a function of (answer, row)
     reward: str | None = None
@@ -63,8 +63,8 @@ class Options:
 
     objective = "grpo"
     reads = ("questions",)
-    own_scores = ("reward",)  # which --best may name
-    trains_on_its_answers = True  # so --resume has to keep the options of decoding
+    own_scores = ("reward",)  # extra metrics that --best accepts
+    trains_on_its_answers = True  # so --resume has to keep the same decoding options
 
 
 def check_options(opts: Any) -> None:
@@ -79,7 +79,7 @@ def check_options(opts: Any) -> None:
             "raise --temperature, --top-k, --top-p or --max-new-tokens"
         )
     if opts.patience and not opts.best:
-        opts.best = "reward"  # the loss on the rows' own answers is not what trains
+        opts.best = "reward"  # GRPO does not optimize the loss on the dataset's answers
 
 
 # ------------------------------------------------------------------------------------------ rewards
@@ -88,12 +88,12 @@ Reward = Callable[[Sample, Completion], Any]
 
 
 def metric_of(name: str, sample: Sample, answer: Completion) -> float | None:
-    """None if the row has nothing to compare the answer with."""
+    """Score an answer with a metric, or return None if the row has no reference for it."""
     return scoring.score_one(scoring.as_record(sample, answer), [name]).get(name)
 
 
 def load_reward(name: str) -> Reward:
-    """A metric, or a user's function. Only that one may leave a row's answer out."""
+    """Load a metric or a user's function. Only with a function may a row have no reference."""
     metrics = [*scoring.ALWAYS, *scoring.OF_ONE_ANSWER, "iou"]
     if name in metrics:
         return partial(metric_of, name)
@@ -113,7 +113,7 @@ def load_reward(name: str) -> Reward:
 def rewards_of(
     reward: Reward, samples: Sequence[Sample], answers: Sequence[Completion]
 ) -> list[float]:
-    """All ranks call this together, and if the reward fails on one, all raise BadRow."""
+    """Compute the rewards. All ranks call this together, and all raise BadRow if one fails."""
     rewards, failure = [], None
     for sample, answer in zip(samples, answers, strict=True):
         try:
@@ -121,22 +121,22 @@ def rewards_of(
             if hasattr(value, "__float__") and math.isfinite(value):
                 rewards.append(float(value))
                 continue
-            fault = f"returned {value!r:.80}, and not a finite number"
+            cause = f"returned {value!r:.80}, and not a finite number"
         except Exception as error:
             frame = traceback.extract_tb(error.__traceback__)[-1]
-            fault = f"raised {error!r:.200} at {Path(frame.filename).name}, line {frame.lineno}"
-        failure = f"{sample.file}, row {sample.row}: for the answer {answer!r:.80} --reward {fault}"
+            cause = f"raised {error!r:.200} at {Path(frame.filename).name}, line {frame.lineno}"
+        failure = f"{sample.file}, row {sample.row}: for the answer {answer!r:.80} --reward {cause}"
         break
 
-    for failure_of_a_rank in ranks.all_gather_object(failure):
-        if failure_of_a_rank:
-            cure = "Any steps so far are saved. Mend the reward, and go on with --resume"
-            raise BadRow(f"{failure_of_a_rank}.\n{cure}")
+    for rank_failure in ranks.all_gather_object(failure):
+        if rank_failure:
+            advice = "Any steps so far are saved. Fix the reward, and continue with --resume"
+            raise BadRow(f"{rank_failure}.\n{advice}")
     return rewards
 
 
 def advantages_of(group: list[float]) -> list[float]:
-    """By how many standard deviations each answer beats the mean of its question's."""
+    """Normalise the rewards of one question's answers by their mean and standard deviation."""
     mean = statistics.mean(group)  # exact, so equal rewards give exactly 0
     deviation = statistics.stdev(group)
     return [(reward - mean) / (deviation + 1e-4) for reward in group]
@@ -158,26 +158,26 @@ def encode(prompter: Any, sample: Sample, training: bool = False) -> Row:
 
 
 def prepare(prompter: Any, samples: list[Sample], training: bool) -> Batch:
-    """Each question --samples times. Equal prompts share all their tokens."""
+    """Repeat each question --samples times. The copies share all their prompt tokens."""
     opts = prompter.opts
     batch = prompter.batch(samples, training, partial(encode, prompter, training=training))
     if not training:
         return batch
 
-    # A sample's index seeds its answer, so each copy draws a new one in this step.
+    # A sample's index seeds its generation, so each copy gets a new random index in every step.
     questions = [row.prompt() for row in batch.rows]
     copies = []
     for question in questions:
         for _ in range(opts.samples):
             sample = replace(question.sample, index=random.getrandbits(62))
             copies.append(replace(question, sample=sample))
-    size = opts.batch_size * opts.samples
-    prompts = prompter.packed(copies, size, to_generate=True, together=opts.samples)
+    batch_size = opts.batch_size * opts.samples
+    prompts = prompter.packed(copies, batch_size, to_generate=True, together=opts.samples)
     return batch._replace(packs=[], prompts=prompts, rows=questions)
 
 
 def sample_answers(model: Any, prompter: Any, batch: Batch) -> list[Completion]:
-    """In the order of the batch's prompts, though the short ones end first."""
+    """Generate the answers, and return them in the prompts' order, not in the order they finish."""
     model.eval()
     indices = [sample.index for pack in batch.prompts for sample in pack.samples]
     answered = api.answer(model, prompter, batch.prompts, len(indices))
@@ -186,14 +186,14 @@ def sample_answers(model: Any, prompter: Any, batch: Batch) -> list[Completion]:
 
 
 def keeping_features(model: Any, steps: Iterable[tuple[int, Batch]]) -> Iterator[tuple[int, Batch]]:
-    """Sampling and training need the same images, which a frozen tower then encodes only once."""
+    """Keep a frozen encoder's image features for a step, as sampling and training both use them."""
     for step in steps:
         with model.cache.one_batch():
             yield step
 
 
 def sampled_ids(reply: Completion) -> list[int]:
-    """The very ids, with the token that stopped them. Encoding their text might give others."""
+    """Return the sampled ids with their stop token. Re-tokenizing the text could give other ids."""
     if reply.stop is None:
         return reply.ids
     return [*reply.ids, reply.stop]
@@ -202,10 +202,10 @@ def sampled_ids(reply: Completion) -> list[int]:
 def weighted_packs(
     questions: list[Row], sampled: list[list[int]], advantages: list[float], prompter: Any
 ) -> list[tuple[Pack, Tensor]]:
-    """Packs of the answered questions, each with the advantage of every supervised token."""
+    """Pack the questions with their answers. Each pack comes with its tokens' advantages."""
     rows, weights = [], []
     for question, ids, advantage in zip(questions, sampled, advantages, strict=True):
-        if advantage != 0:  # the others have no gradient
+        if advantage != 0:  # a zero advantage gives no gradient
             rows.append(question.continued(ids, supervised=True))
             weights += [advantage] * len(ids)
     if not rows:
@@ -221,7 +221,7 @@ def weighted_packs(
 def evaluate(
     script: Any, reward: Reward, model: Any, prompter: Any, samples: list[Sample]
 ) -> api.Evaluation:
-    """The usual loss and metrics, and the mean reward of the greedy answers."""
+    """Compute the usual loss and metrics, and the mean reward of the greedy answers."""
     greedy = prompter.but(temperature=0.0)
     evaluation = api.evaluate(model, greedy, samples, script.token_losses, partial(prepare, greedy))
 
@@ -265,7 +265,7 @@ def train(script: Any, reward: Reward, opts: Any) -> None:
         for group in optimizer.param_groups:
             group["lr"] = group["base_lr"] * lr_scale
 
-        # Sample each question's answers, and have them judged.
+        # Sample each question's answers, and compute their rewards.
         replies = sample_answers(model, prompter, batch)
         asked = [question for question in batch.rows for _ in range(opts.samples)]
         try:
@@ -274,7 +274,7 @@ def train(script: Any, reward: Reward, opts: Any) -> None:
             run.save()
             raise
 
-        # An answer is better or worse only than the other answers to its question.
+        # An answer's advantage is relative to the other answers to the same question.
         advantages = []
         for start in range(0, len(rewards), opts.samples):
             advantages += advantages_of(rewards[start : start + opts.samples])
@@ -282,14 +282,14 @@ def train(script: Any, reward: Reward, opts: Any) -> None:
         packs = weighted_packs(asked, sampled, advantages, prompter)
 
         # The loss is a mean over the sampled tokens of the whole step, on all ranks.
-        answers, tokens, useful = ranks.all_reduce_ints(
+        answers, tokens, all_packs = ranks.all_reduce_ints(
             len(sampled), sum(map(len, sampled)), len(packs)
         )
 
-        # Forward and backward, a pack at a time, under the distribution that was sampled from.
-        # An answer serves one update only, so PPO's ratio is 1 and its clipping would never act.
+        # Accumulate gradients, one pack at a time, at the sampling temperature. Each answer is used
+        # for only one update, so PPO's probability ratio is 1 and needs no clipping.
         recipe_loader.without_dropout(model)
-        total = scaler.scale(torch.zeros((), device=device))  # starts the scaler, even with no rows
+        total = scaler.scale(torch.zeros((), device=device))  # init the scaler, even with no rows
         for pack, token_advantages in packs:
             # The cast cache is off, as it could keep a weight that was cast under no_grad.
             with torch.autocast(device.type, dtype, dtype != torch.float32, cache_enabled=False):
@@ -297,9 +297,9 @@ def train(script: Any, reward: Reward, opts: Any) -> None:
             loss = (api.upload(token_advantages, device) * losses).sum() / tokens
             scaler.scale(loss).backward()
             total += loss.detach()
-            del losses, loss  # or their graph lives on through the next forward pass
+            del losses, loss  # or their autograd graph would outlive the next forward pass
 
-        # Sum over the ranks, and clip.
+        # All-reduce in place of DDP, and clip.
         ranks.all_reduce(gradients)
         ranks.all_reduce(total)
         scaler.unscale_(optimizer)
@@ -316,11 +316,11 @@ def train(script: Any, reward: Reward, opts: Any) -> None:
         scores = {"loss": step_loss, "reward": total_reward / max(answers, 1)}
         scores["answer_tokens"] = tokens / max(answers, 1)
         run.log(step, **scores, lr=opts.lr * lr_scale, grad_norm=grad_norm)
-        if answers and not useful and ranks.rank() == 0:
+        if answers and not all_packs and ranks.rank() == 0:
             ranks.warn_once(
-                "in a step, all answers to each question got the same reward, which teaches "
-                "nothing; if that is common, start from a tuned model or give partial credit. "
-                "A reward finds any thoughts in answer.thinking"
+                "in a step, all answers to each question got the same reward, which gives no "
+                "gradient; if that is common, start from a fine-tuned model or give partial "
+                "credit. A reward function can read any reasoning from answer.thinking"
             )
 
         if run.is_due(opts.save_every):
