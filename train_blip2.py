@@ -12,9 +12,9 @@ python train_blip2.py --mode ask --init runs/blip2 --image slide.jpg --prompt "h
 python train_blip2.py --mode export --init runs/blip2 --out merged
 """
 
-# The two stages have a story each, from a row to its own loop, and neither needs the other.
+# The two stages are independent. Each has separate sections, from building a row to its loop.
 # Read `Model` and `qformer`, which they share, and then the sections "stage 1" or "stage 2".
-# The rest of the section "model" only finds each part's weights, and can wait.
+# The rest of the section "model" only loads each part's weights, and can be skipped at first.
 # train_smolvlm.py is the script to read first, and vltune/api.py explains all that this inherits.
 
 # common comes first, as it says what to install if something is missing.
@@ -128,18 +128,18 @@ class Options(api.Options):
     family = "blip2"
     model_types = ("blip-2", "vltune-blip-2")
     image_flags = ("image_size",)
-    frozen_projector = False  # even then, the cache keeps the tower's own patches
+    frozen_projector = False  # the cache holds patch features, even if the Q-Former is frozen
     less_memory = "--grad-checkpointing, or a lower --batch-size, --eval-batch-size or --image-size"
 
     @property
     def base_model(self) -> str | None:
-        """A new language model goes on the release of stage 1."""
-        usual = RELEASES[2 if self.stage == 2 and not self.text_model else 1]
-        return None if self.vision_model else self.model or usual
+        """With --text-model, stage 2 starts from the stage 1 checkpoint by default."""
+        default = RELEASES[2 if self.stage == 2 and not self.text_model else 1]
+        return None if self.vision_model else self.model or default
 
     @property
     def checkpoint(self) -> api.Checkpoint:
-        """Its folder is that of the tokenizer: BERT's in stage 1, and else the language model's."""
+        """Its folder holds the tokenizer: BERT's in stage 1, the language model's in stage 2."""
         config = load_config(self)
         part = self.bert_model if self.stage == 1 else self.text_model
         folder = pretrained.model_folder(part) if part else self.model_folder
@@ -147,59 +147,58 @@ class Options(api.Options):
         return api.Checkpoint(folder, config, pixels)
 
     def without_effect(self) -> dict[str, str]:
-        idle = super().without_effect()
-        idle |= dict.fromkeys(
-            ["pack_tokens", "share_prefix", "attention"], "on BLIP-2's padded rows"
-        )
+        reasons = super().without_effect()
+        reason = "on BLIP-2's padded rows"
+        reasons |= dict.fromkeys(["pack_tokens", "share_prefix", "attention"], reason)
         if self.stage == 1:
             reason = "in stage 1, which has no language model"
-            idle |= dict.fromkeys(["tune", "quantize", "lora_targets"], reason)
+            reasons |= dict.fromkeys(["tune", "quantize", "lora_targets"], reason)
         else:
-            idle["rerank"] = "in stage 2, which does no retrieval"
+            reasons["rerank"] = "in stage 2, which does no retrieval"
         if not self.train_projector:
-            idle["projector_lr"] = "with --no-train-projector"
-        return idle
+            reasons["projector_lr"] = "with --no-train-projector"
+        return reasons
 
     @property
     def own_scores(self) -> tuple[str, ...]:  # type: ignore[override]
-        """What --best can take besides the metrics of all scripts."""
+        """The scores that --best accepts in addition to the shared metrics."""
         return RECALLS if self.stage == 1 else ()
 
     @property
     def longest_caption(self) -> int | None:
-        """In tokens. Captions train whole unless one of two options says otherwise."""
+        """The length in tokens at which captions are truncated. By default they are not."""
         return self.caption_length or self.max_length
 
     def resolve_data_defaults(self, rows: Sequence[Sample]) -> None:
-        if self.stage == 1 and rows:  # it only writes captions, whatever its rows ask
+        if self.stage == 1 and rows:  # stage 1 only generates captions, and ignores questions
             self.classes, self.prompt_needed = (), False
             self.prompt = self.prompt if "prompt" in self.given else []
 
     def __post_init__(self) -> None:
         if self.shard:
             fail(
-                "BLIP-2 has no --shard, as what it mostly trains is the small Q-Former; "
+                "BLIP-2 does not support --shard, as it mostly trains only the small Q-Former; "
                 "for a large language model, use --quantize 4bit"
             )
 
     def resolve_defaults(self) -> None:
         """Fill in the defaults that depend on the checkpoint."""
         if self.system and "system" in self.given:
-            fail("BLIP-2 has no system turn, so it takes no --system; use the question itself")
+            fail("BLIP-2 has no system prompt; put the text of --system in the question instead")
         self.model = self.base_model or self.model
 
         config = release_config(self)
         has_language_model = not config.qformer_config.use_qformer_text_input
         if self.stage is None:
             self.stage = 2 if has_language_model else 1
-        if self.stage == 1 and self.text_model:  # there, the text model is the Q-Former's BERT
+        if self.stage == 1 and self.text_model:  # in stage 1, that is the Q-Former's BERT
             self.bert_model, self.text_model = self.text_model, None
         if self.vision_model and not self.bert_model:
             self.bert_model = BERT
 
         if (self.queries or self.qformer_layers) and not self.bert_model:
             cure = "add --bert-model, or --vision-model"
-            fail(f"--queries and --qformer-layers shape a fresh Q-Former; {cure}")
+            fail(f"--queries and --qformer-layers apply only to a new Q-Former; {cure}")
         if self.stage == 1 and has_language_model and not self.bert_model:
             cure = f"use --stage 2, or --model {RELEASES[1]}"
             fail(f"{self.model} has no text branch for stage 1; {cure}")
@@ -209,7 +208,7 @@ class Options(api.Options):
         if self.stage == 1 and self.labels:
             fail("stage 1 takes no --labels; --mode ask ranks the texts of --prompt")
         if self.stage == 1 and self.is_training and self.batch_size * ranks.world_size() < 2:
-            fail("stage 1 contrasts the rows of a micro-step; raise --batch-size to at least 2")
+            fail("stage 1's contrastive loss needs negatives; raise --batch-size to at least 2")
 
         tower = config.vision_config
         if self.image_size is None and self.vision_model:
@@ -217,14 +216,14 @@ class Options(api.Options):
         elif self.image_size is None:
             self.image_size = getattr(config, "image_size", tower.image_size)  # an export has one
         if self.image_size < tower.patch_size:
-            fail(f"--image-size must be at least {tower.patch_size}, one patch of the tower")
+            fail(f"--image-size must be at least {tower.patch_size}, the size of one patch")
 
 
 # -------------------------------------------------------------------------------------------- model
-# A frozen tower turns an image into patches. The Q-Former is a BERT whose input starts with a few
-# learnt queries, which attend to the patches and so sum the image up.
+# A frozen vision encoder turns an image into patch features. The Q-Former is a BERT whose input
+# starts with a few learned queries, which summarize the image by cross-attending to the patches.
 
-RENAMES = {  # from LAVIS's file, from BERT's and from transformers' layout, to the names here
+RENAMES = {  # from the tensor names of LAVIS, BERT and transformers to ours
     r"^vision_model\.post_layernorm": "ln_vision",
     r"^(Qformer\.|bert\.)+": "",
     r"LayerNorm\.gamma": "LayerNorm.weight",
@@ -237,17 +236,17 @@ RENAMES = {  # from LAVIS's file, from BERT's and from transformers' layout, to 
     r"^cls\.predictions\.transform\.LayerNorm": "caption_head.2",
     r"^cls\.predictions\.bias": "caption_bias",
 }
-SPARE = r"^cls\.|position_ids$|^visual_encoder\."  # tied copies, a buffer, and LAVIS's tower
-LAST_NORM = "vision_model.post_layernorm"  # of BLIP-2's own tower. It trains, as ln_vision
+SPARE = r"^cls\.|position_ids$|^visual_encoder\."  # ignored: tied copies, a buffer, LAVIS's ViT
+LAST_NORM = "vision_model.post_layernorm"  # the ViT's final norm, which trains here as ln_vision
 
 # The modules between the vision encoder and the language model.
 BRIDGE = (
     *("ln_vision", "query_tokens", "qformer", "language_projection", "embeddings", "temp"),
     *("vision_projection", "text_projection", "itm_head", "caption_head", "caption_bias"),
 )
-UNQUANTISED = ["lm_head", r".*\.wo"]  # any_model.keep_t5_finite says why T5's wo is
-NOT_IN_TRANSFORMERS = r"^(caption_|temp)"  # what stage 1 trains and the stock class lacks
-HEAD_FILE = "caption_head.pt"  # where an export keeps those
+UNQUANTISED = ["lm_head", r".*\.wo"]  # T5's wo may have to run in fp32; see `keep_t5_finite`
+NOT_IN_TRANSFORMERS = r"^(caption_|temp)"  # stage 1 trains these, but transformers lacks them
+HEAD_FILE = "caption_head.pt"  # the file in which an export stores those tensors
 STAGE_1_ONLY = (
     r"^(embeddings|vision_proj|text_proj|itm_head|caption_|temp)"
     r"|^qformer.*\d\.(intermediate|output)\."
@@ -255,15 +254,15 @@ STAGE_1_ONLY = (
 
 
 class Model(api.VLM):
-    """It pads its rows and has no token tree, so it generates and evaluates by itself."""
+    """BLIP-2 runs on padded batches instead of packs, so it has separate generation code."""
 
     TOWER = any_model.tower_blocks("vision_model")
-    LAYERS = r"language_model\.\w+\."  # all of it but the head
+    LAYERS = r"language_model\.\w+\."  # the whole language model except its LM head
     QUANTISED = rf"{LAYERS}(?!.*\.wo$)"
 
     KEEPS_VECTORS_IN_FP32 = False
 
-    has_plain_head = False  # whether the language model's logits are just its head's output
+    has_plain_head = False  # whether the logits are the LM head's output, with no scale or soft cap
 
     def __init__(self, opts: Options) -> None:
         super().__init__(opts)
@@ -276,7 +275,7 @@ class Model(api.VLM):
             self.LAYERS = ""
 
     def make_bridge(self, config: Any, stage: int | None) -> None:
-        """What stands between the tower and the language model, in fp32."""
+        """Create the modules between the vision encoder and the language model, in fp32."""
         tower, bert = config.vision_config, config.qformer_config
         width = bert.hidden_size
         self.ln_vision = nn.LayerNorm(bert.encoder_hidden_size, tower.layer_norm_eps)
@@ -315,15 +314,15 @@ class Model(api.VLM):
         return "projector"
 
     def encode_images(self, images: list[Tensor]) -> list[Tensor]:
-        """From each image to (patches, width), before ln_vision."""
+        """Return each image's patch features, (patches, width), before ln_vision."""
         return list(any_model.run_tower(self.vision_model, torch.stack(images)))
 
     def project(self, features: Tensor) -> Tensor:
-        """Nothing yet. Each stage runs the Q-Former in its own way."""
+        """The identity, because each stage runs the Q-Former differently."""
         return features
 
     def image_features(self, pictures: list[Picture]) -> Tensor:
-        """(images, patches, width)."""
+        """Return the vision encoder's output as (images, patches, width)."""
         return super().image_features(pictures).unflatten(0, (len(pictures), -1))
 
     def generate(
@@ -331,11 +330,11 @@ class Model(api.VLM):
     ) -> Iterator[tuple[Sample, Generation]]:
         generate = stage_1_generate if self.opts.stage == 1 else stage_2_generate
         for pairs in packs:
-            written = generate(self, prompter, pairs.to(self.opts.device))
-            yield from zip(pairs.samples, written, strict=True)
+            generations = generate(self, prompter, pairs.to(self.opts.device))
+            yield from zip(pairs.samples, generations, strict=True)
 
     def load_init_state(self) -> Any:
-        """What --init brings for this stage. It may be LAVIS's blip2_pretrained.pth."""
+        """Read this stage's tensors from --init, which may be LAVIS's blip2_pretrained.pth."""
         init_state = api.load_init_state(self.opts, partial(current_name, self.config))
         is_from_lavis = "model" in init_state.tensors
         tensors = renamed(init_state.tensors["model"]) if is_from_lavis else init_state.tensors
@@ -353,7 +352,7 @@ class Model(api.VLM):
             any_model.untie_head(self, self.init_state)
 
     def peft_name(self, name: str) -> str | None:
-        """Only if --model is a whole model, with a place for the tensor."""
+        """A tensor has a peft name only if no part is replaced and transformers' class has it."""
         opts = self.opts
         is_stock = has_own_tower(self.config) and not (opts.bert_model or opts.text_model)
         if not is_stock or re.search(NOT_IN_TRANSFORMERS, name):
@@ -362,7 +361,7 @@ class Model(api.VLM):
 
 
 def model_sizes(model: Model, prompter: "Prompter") -> api.Sizes:
-    """A pass is a whole micro-batch. Without --max-length, its rows' length is a guess."""
+    """A forward pass is a whole micro-batch. Without --max-length, the text length is a guess."""
     opts, config = prompter.opts, prompter.config
     tower, queries = config.vision_config, config.num_query_tokens
     tokens = queries + (opts.longest_caption or 64)
@@ -374,14 +373,14 @@ def model_sizes(model: Model, prompter: "Prompter") -> api.Sizes:
     sizes.feature_width = 0 if opts.augment else patches * tower.hidden_size // queries
 
     # In stage 1 each row goes through the Q-Former four times with its image, and once without.
-    in_qformer = 5 * tokens - queries if opts.stage == 1 else queries
+    qformer_tokens = 5 * tokens - queries if opts.stage == 1 else queries
     layers = sizes.tower.of(model, lambda name: name.startswith("qformer."))
-    sizes.bridge = layers, opts.batch_size * in_qformer
+    sizes.bridge = layers, opts.batch_size * qformer_tokens
     return sizes
 
 
 def release_config(opts: Options) -> Any:
-    """The config of --model, or one around --vision-model. `pixels` has their mean and std."""
+    """The config of --model, or a new one for --vision-model. `.pixels` has the mean and std."""
     if opts.vision_model:
         config = transformers.Blip2Config(qformer_config={"use_qformer_text_input": True})
         config.vision_config, config.pixels = any_model.tower_config(opts.vision_model)
@@ -389,7 +388,7 @@ def release_config(opts: Options) -> Any:
 
     settings = opts.stored_config
     del settings["model_type"]
-    tower = settings.pop("tower", None)  # in an export with another tower than BLIP-2's own
+    tower = settings.pop("tower", None)  # set in an export whose vision encoder was replaced
     config = transformers.Blip2Config(**settings)
     if tower:
         config.vision_config = transformers.AutoConfig.for_model(**tower)
@@ -401,7 +400,7 @@ def release_config(opts: Options) -> Any:
 def new_qformer_config(name: str, layers: int | None) -> Any:
     bert = pretrained.part_config(name)
     if bert.model_type != "bert" or (layers or 0) > bert.num_hidden_layers:
-        fail(f"a Q-Former starts from a BERT of at least --qformer-layers layers, not {name}")
+        fail(f"a new Q-Former needs a BERT with at least --qformer-layers layers, not {name}")
     return transformers.Blip2QFormerConfig(
         hidden_size=bert.hidden_size,
         intermediate_size=bert.intermediate_size,
@@ -413,7 +412,7 @@ def new_qformer_config(name: str, layers: int | None) -> Any:
 
 
 def load_config(opts: Options) -> Any:
-    """The release's config, with any part replaced that the options name."""
+    """The checkpoint's config, with the parts that the options replace, and --dropout applied."""
     config = release_config(opts)
     if opts.bert_model:
         config.qformer_config = new_qformer_config(opts.bert_model, opts.qformer_layers)
@@ -450,32 +449,32 @@ def without(pattern: str, tensors: dict[str, Any]) -> dict[str, Tensor]:
     return {name: tensor for name, tensor in tensors.items() if not re.search(pattern, name)}
 
 
-def from_bert(name: str, own: dict[str, Tensor]) -> dict[str, Tensor]:
-    """BERT's tensors for those of ours that it has."""
+def from_bert(name: str, ours: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Initial values from a pretrained BERT, for each of our tensors that has a counterpart."""
     paths = pretrained.weight_files(pretrained.model_folder(name, weights=True))
     bert = renamed(pretrained.read_tensors(*paths))
-    taken = {}
-    for key, fresh in own.items():
-        source = bert.get(key.replace("_query.", "."))  # queries start with the text's feed-forward
+    loaded = {}
+    for key, fresh in ours.items():
+        source = bert.get(key.replace("_query.", "."))  # the query MLP copies the text MLP
         if source is not None:
-            taken[key] = torch.cat([source, fresh[len(source) :]])  # the row of [DEC] stays new
-    return taken
+            loaded[key] = torch.cat([source, fresh[len(source) :]])  # [DEC]'s row stays random
+    return loaded
 
 
-def missing_head(own: dict[str, Tensor]) -> dict[str, Tensor]:
-    """transformers' release has no caption head. BERT's stands in, where it fits."""
-    head, start = only(NOT_IN_TRANSFORMERS, own), "untrained"
-    if own["embeddings.word_embeddings.weight"].shape == (30523, 768):  # BERT's, and [DEC]
-        with suppress(SystemExit):  # offline
+def missing_head(fresh: dict[str, Tensor]) -> dict[str, Tensor]:
+    """transformers' checkpoint has no caption head, so use BERT's MLM head if the shapes match."""
+    head, origin = only(NOT_IN_TRANSFORMERS, fresh), "untrained"
+    if fresh["embeddings.word_embeddings.weight"].shape == (30523, 768):  # BERT-base, plus [DEC]
+        with suppress(SystemExit):  # the download fails when offline
             head |= from_bert(BERT, head)
-            start = f"from {BERT}"
-    cure = "--init blip2_pretrained.pth has LAVIS's"
-    ranks.print0(f"this checkpoint has no caption head, so it starts {start}; {cure}")
+            origin = f"from {BERT}"
+    cure = "to use LAVIS's trained head, add --init blip2_pretrained.pth"
+    ranks.print0(f"this checkpoint has no caption head, so it starts {origin}; {cure}")
     return head
 
 
 def take_part(name: str | None, prefix: str, stored: dict[str, Tensor]) -> dict[str, Any]:
-    """Take a part's tensors out of `stored`. It loads from those, unless `name` replaces it."""
+    """Pop a part's tensors from `stored`. Return arguments that load them, or the model `name`."""
     keys = [key for key in stored if key.startswith(prefix)]
     tensors = {key.removeprefix(prefix): stored.pop(key) for key in keys}
     if name:
@@ -484,9 +483,9 @@ def take_part(name: str | None, prefix: str, stored: dict[str, Tensor]) -> dict[
 
 
 def load_parts(model: Model, initial: dict[str, Tensor]) -> None:
-    """The model before any training: each part from the release, or from what replaces it.
+    """Load each part's pretrained weights, from --model or from the model that replaces it.
 
-    Tensors that are `stored` come from the release, `initial` ones from --init; `fresh` are new.
+    `stored` tensors come from --model, `initial` ones from --init, and `fresh` ones are random.
     """
     opts, config = model.opts, load_config(model.opts)
     dtype, quantize = pretrained.storage(opts)
@@ -504,7 +503,7 @@ def load_parts(model: Model, initial: dict[str, Tensor]) -> None:
     tower = take_part(opts.vision_model, "vision_model.", stored)
     text = take_part(opts.text_model, "language_model.", stored)
 
-    # The Q-Former and what is around it.
+    # The Q-Former, with its embeddings, projections and heads.
     stored = renamed(stored)
     if opts.bert_model:
         stored = fresh | only("^ln_vision", stored) | from_bert(opts.bert_model, fresh)
@@ -517,7 +516,7 @@ def load_parts(model: Model, initial: dict[str, Tensor]) -> None:
     stored |= {name: tensor for name, tensor in fresh.items() if model.part_of(name) == "added"}
     pretrained.load_strictly(model.to(opts.device), stored, opts.model)
 
-    # The tower. BLIP-2's own gives up its last norm, so that all which is left can be cached.
+    # The vision encoder. BLIP-2's ViT leaves its final norm to ln_vision, so that it can be cached.
     if has_own_tower(config):
         tower["state_dict"] |= model.ln_vision.state_dict(prefix="post_layernorm.")
     model.vision_model = any_model.load_tower(config.vision_config, opts=opts, dtype=dtype, **tower)
@@ -533,7 +532,7 @@ def load_parts(model: Model, initial: dict[str, Tensor]) -> None:
 
 
 def current_name(config: Any, name: str) -> str:
-    """Our name for a tensor of transformers' class."""
+    """Map a tensor name of transformers' class to ours. `stock_name` is the inverse."""
     return name.replace(LAST_NORM, "ln_vision") if has_own_tower(config) else name
 
 
@@ -580,13 +579,13 @@ def load_model(opts: Options) -> Model:
 # Functions from an image to an image, for training alone. With any, features are not cached.
 AUGMENTATIONS: list[Callable[[Image.Image], Image.Image]] = []
 
-# Typed by a user, these stay text, as do the tokenizer's start, end and padding tokens.
-# Other added tokens stay whole.
+# If a user types one of these, or the tokenizer's BOS, EOS or padding token, it is encoded as
+# plain text. Other added tokens stay single tokens.
 CONTROL = r"<image>|<extra_id_\d+>|<\|(im_\w+|endoftext)\|>"
 
 
 def clean(caption: str, whole: re.Pattern[str] | None = None) -> str:
-    """What LAVIS does to every caption. Added tokens, which `whole` finds, stay as they are."""
+    """Normalize a caption as LAVIS does, except for the added tokens that `whole` matches."""
     pieces = whole.split(caption) if whole else [caption]
     pieces[::2] = [re.sub(r'[.!"()*#:;~]', " ", piece.lower()) for piece in pieces[::2]]
     return " ".join("".join(pieces).split())
@@ -598,11 +597,11 @@ def require_words(prompter: "Prompter", caption: str) -> None:
 
 
 def crop_and_flip(image: Image.Image) -> Image.Image:
-    """A random half or more of the image, of a shape between 3:4 and 4:3, and perhaps mirrored."""
+    """Randomly crop to 50-100% of the area and an aspect ratio of 3:4 to 4:3, and randomly flip."""
     area = image.width * image.height * random.uniform(0.5, 1)
-    shape = (4 / 3) ** random.uniform(-1, 1)
-    width = min(image.width, math.ceil((area * shape) ** 0.5))
-    height = min(image.height, math.ceil((area / shape) ** 0.5))
+    ratio = (4 / 3) ** random.uniform(-1, 1)
+    width = min(image.width, math.ceil((area * ratio) ** 0.5))
+    height = min(image.height, math.ceil((area / ratio) ** 0.5))
     left = random.randint(0, image.width - width)
     top = random.randint(0, image.height - height)
     image = image.crop((left, top, left + width, top + height))
@@ -615,12 +614,12 @@ class Pairs(NamedTuple):
     """A micro-batch. Texts are short and attention is not always causal, so rows are padded."""
 
     ids: Tensor  # (rows, tokens); -1 in image slots
-    keep: Tensor  # (rows, tokens): false at padding
+    keep: Tensor  # (rows, tokens): the attention mask, which is false at padding
     answers: Tensor  # (rows, answer tokens), for the decoder of a T5
-    logit_positions: Tensor  # (supervised,): the tokens, counted row after row, that predict ...
+    logit_positions: Tensor  # (supervised,): the flat indices of the tokens that predict ...
     targets: Tensor  # (supervised,): ... these ids
-    which: Tensor  # (images,): for each image of each row, its place in `pictures`
-    counts: list[int]  # supervised tokens in each row
+    which: Tensor  # (images,): for each image of each row, its index in `pictures`
+    counts: list[int]  # the number of supervised tokens in each row
     pictures: list[Picture]
     samples: list[Sample]
 
@@ -630,7 +629,7 @@ class Pairs(NamedTuple):
 
 
 def pad(rows: Sequence[list[int]], value: int = 0, side: str = "right") -> tuple[Tensor, Tensor]:
-    """Rows of ids as one tensor, and a mask that is false at the padding."""
+    """Pad rows of ids into one tensor. Also return a mask that is false at the padding."""
     ids = [torch.tensor(row, dtype=torch.int64) for row in rows]
     keep = [torch.ones(len(row), dtype=torch.bool) for row in rows]
     stack = partial(pad_sequence, batch_first=True, padding_side=side)
@@ -648,21 +647,21 @@ class Prompter(api.Prompter):
         self.tokenizer = vocabulary.load_tokenizer(folder)
         if opts.stage == 1:
             self.tokenizer.add_special_tokens({"bos_token": "[DEC]"})
-        reader = config.qformer_config if opts.stage == 1 else config.text_config
-        self.positions = getattr(reader, "max_position_embeddings", math.inf)
+        text_config = config.qformer_config if opts.stage == 1 else config.text_config
+        self.positions = getattr(text_config, "max_position_embeddings", math.inf)
 
-        # transformers' processor adds <image> even where it has no embedding. We never use it.
+        # transformers' processor adds <image> even if it has no embedding. We never use that token.
         ids = without("^<image>$", self.tokenizer.get_vocab()).values()
-        vocabulary.require_rows(folder, int(max(ids)) + 1, reader.vocab_size)
-        named = [t for t in self.tokenizer.special_tokens_map.values() if isinstance(t, str)]
-        control = "|".join([CONTROL, *map(re.escape, named)])
+        vocabulary.require_rows(folder, int(max(ids)) + 1, text_config.vocab_size)
+        special = [t for t in self.tokenizer.special_tokens_map.values() if isinstance(t, str)]
+        control = "|".join([CONTROL, *map(re.escape, special)])
         self.added = vocabulary.Added(vocabulary.special_tokens(self.tokenizer), control)
         self.whole = vocabulary.Added(self.tokenizer.get_added_vocab(), control).pattern
 
         if opts.stage == 1:
             self.stops = [self.tokenizer.sep_token_id]
-        elif reader.model_type == "opt":
-            self.stops = self.encode("\n")  # the OPT releases learnt to end with a newline
+        elif text_config.model_type == "opt":
+            self.stops = self.encode("\n")  # BLIP-2's OPT checkpoints end an answer with a newline
         else:
             self.stops = [self.tokenizer.eos_token_id]
         if None in self.stops:
@@ -675,13 +674,13 @@ class Prompter(api.Prompter):
         return common.resize(image, self.opts.image_size, self.opts.image_size)
 
     def caption(self, text: str, extra: int = 0) -> list[int]:
-        """For the Q-Former: [CLS], the caption cut to length, and [SEP]."""
-        words = self.encode(clean(text, self.whole))
-        longest = (self.opts.longest_caption or math.inf) + extra
-        if self.positions < min(longest, len(words) + 2):
-            ranks.warn_once(f"a caption is cut at {self.positions} tokens, all that a Q-Former has")
-        words = words[: max(0, int(min(longest, self.positions)) - 2)]
-        return [self.tokenizer.cls_token_id, *words, *self.stops]
+        """The Q-Former's text input: [CLS], the normalized and truncated caption, and [SEP]."""
+        ids = self.encode(clean(text, self.whole))
+        max_length = (self.opts.longest_caption or math.inf) + extra
+        if self.positions < min(max_length, len(ids) + 2):
+            ranks.warn_once(f"truncating a caption to the Q-Former's {self.positions} positions")
+        ids = ids[: max(0, int(min(max_length, self.positions)) - 2)]
+        return [self.tokenizer.cls_token_id, *ids, *self.stops]
 
     def row(self, sample: Sample, training: bool = False) -> Row:
         make_row = stage_1_row if self.opts.stage == 1 else stage_2_row
@@ -699,14 +698,14 @@ class Prompter(api.Prompter):
         supervised = labels != IGNORE
 
         pictures = {picture.key: picture for row in rows for picture in row.pictures}
-        places = {key: place for place, key in enumerate(pictures)}
+        indices = {key: index for index, key in enumerate(pictures)}
         return Pairs(
             ids=ids,
             keep=keep,
             answers=labels.clamp(min=0),
             logit_positions=supervised.flatten().nonzero()[:, 0],
             targets=labels[supervised],
-            which=torch.tensor([places[picture.key] for row in rows for picture in row.pictures]),
+            which=torch.tensor([indices[picture.key] for row in rows for picture in row.pictures]),
             counts=supervised.sum(1).tolist(),
             pictures=list(pictures.values()),
             samples=[row.sample for row in rows],
@@ -715,19 +714,19 @@ class Prompter(api.Prompter):
     def packed(
         self, rows: list[Row], size: int, to_generate: bool = False, together: int = 1
     ) -> list[Any]:
-        """Micro-batches. Prompts are padded on the left, so that their answers start together."""
+        """Split rows into micro-batches. For generation, prompts are padded on the left."""
         side = "left" if to_generate else "right"
         size = min(size, max(self.opts.batch_size, self.opts.eval_batch_size))
         return [self.pairs(rows[start : start + size], side) for start in range(0, len(rows), size)]
 
     def new_answers(self, pairs: Pairs, lengths: list[int]) -> list[Generation]:
-        """`lengths` are the positions that each row has used. None may outgrow the model's."""
+        """Start an empty answer for each row, limited to the positions left after `lengths`."""
         limits = [min(self.opts.max_new_tokens, self.positions - length) for length in lengths]
         rows = zip(pairs.samples, limits, strict=True)
         return [Generation(sample, self.stops, limit, self.opts.seed) for sample, limit in rows]
 
     def save(self, folder: Path) -> None:
-        """Write the release's processor with this run's size of image, if transformers has it."""
+        """Save the checkpoint's processor with this run's image size, unless a part is replaced."""
         opts = self.opts
         if not (opts.vision_model or opts.bert_model or opts.text_model):
             processors.copy_processor(self.folder, folder)
@@ -740,38 +739,38 @@ class Prompter(api.Prompter):
 def qformer(
     model: Any, patches: Any, ids: Any = None, keep: Any = None, causal: bool = False
 ) -> tuple[Tensor, Tensor]:
-    """The outputs at the queries and at the text. Without `patches` there are no queries.
+    """Run the Q-Former, and return its query and text outputs. No `patches` means no queries.
 
-    Queries and text see each other. With `causal`, queries see only queries, and a text token sees
-    them and the text up to itself.
+    Attention is bidirectional over the queries and the text. With `causal`, queries attend only to
+    queries, and a text token attends to all queries and to the text up to itself.
     """
-    queries, image, count = None, None, 0
+    queries, image, num_queries = None, None, 0
     if patches is not None:
         queries = model.query_tokens.expand(len(patches), -1, -1)  # (rows, queries, width)
         image = model.ln_vision(patches.float())
-        count = queries.shape[1]
+        num_queries = queries.shape[1]
 
     x, mask = queries, None
     if ids is not None:
         x = model.embeddings(ids, query_embeds=queries)  # (rows, queries + tokens, width)
-        mask = F.pad(keep, (count, 0), value=True)[:, None, None]
+        mask = F.pad(keep, (num_queries, 0), value=True)[:, None, None]
         if causal:
             index = torch.arange(x.shape[1], device=x.device)
-            mask = mask & ((index < count) | (index <= index[:, None]))
+            mask = mask & ((index < num_queries) | (index <= index[:, None]))
 
-    hidden = model.qformer(x, count, mask, encoder_hidden_states=image).last_hidden_state
-    return hidden[:, :count], hidden[:, count:]
+    hidden = model.qformer(x, num_queries, mask, encoder_hidden_states=image).last_hidden_state
+    return hidden[:, :num_queries], hidden[:, num_queries:]
 
 
 # ------------------------------------------------------------------------------ stage 1: the losses
-# The Q-Former alone learns from captions, in three ways: to bring an image near its caption (itc),
-# to tell whether a pair matches (itm), and to write the caption (lm).
+# The Q-Former trains without a language model, on three losses: image-text contrastive (ITC),
+# image-text matching (ITM), and captioning (LM).
 
-SMOOTHING = 0.1  # of the labels of the contrastive and the captioning loss
+SMOOTHING = 0.1  # label smoothing, in the contrastive and captioning losses
 
 
 def stage_1_row(prompter: Prompter, sample: Sample, picture: Callable[[str], Picture]) -> Row:
-    """An image and its caption, which is the row's last answer."""
+    """A row of one image and its caption, which is the sample's last answer."""
     if len(sample.images) != 1:
         raise BadRow(f"stage 1 takes one image in a row, not {len(sample.images)}")
     require_words(prompter, sample.turns[-1].content)
@@ -781,7 +780,7 @@ def stage_1_row(prompter: Prompter, sample: Sample, picture: Callable[[str], Pic
 
 
 def image_keys(pairs: Pairs) -> list[str]:
-    """A name for each row's image, equal for equal images whether or not they are cached."""
+    """A key for each row's image, equal for the same file even if it is cached or augmented."""
     return [pairs.pictures[i].source for i in pairs.which.tolist()]
 
 
@@ -796,29 +795,29 @@ def image_vectors(model: Any, queries: Tensor) -> Tensor:
 
 
 def similarity(images: Tensor, texts: Tensor) -> Tensor:
-    """(images, texts): the best query's cosine. In fp32, as the temperature magnifies rounding."""
+    """(images, texts): the max cosine over queries. In fp32, as the temperature magnifies error."""
     with common.without_autocast(images):
         return (images @ texts.T).amax(1)
 
 
 def matching_logits(model: Any, patches: Tensor, ids: Tensor, keep: Tensor) -> Tensor:
     queries, _ = qformer(model, patches, ids, keep)
-    return model.itm_head(queries).float().mean(1)  # (pairs, no match or match)
+    return model.itm_head(queries).float().mean(1)  # (pairs, 2), where class 1 is a match
 
 
 def caption_logits(model: Any, hidden: Tensor) -> Tensor:
-    words = model.embeddings.word_embeddings.weight
-    return F.linear(model.caption_head(hidden), words, model.caption_bias).float()
+    embeddings = model.embeddings.word_embeddings.weight
+    return F.linear(model.caption_head(hidden), embeddings, model.caption_bias).float()
 
 
 def hard_negatives(logits: Tensor, same: Tensor) -> Tensor:
-    """For each row, a column of another image, drawn by the softmax of the logits."""
+    """For each row, sample a column of a different image from the softmax of the logits."""
     gumbel_noise = -torch.empty_like(logits).exponential_().log()
     return (logits.detach() + gumbel_noise).masked_fill(same, -math.inf).argmax(1)
 
 
 class SumOverRanks(torch.autograd.Function):
-    """An all-reduce with a gradient. The one in torch 2.11 is deprecated in 2.13."""
+    """A differentiable all-reduce. The built-in one of torch 2.11 is deprecated in 2.13."""
 
     @staticmethod
     def forward(_context: Any, tensor: Tensor) -> Tensor:
@@ -830,12 +829,12 @@ class SumOverRanks(torch.autograd.Function):
 
 
 def from_all_ranks(rows: Tensor, keys: list[list[str]]) -> Tensor:
-    """Every rank's rows, of which each has as many as it has keys. Gradients flow back."""
+    """A differentiable all-gather of `rows`, to which rank r contributes `len(keys[r])`."""
     if len(keys) == 1:
         return rows
 
-    # Each rank leaves zeros where the others' rows go, so that their numbers may differ.
-    counts, rank = [len(own) for own in keys], ranks.rank()
+    # Pad with zeros for the other ranks' rows and sum, so that the ranks' batch sizes may differ.
+    counts, rank = [len(rank_keys) for rank_keys in keys], ranks.rank()
     before = rows.new_zeros(sum(counts[:rank]), *rows.shape[1:])
     after = rows.new_zeros(sum(counts[rank + 1 :]), *rows.shape[1:])
     return SumOverRanks.apply(torch.cat([before, rows[: counts[rank]], after]))
@@ -844,43 +843,43 @@ def from_all_ranks(rows: Tensor, keys: list[list[str]]) -> Tensor:
 def stage_1_losses(
     model: Any, prompter: Any, pairs: Pairs, keys: list[list[str]]
 ) -> tuple[Tensor, Tensor]:
-    """The three losses, and that of each caption token.
+    """Return the ITC, ITM and LM losses as one tensor, and the loss of each caption token.
 
-    `keys[r][i]` names the image in row i of rank r. It also tells how many rows each rank has.
+    `keys[r][i]` identifies the image in row i of rank r. It also gives each rank's batch size.
     """
     patches = model.image_features(pairs.pictures).index_select(0, pairs.which)
     ids, keep = pairs.ids, pairs.keep
 
-    # Captioning. Its queries see no text, so they serve the contrastive loss too.
-    decoding = F.pad(ids[:, 1:], (1, 0), value=prompter.tokenizer.bos_token_id)  # [DEC] for [CLS]
-    queries, hidden = qformer(model, patches, decoding, keep, causal=True)
+    # LM loss, with [DEC] in place of [CLS]. The queries see no text, so ITC reuses their outputs.
+    input_ids = F.pad(ids[:, 1:], (1, 0), value=prompter.tokenizer.bos_token_id)
+    queries, hidden = qformer(model, patches, input_ids, keep, causal=True)
     logits = caption_logits(model, hidden.flatten(0, 1).index_select(0, pairs.logit_positions))
-    tokens = F.cross_entropy(logits, pairs.targets, label_smoothing=SMOOTHING, reduction="none")
+    lm_losses = F.cross_entropy(logits, pairs.targets, label_smoothing=SMOOTHING, reduction="none")
 
-    # Rows with the same image are all right answers for each other, and never negatives.
-    everyone = [key for own in keys for key in own]
-    mine = keys[ranks.rank()] if len(keys) > 1 else everyone
-    if not mine:  # this rank has no rows, and runs `stand_in`
-        mine = everyone[:1]
-    same = torch.tensor([[a == b for b in everyone] for a in mine])  # (rows, all rows)
+    # Rows with the same image are positives for each other, and never negatives.
+    all_keys = [key for rank_keys in keys for key in rank_keys]
+    local_keys = keys[ranks.rank()] if len(keys) > 1 else all_keys
+    if not local_keys:  # this rank has no rows, and runs `stand_in`
+        local_keys = all_keys[:1]
+    same = torch.tensor([[a == b for b in all_keys] for a in local_keys])  # (rows, all rows)
     same = upload(same, ids.device)
 
-    # Contrast with all ranks' rows. As in LAVIS those candidates are detached, this rank's too,
-    # so i2t trains the image side and t2i the text side.
+    # ITC loss, against the rows of all ranks. As in LAVIS, the candidates are detached, even this
+    # rank's, so image-to-text trains only the image side and text-to-image only the text side.
     images = image_vectors(model, queries)
     texts = text_vectors(model, ids, keep)
     i2t = similarity(images, from_all_ranks(texts.detach(), keys)) / model.temp  # (rows, all rows)
     t2i = similarity(from_all_ranks(images.detach(), keys), texts).T / model.temp
-    right = same / same.sum(1, keepdim=True)
-    contrast = partial(F.cross_entropy, target=right, label_smoothing=SMOOTHING)
+    positives = same / same.sum(1, keepdim=True)
+    contrast = partial(F.cross_entropy, target=positives, label_smoothing=SMOOTHING)
     itc = (contrast(i2t) + contrast(t2i)) / 2
 
-    # To exchange texts, the ranks must agree on their length.
+    # To be all-gathered, the texts must be padded to the same length on all ranks.
     if len(keys) > 1:
         padding = (0, max(ranks.all_gather_object(ids.shape[1])) - ids.shape[1])
         ids, keep = F.pad(ids, padding), F.pad(keep, padding)
 
-    # Matching: the true pairs, each text with a hard wrong image, each image with such a text.
+    # ITM loss, on the true pairs and on a hard negative for each text and for each image.
     wrong_image = hard_negatives(t2i, same)
     wrong_text = hard_negatives(i2t, same)
     other_patches = from_all_ranks(patches, keys).index_select(0, wrong_image)
@@ -892,10 +891,10 @@ def stage_1_losses(
         torch.cat([ids, ids, other_ids]),
         torch.cat([keep, keep, other_keep]),
     )
-    zeros = torch.where(same.all(1), IGNORE, 0)  # a batch of one image has no negatives
-    labels = torch.cat([torch.ones_like(zeros), zeros, zeros])  # 1 is a match
+    negatives = torch.where(same.all(1), IGNORE, 0)  # a batch of one image has no negatives
+    labels = torch.cat([torch.ones_like(negatives), negatives, negatives])  # 1 is a match
     itm = F.cross_entropy(logits, labels)
-    return torch.stack([itc, itm, tokens.mean()]), tokens
+    return torch.stack([itc, itm, lm_losses.mean()]), lm_losses
 
 
 # ------------------------------------------------------------------------------ stage 1: evaluation
@@ -904,34 +903,34 @@ RECALLS = ("i2t_r1", "i2t_r5", "i2t_r10", "t2i_r1", "t2i_r5", "t2i_r10")
 
 
 def stage_1_generate(model: Any, prompter: Prompter, pairs: Pairs) -> list[Generation]:
-    """Write captions. Queries see no text, so they and the image go through the layers once."""
+    """Generate captions. The queries do not attend to text, so they are computed only once."""
     layers = model.qformer.encoder.layer
     patches = model.image_features(pairs.pictures).index_select(0, pairs.which)
     image = model.ln_vision(patches.float())
     x = model.qformer.layernorm(model.query_tokens).expand(len(image), -1, -1)
-    seen = []  # each layer's inputs so far, (rows, queries + tokens, width)
+    history = []  # each layer's inputs so far, (rows, queries + tokens, width)
     for layer in layers:
-        seen.append(x)
+        history.append(x)
         x = layer(x, None, image, query_length=x.shape[1])
 
-    everyone = unfinished = prompter.new_answers(pairs, [0] * len(x))
+    generations = unfinished = prompter.new_answers(pairs, [0] * len(x))
     ids = torch.full_like(pairs.ids[:, :1], prompter.tokenizer.bos_token_id)
     while True:
         x = model.qformer.layernorm(model.embeddings(ids)[:, -1:])  # (rows, 1, width)
-        for i, layer in enumerate(layers):  # self-attention only, with `seen` as keys and values
-            seen[i] = torch.cat([seen[i], x], dim=1)
-            x = layer.feed_forward_chunk(layer.attention(x, encoder_hidden_states=seen[i]))
+        for i, layer in enumerate(layers):  # self-attention only, with `history` as keys and values
+            history[i] = torch.cat([history[i], x], dim=1)
+            x = layer.feed_forward_chunk(layer.attention(x, encoder_hidden_states=history[i]))
         logits = caption_logits(model, x[:, 0])
         tokens = answers.pick_tokens(logits, unfinished, prompter.opts)
         ids = torch.cat([ids, tokens[:, None]], dim=1)
 
-        going = answers.extend(unfinished, logits, tokens)
-        if not going:
-            return everyone
-        unfinished = [unfinished[place] for place in going]
-        if len(going) < len(ids):
-            ids = ids[going]
-            seen = [inputs[going] for inputs in seen]
+        running = answers.extend(unfinished, logits, tokens)
+        if not running:
+            return generations
+        unfinished = [unfinished[index] for index in running]
+        if len(running) < len(ids):
+            ids = ids[running]
+            history = [inputs[running] for inputs in history]
 
 
 def text_batches(opts: Options, texts: list[list[int]]) -> Iterator[tuple[Tensor, Tensor]]:
@@ -950,13 +949,13 @@ def match_scores(model: Any, prompter: Prompter, path: str, texts: list[list[int
 
 
 def best_matches(images: Tensor, texts: Tensor, k: int) -> list[tuple[Tensor, Tensor]]:
-    """The cosines and numbers of each image's k nearest texts, and then of each text's images."""
+    """The top-k cosines and indices, first for image-to-text and then for text-to-image."""
 
-    def nearest(own: Tensor, others: Tensor, cosines: Any) -> tuple[Tensor, Tensor]:
-        size = max(1, 2**25 // (len(others) * images.shape[1]))  # a block of about 128 MB
-        tops = [cosines(block).topk(min(k, len(others))) for block in own.split(size)]
-        values, numbers = zip(*tops, strict=True)
-        return torch.cat(values).cpu(), torch.cat(numbers).cpu()
+    def nearest(vectors: Tensor, others: Tensor, cosines: Any) -> tuple[Tensor, Tensor]:
+        block_size = max(1, 2**25 // (len(others) * images.shape[1]))  # a block of about 128 MB
+        tops = [cosines(block).topk(min(k, len(others))) for block in vectors.split(block_size)]
+        values, indices = zip(*tops, strict=True)
+        return torch.cat(values).cpu(), torch.cat(indices).cpu()
 
     i2t = nearest(images, texts, lambda block: similarity(block, texts))
     t2i = nearest(texts, images, lambda block: similarity(images, block).T)
@@ -971,14 +970,14 @@ def rerank(
     (i2t, near_texts), (t2i, near_images) = matches
     i2t_logits, t2i_logits = torch.zeros_like(i2t[:, :k]), torch.zeros_like(t2i[:, :k])
 
-    # Each image is read once, on one rank: for its own candidates, and the texts that it is one of.
+    # Each image is read once, on one rank, for its top-k texts and the texts that retrieved it.
     for i in range(ranks.rank(), len(paths), ranks.world_size()):
-        own = near_texts[i, :k].tolist()
+        top_texts = near_texts[i, :k].tolist()
         is_candidate = near_images[:, :k] == i
-        texts = [captions[j] for j in own + is_candidate.nonzero()[:, 0].tolist()]
+        texts = [captions[j] for j in top_texts + is_candidate.nonzero()[:, 0].tolist()]
         logits = match_scores(model, prompter, paths[i], texts)[:, 1].cpu()
-        i2t_logits[i] = logits[: len(own)]
-        t2i_logits[is_candidate] = logits[len(own) :]
+        i2t_logits[i] = logits[: len(top_texts)]
+        t2i_logits[is_candidate] = logits[len(top_texts) :]
 
     for (cosines, near), logits in zip(matches, (i2t_logits, t2i_logits), strict=True):
         order = (cosines[:, :k] + ranks.all_reduce(logits)).argsort(descending=True)
@@ -988,12 +987,12 @@ def rerank(
 def recalls(
     model: Any, prompter: Prompter, samples: list[Sample], vectors: dict[str, Tensor]
 ) -> dict[int, dict[str, float]]:
-    """Each sample's recall both ways. An image counts its best caption, at its first sample."""
+    """Each sample's recall@k. An image's best caption counts, and is scored at its first sample."""
     opts = prompter.opts
     paths = sorted(vectors)
     images = torch.stack([vectors[path] for path in paths]).to(opts.device)
 
-    # As in LAVIS, texts get three tokens more than in training.
+    # As in LAVIS, the length limit for retrieval is three tokens more than in training.
     captions = [prompter.caption(sample.turns[-1].content, extra=3) for sample in samples]
     texts = torch.cat([text_vectors(model, *batch) for batch in text_batches(opts, captions)])
     matches = best_matches(images, texts, max(10, opts.rerank))
@@ -1001,18 +1000,18 @@ def recalls(
         rerank(model, prompter, paths, captions, matches)
 
     (_, near_texts), (_, near_images) = matches
-    numbers = {path: number for number, path in enumerate(paths)}
-    owners = torch.tensor([numbers[sample.images[0]] for sample in samples])  # each text's image
+    indices = {path: index for index, path in enumerate(paths)}
+    owners = torch.tensor([indices[sample.images[0]] for sample in samples])  # each text's image
     hits = {
         "i2t": owners[near_texts] == torch.arange(len(paths))[:, None],
         "t2i": near_images == owners[:, None],
     }
     first_samples = {sample.images[0]: sample for sample in reversed(samples)}
-    asking = {"i2t": [first_samples[path] for path in paths], "t2i": samples}
+    scored = {"i2t": [first_samples[path] for path in paths], "t2i": samples}
     scores: dict[int, dict[str, float]] = {sample.index: {} for sample in samples}
     for name in RECALLS:
         way, top = name.split("_r")
-        for sample, hit in zip(asking[way], hits[way][:, : int(top)].any(1).tolist(), strict=True):
+        for sample, hit in zip(scored[way], hits[way][:, : int(top)].any(1).tolist(), strict=True):
             scores[sample.index][name] = float(hit)
     return scores
 
@@ -1020,10 +1019,10 @@ def recalls(
 def describe_images(
     model: Any, prompter: Prompter, samples: list[Sample]
 ) -> tuple[dict[str, Completion], dict[str, Tensor]]:
-    """A generated caption and the query vectors of each sample's image, from all ranks."""
+    """Compute each image's generated caption and query vectors, and gather them from all ranks."""
     opts = prompter.opts
     captions: dict[str, Completion] = {}
-    arrays: dict[str, Any] = {}  # a tensor would take its whole batch along to the other ranks
+    arrays: dict[str, Any] = {}  # NumPy, as pickling a tensor's row would copy the whole batch
     for batch in prompter.eval_batches(samples):
         for pairs in batch.packs:
             paths = [sample.images[0] for sample in pairs.samples]
@@ -1042,33 +1041,33 @@ def describe_images(
 
 
 def stage_1_evaluate(model: Any, prompter: Prompter, samples: list[Sample]) -> api.Evaluation:
-    """The three losses, a caption for each image, and recall."""
+    """Compute the three losses, a caption for each image, and the retrieval recalls."""
     opts = prompter.opts
-    if opts.mode == "eval":  # it reads each image several times
+    if opts.mode == "eval":  # evaluation reads each image several times
         api.open_cache(model, prompter)
 
-    # The losses, on shuffled rows, so that a batch has several images to contrast.
+    # The losses. Rows are shuffled, so that a batch has different images to use as negatives.
     results, skipped, sums = [], [], torch.zeros(3)
     for batch in prompter.eval_batches(samples, shuffle=True):
         for pairs in batch.packs:
             common.seed(opts.seed, pairs.samples[0].index)  # the same negatives every time
             keys = [image_keys(pairs)]
             with api.inference(opts):
-                losses, tokens = stage_1_losses(model, prompter, pairs.to(opts.device), keys)
+                losses, lm_losses = stage_1_losses(model, prompter, pairs.to(opts.device), keys)
             sums += losses.cpu() * len(pairs.ids)
-            results += scoring.results(pairs, tokens)
+            results += scoring.results(pairs, lm_losses)
         skipped += batch.skipped
 
-    everyone = [result for of_rank in ranks.all_gather_object(results) for result in of_rank]
-    everyone.sort(key=lambda result: result.sample.index)
-    if not everyone:
+    gathered = [result for of_rank in ranks.all_gather_object(results) for result in of_rank]
+    gathered.sort(key=lambda result: result.sample.index)
+    if not gathered:
         return api.Evaluation(results, skipped, {})  # the log says why
-    itc, itm, _ = (ranks.all_reduce(sums) / len(everyone)).tolist()
-    lm = sum(result.loss for result in everyone) / sum(result.tokens for result in everyone)
+    itc, itm, _ = (ranks.all_reduce(sums) / len(gathered)).tolist()
+    lm = sum(result.loss for result in gathered) / sum(result.tokens for result in gathered)
     scores = {"loss": itc + itm + lm, "loss_itc": itc, "loss_itm": itm, "loss_lm": lm}
 
     # Captions and retrieval need each image once.
-    usable = [result.sample for result in everyone]
+    usable = [result.sample for result in gathered]
     one_for_each_image = list({sample.images: sample for sample in usable}.values())
     captions, vectors = describe_images(model, prompter, one_for_each_image)
     with api.inference(opts):
@@ -1083,7 +1082,7 @@ def stage_1_evaluate(model: Any, prompter: Prompter, samples: list[Sample]) -> a
 
 
 def rank_texts(model: Any, prompter: Prompter) -> str:
-    """--mode ask with texts: each one's chance in the contrastive softmax, the nearest first."""
+    """For --mode ask: rank the --prompt texts by their probability in the contrastive softmax."""
     opts = prompter.opts
     pictures = prompter.row(api.question(opts.image, "")).pictures
     captions = [prompter.caption(text) for text in opts.prompt]
@@ -1091,12 +1090,12 @@ def rank_texts(model: Any, prompter: Prompter) -> str:
         queries, _ = qformer(model, model.image_features(pictures))
         texts = torch.cat([text_vectors(model, *batch) for batch in text_batches(opts, captions)])
         (cosines,) = similarity(image_vectors(model, queries), texts)
-        chances = (cosines / model.temp).softmax(0)
+        probabilities = (cosines / model.temp).softmax(0)
         matches = match_scores(model, prompter, opts.image[0], captions).softmax(1)[:, 1]
 
     lines = []
     for i in cosines.argsort(descending=True).tolist():
-        scores = f"{chances[i]:.3f}  cosine {cosines[i]:.3f}  match {matches[i]:.3f}"
+        scores = f"{probabilities[i]:.3f}  cosine {cosines[i]:.3f}  match {matches[i]:.3f}"
         lines.append(f"{scores}  {opts.prompt[i]}")
     return "\n".join(lines)
 
@@ -1105,7 +1104,7 @@ def rank_texts(model: Any, prompter: Prompter) -> str:
 
 
 def stand_in(prompter: Any) -> Pairs:
-    """A rank without rows still takes part in the exchanges, with one that counts for nothing."""
+    """A dummy micro-batch, with which a rank that has no rows still joins the collectives."""
     side: Any = prompter.opts.image_size
     pixels = torch.zeros(3, side, side, dtype=torch.uint8)
     black = Picture(key=feature_cache.ONCE, tokens=0, pixels=pixels, features=None)
@@ -1113,10 +1112,10 @@ def stand_in(prompter: Any) -> Pairs:
 
 
 def micro_steps(prompter: Any, batch: api.Batch) -> Iterator[tuple[Pairs, Any, float]]:
-    """Each micro-batch, the keys of all ranks' images beside it, and its weight in the loss."""
+    """Yield each micro-batch, all ranks' image keys for that micro-step, and its loss weight."""
     images = ranks.all_gather_object([image_keys(pairs) for pairs in batch.packs])
     for micro in range(max(map(len, images))):
-        keys: list[list[str]] = [own[micro] if micro < len(own) else [] for own in images]
+        keys: list[list[str]] = [packs[micro] if micro < len(packs) else [] for packs in images]
         if micro < len(batch.packs):
             yield batch.packs[micro], keys, 1 / sum(map(len, images))
         else:
@@ -1153,10 +1152,10 @@ def stage_1_train(opts: Options) -> None:
         for group in optimizer.param_groups:
             group["lr"] = group["base_lr"] * lr_scale
 
-        # As in LAVIS, each micro-batch of each rank takes its own means, and all count alike.
+        # As in LAVIS, the loss is a mean of the micro-batches' mean losses, over all ranks.
         (micro_batches,) = ranks.all_reduce_ints(len(batch.packs))
 
-        # Forward and backward, with all ranks in step. Nothing here waits for the device.
+        # Accumulate gradients, with all ranks in lockstep. Nothing here synchronizes with the GPU.
         total = torch.zeros(3, device=device)
         scaler.scale(total)  # this only initialises the scaler, for a step that has no rows
         for pairs, keys, weight in micro_steps(prompter, batch):
@@ -1179,7 +1178,7 @@ def stage_1_train(opts: Options) -> None:
             optimizer.step()
         scaler.update()
         optimizer.zero_grad(set_to_none=False)  # the gradients stay views of the flat buffer
-        model.temp.data.clamp_(0.001, 0.5)  # BLIP-1's guard, which a healthy run never meets
+        model.temp.data.clamp_(0.001, 0.5)  # as in BLIP-1; a healthy run never reaches these limits
 
         means = {"loss": step_loss, "loss_itc": itc, "loss_itm": itm, "loss_lm": lm}
         run.log(step, **means, lr=opts.lr * lr_scale, grad_norm=grad_norm)
@@ -1198,24 +1197,24 @@ def stage_1_train(opts: Options) -> None:
 
 
 # -------------------------------------------------------------------- stage 2: prompt, labels, loss
-# The queries' outputs, projected, stand before the text as tokens of a language model. That is a
-# decoder such as OPT, or an encoder and a decoder such as Flan-T5, called a T5 here.
+# The projected query outputs are prepended to the text, as a soft prompt for a language model. That
+# is decoder-only, such as OPT, or an encoder-decoder such as Flan-T5, which is called a T5 here.
 
 QUESTION = "Question: {} Answer:"
 
 
 def stage_2_row(prompter: Prompter, sample: Sample, picture: Callable[[str], Picture]) -> Row:
-    """The images, and then a caption or a chat. What is in brackets is supervised.
+    """The images, and then a caption or a chat. The text in brackets is supervised.
 
-    A decoder  image <s> Question: What is it? Answer: [a cat </s>]
-    A T5       image Question: What is it? Answer: </s>, and in its decoder [a cat </s>]
+    Decoder-only  image <s> Question: What is it? Answer: [a cat </s>]
+    T5            image Question: What is it? Answer: </s>, and in its decoder [a cat </s>]
     """
     row = Row(sample)
     for path in sample.images:
         row.add_picture(picture(path))
     slots = len(row.ids)
 
-    # A decoder's text has a start token. A T5's prompt has an end token.
+    # A decoder-only model's text starts with BOS. A T5's prompt ends with EOS.
     bos = prompter.tokenizer.bos_token_id
     start = [] if prompter.t5 or bos is None else [bos]
     prompt_end = prompter.stops if prompter.t5 else []
@@ -1223,9 +1222,9 @@ def stage_2_row(prompter: Prompter, sample: Sample, picture: Callable[[str], Pic
     texts = []
     for role, content, _ in sample.turns:
         text = content.replace("<image>", " ") if role == "user" else content
-        texts.append(" ".join(text.split()))  # a newline would end an OPT's answer
+        texts.append(" ".join(text.split()))  # a newline is OPT's stop token
 
-    # A caption. The authors supervise its start token too, and their cut may lose its end.
+    # As in LAVIS, a caption's BOS is supervised too, and truncation may drop its stop token.
     is_caption = not any(texts[:-1])
     if is_caption:
         require_words(prompter, texts[-1])
@@ -1259,7 +1258,7 @@ def stage_2_row(prompter: Prompter, sample: Sample, picture: Callable[[str], Pic
 
 
 def prompt_embeddings(model: Any, pairs: Pairs) -> Tensor:
-    """The language model's input, (rows, tokens, width), with the images in their slots."""
+    """The input embeddings, (rows, tokens, width), with the image features in their slots."""
     x = model.language_model.get_input_embeddings()(pairs.ids.clamp(min=0))
     if not pairs.pictures:
         return x
@@ -1267,17 +1266,17 @@ def prompt_embeddings(model: Any, pairs: Pairs) -> Tensor:
     features = model.language_projection(queries).index_select(0, pairs.which)
     features = features.flatten(0, 1).to(x.dtype)  # (slots, width)
 
-    # The k-th slot takes the k-th vector. Indexing by a mask would wait for a GPU.
+    # The k-th slot takes the k-th vector. Boolean indexing would synchronize with the GPU.
     is_slot = pairs.ids < 0
-    numbers = is_slot.flatten().cumsum(0).view_as(is_slot) - 1
-    return torch.where(is_slot[..., None], F.embedding(numbers.clamp(min=0), features), x)
+    indices = is_slot.flatten().cumsum(0).view_as(is_slot) - 1
+    return torch.where(is_slot[..., None], F.embedding(indices.clamp(min=0), features), x)
 
 
 def padding_arguments(language: Any, keep: Tensor) -> dict[str, Tensor]:
-    """What hides the padding at the rows' ends.
+    """The language model's keyword arguments that mask out right padding.
 
-    transformers waits for the GPU to see whether a batch has any, unless it is given the finished
-    mask. We know the masks of the releases' two models.
+    Unless it is given a 4D mask, transformers synchronizes with the GPU to check for padding. So
+    we build that mask for T5 and OPT, the two models of the pretrained BLIP-2 checkpoints.
     """
     index = torch.arange(keep.shape[1], device=keep.device)
     if language.config.model_type == "t5":
@@ -1289,7 +1288,7 @@ def padding_arguments(language: Any, keep: Tensor) -> dict[str, Tensor]:
 
 
 def token_losses(model: Any, pairs: Pairs) -> Tensor:
-    """The loss of each supervised token. Under a plain head, no other position gets logits."""
+    """The loss of each supervised token. With `has_plain_head`, only those tokens get logits."""
     language = model.language_model
     inputs: dict[str, Any] = padding_arguments(language, pairs.keep)
     inputs["inputs_embeds"] = prompt_embeddings(model, pairs)
@@ -1316,7 +1315,7 @@ def token_losses(model: Any, pairs: Pairs) -> Tensor:
 
 
 def stage_2_generate(model: Any, prompter: Prompter, pairs: Pairs) -> list[Generation]:
-    """Answer prompts that are padded on the left. Finished rows leave the batch and the cache."""
+    """Generate from left-padded prompts. Finished rows leave the batch and the KV cache."""
     language = model.language_model
     keyword = any_model.cache_keyword(language)
     accepted = inspect.signature(language.forward).parameters
@@ -1325,7 +1324,7 @@ def stage_2_generate(model: Any, prompter: Prompter, pairs: Pairs) -> list[Gener
         encoded = language.get_encoder()(inputs_embeds=x, attention_mask=keep).last_hidden_state
         tokens = torch.full_like(keep[:, 0], language.config.decoder_start_token_id)
     lengths = [1] * len(x) if prompter.t5 else keep.sum(1).tolist()
-    everyone = unfinished = prompter.new_answers(pairs, lengths)
+    generations = unfinished = prompter.new_answers(pairs, lengths)
 
     past = None
     while True:
@@ -1340,15 +1339,15 @@ def stage_2_generate(model: Any, prompter: Prompter, pairs: Pairs) -> list[Gener
         logits = output.logits[:, -1]
         tokens = answers.pick_tokens(logits, unfinished, prompter.opts)
 
-        going = answers.extend(unfinished, logits, tokens)
-        if not going:
-            return everyone
-        unfinished = [unfinished[place] for place in going]
-        if len(going) < len(tokens):
-            past.reorder_cache(torch.tensor(going, device=tokens.device))
-            tokens, keep = tokens[going], keep[going]
+        running = answers.extend(unfinished, logits, tokens)
+        if not running:
+            return generations
+        unfinished = [unfinished[index] for index in running]
+        if len(running) < len(tokens):
+            past.reorder_cache(torch.tensor(running, device=tokens.device))
+            tokens, keep = tokens[running], keep[running]
             if prompter.t5:
-                encoded = encoded[going]
+                encoded = encoded[running]
         if not prompter.t5:
             x = language.get_input_embeddings()(tokens[:, None])
             keep = F.pad(keep, (0, 1), value=1)
@@ -1398,7 +1397,7 @@ def stage_2_train(opts: Options) -> None:
             # The cast cache is off, as it could keep a weight that was cast under no_grad.
             with torch.autocast(device.type, dtype, dtype != torch.float32, cache_enabled=False):
                 loss = token_losses(model, pack.to(device)).sum() / supervised
-            if loss.requires_grad:  # rows without images have none when only the Q-Former trains
+            if loss.requires_grad:  # false for text-only rows if only the Q-Former trains
                 scaler.scale(loss).backward()
             total += loss.detach()
             del loss  # or its autograd graph would outlive the next forward pass
@@ -1443,7 +1442,7 @@ def train(opts: Options) -> None:
 
 
 def evaluate(model: Model, prompter: Prompter, samples: list[Sample]) -> api.Evaluation:
-    """It runs eagerly, or each length of answer would be compiled."""
+    """Evaluation runs eagerly, as each new sequence length would otherwise be compiled."""
     with torch.compiler.set_stance("force_eager"):
         if model.opts.stage == 1:
             return stage_1_evaluate(model.eval(), prompter, samples)
@@ -1466,51 +1465,51 @@ POSITION_TABLE = "vision_model.embeddings.position_embedding"
 
 
 def write_as_released(opts: Options, folder: Path, tensors: dict[str, Tensor]) -> None:
-    """Copy --model with these tensors for its own. Each must be there, under one of its names."""
+    """Copy --model with these tensors swapped in. Each must be stored under one of its names."""
     from vltune.modes import exporting
 
     stored = pretrained.stored_tensors(opts)
     added = only(f"^{POSITION_TABLE}$|^language_model.lm_head.weight$", tensors)  # may be new
     placed = {id(tensors[name]) for name in stored.keys() & tensors.keys()}
-    added = {name: own for name, own in added.items() if name in stored or id(own) not in placed}
+    added = {name: t for name, t in added.items() if name in stored or id(t) not in placed}
     for name, tensor in tensors.items():
         if id(tensor) not in placed and name not in added:
-            fail(f"{name} has no place in {opts.model}; go on using the run with --init")
+            fail(f"{opts.model} has no tensor {name} to replace; use the run with --init instead")
     exporting.copy_release(opts, folder, tensors.get, added)
 
 
 def write_joined(prompter: Prompter, folder: Path, tensors: dict[str, Tensor]) -> None:
-    """Write a model that was made of parts, and so has no release to follow."""
+    """Write a model that was assembled from parts, and so has no checkpoint layout to copy."""
     from vltune.modes import exporting
 
     opts, config = prompter.opts, prompter.config
     dtype = common.DTYPES.get(opts.dtype)
     settings = without("^pixels$", config.to_dict())
-    kind = "Blip2ForImageTextRetrieval" if opts.stage == 1 else "Blip2ForConditionalGeneration"
-    more: dict[str, Any] = {
-        "architectures": [kind],
+    cls = "Blip2ForImageTextRetrieval" if opts.stage == 1 else "Blip2ForConditionalGeneration"
+    overrides: dict[str, Any] = {
+        "architectures": [cls],
         "dtype": str(dtype or torch.float32).removeprefix("torch."),
     }
-    if not has_own_tower(config):  # then it must not claim to be what transformers can load
-        more = {"architectures": None, "dtype": None, "model_type": "vltune-blip-2"}
-        more["tower"] = settings.pop("vision_config")
-    exporting.write_joined(folder, tensors, settings | more, dtype)
+    if not has_own_tower(config):  # transformers cannot load it, so use a different model_type
+        overrides = {"architectures": None, "dtype": None, "model_type": "vltune-blip-2"}
+        overrides["tower"] = settings.pop("vision_config")
+    exporting.write_joined(folder, tensors, settings | overrides, dtype)
     prompter.tokenizer.save_pretrained(folder)
 
 
 def with_image_token(prompter: Prompter, folder: Path) -> Any:
-    """The export's tokenizer with the <image> that transformers' processor puts in the slots.
+    """The export's tokenizer, with the <image> placeholder that transformers' processor needs.
 
-    transformers looks up its embedding. Where there is no row to spare, a new one would change
-    every loss, so <image> takes the place of a token that no text gives.
+    transformers looks up its embedding. If no embedding row is spare, adding one would change
+    every loss, so <image> replaces a token that no text is ever encoded to.
     """
     tokenizer = vocabulary.load_tokenizer(folder)
     tokens = tokenizer.get_vocab()
-    rows = prompter.config.text_config.vocab_size
-    if "<image>" not in tokens and len(tokenizer) >= rows:
-        controls = [prompter.added.names[number] for number in sorted(prompter.added.hidden)]
+    vocab_size = prompter.config.text_config.vocab_size
+    if "<image>" not in tokens and len(tokenizer) >= vocab_size:
+        controls = [prompter.added.names[i] for i in sorted(prompter.added.hidden)]
         spare = [name for name in controls if name not in tokenizer.special_tokens_map.values()]
-        for name in ("ÿ", "<0xFF>"):  # two names for a byte that UTF-8 never has
+        for name in ("ÿ", "<0xFF>"):  # two names for the byte 0xFF, which never occurs in UTF-8
             if name in tokens and tokenizer.decode([tokens[name]]) == "\ufffd":
                 spare.append(name)
         for file in folder.glob("*.json") if spare else []:
@@ -1523,16 +1522,16 @@ def with_image_token(prompter: Prompter, folder: Path) -> Any:
 
 
 def write_prompt_settings(prompter: Prompter, folder: Path) -> list[str]:
-    """Make transformers prompt and stop as stage 2 did. Returns what keeps it from that."""
+    """Make transformers use stage 2's prompt and stop token. Return any limitations that remain."""
     from vltune.modes import exporting
 
     tokenizer = with_image_token(prompter, folder)
     image_token = tokenizer.convert_tokens_to_ids("<image>")
 
-    # Around a text, the processor puts what the tokenizer adds, and without one bos_token_id.
-    around = prompter.row(api.question([], "?")).prompt().ids
+    # The processor adds the tokenizer's special tokens. With no prompt, it uses bos_token_id.
+    prompt_ids = prompter.row(api.question([], "?")).prompt().ids
     is_t5, bos = prompter.t5, prompter.tokenizer.bos_token_id
-    if tokenizer.encode(QUESTION.format("?")) != around:
+    if tokenizer.encode(QUESTION.format("?")) != prompt_ids:
         tokenizer.add_bos_token = not is_t5 and bos is not None
         tokenizer.add_eos_token = is_t5
     if tokenizer.get_vocab() != prompter.tokenizer.get_vocab() or prompter.opts.text_model:
@@ -1547,11 +1546,11 @@ def write_prompt_settings(prompter: Prompter, folder: Path) -> list[str]:
 
     language = prompter.config.text_config
     if image_token >= language.vocab_size:
-        return ["Stock transformers cannot use it: its vocabulary has no place for <image>."]
+        return ["Stock transformers cannot use it: its vocabulary has no room for <image>."]
     if is_t5 and type(language) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
-        return [f"Stock transformers cannot load it: it takes {language.model_type} for a decoder."]
-    if vocabulary.load_tokenizer(folder).encode(QUESTION.format("?")) != around:
-        return ["In stock transformers, its tokenizer starts or ends a prompt otherwise."]
+        return [f"Stock transformers cannot load it: it treats {language.model_type} as a decoder."]
+    if vocabulary.load_tokenizer(folder).encode(QUESTION.format("?")) != prompt_ids:
+        return ["In stock transformers, its tokenizer adds different BOS or EOS tokens."]
     return []
 
 
@@ -1568,20 +1567,20 @@ def write_pixel_settings(prompter: Prompter, folder: Path) -> None:
 
 
 def export(model: Model, prompter: Prompter, folder: Path) -> Any:
-    """Write the model with the training merged in, and the run's settings as its own."""
+    """Write the model with the trained weights merged in, and the run's settings as defaults."""
     from vltune.modes import exporting  # only this mode needs it
 
     opts, config, side = prompter.opts, prompter.config, prompter.opts.image_size
     model.load_weights()
 
-    # What is between tower and language model is built in fp32, whatever the release stores.
+    # The `BRIDGE` modules are built in fp32, so their dtypes are taken from the stored tensors.
     stored = {}
     if not (opts.vision_model or opts.bert_model or opts.text_model):
         stored = {current_name(config, n): t for n, t in pretrained.stored_tensors(opts).items()}
     named = exporting.LoraMerger(model).merged_model(model, stored)
     tensors = {stock_name(config, name): tensor for name, tensor in named.items()}
 
-    # transformers interpolates the tower's positions only when asked to, so we do it for good.
+    # transformers interpolates position embeddings only on request, so they are stored resized.
     if has_own_tower(config):
         grid = side // config.vision_config.patch_size
         table = pretrained.resize_position_table(tensors[POSITION_TABLE][0], grid)
@@ -1592,7 +1591,7 @@ def export(model: Model, prompter: Prompter, folder: Path) -> Any:
     else:
         write_as_released(opts, folder, without(NOT_IN_TRANSFORMERS, tensors))
 
-    # The size and the statistics of the pixels.
+    # The image size, and the pixel mean and std.
     files.update_json(folder / "config.json", image_size=side)
     if has_own_tower(config):
         tower = files.read_mapping(folder / "config.json").get("vision_config") or {}
@@ -1603,7 +1602,7 @@ def export(model: Model, prompter: Prompter, folder: Path) -> Any:
     if opts.stage == 1:
         with files.atomic(folder / HEAD_FILE) as file:
             torch.save(only(NOT_IN_TRANSFORMERS, named), file)
-        limits = [f"Stock transformers does not read {HEAD_FILE}, so it writes no captions."]
+        limits = [f"Stock transformers ignores {HEAD_FILE}, so it cannot generate captions."]
     else:
         table = model.language_model.get_input_embeddings().weight
         head = model.language_model.get_output_embeddings().weight
@@ -1612,7 +1611,7 @@ def export(model: Model, prompter: Prompter, folder: Path) -> Any:
         limits = write_prompt_settings(prompter, folder)
     if not has_own_tower(config):
         kind = config.vision_config.model_type
-        limits = [f"Only vltune loads it: transformers' BLIP-2 cannot hold a {kind} tower."]
+        limits = [f"Only vltune loads it: transformers' BLIP-2 cannot use a {kind} vision encoder."]
     return exporting.Card(limits)
 
 

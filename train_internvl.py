@@ -1,4 +1,4 @@
-"""Fine-tune InternVL 2, 2.5, 3 or 3.5, or join any vision encoder and language model in its manner.
+"""Fine-tune InternVL 2, 2.5, 3 or 3.5, or its design with any vision encoder and language model.
 
 python train_internvl.py --data train.jsonl --image-size 224 --image a.jpg b.jpg
 torchrun --nproc-per-node 8 train_internvl.py --data train.jsonl --model OpenGVLab/InternVL2_5-8B
@@ -12,7 +12,7 @@ python train_internvl.py --mode export --init runs/internvl --out merged
 """
 
 # train_smolvlm.py is the script to read first, and vltune/api.py explains all that this inherits.
-# Its tower and language model are transformers' classes, which vltune/model/any_model.py runs.
+# The vision encoder and language model are transformers' classes, run by vltune/model/any_model.py.
 
 # common comes first, as it says what to install if something is missing.
 if not __package__:
@@ -59,7 +59,7 @@ from vltune.run import migrate
 
 Weight = Annotated[float, -1e9, 1e9]
 PROBING = api.Modes("train ask")
-JOINED = "vltune_joined"  # the model type of an export that has another tower or language model
+JOINED = "vltune_joined"  # the model_type of an export with a --vision-model or --text-model
 
 
 @dataclass
@@ -110,7 +110,7 @@ class Options(api.Options):
 
     @property
     def checkpoint(self) -> api.Checkpoint:
-        """Its folder is that of the tokenizer."""
+        """Its folder is the one that holds the tokenizer."""
         config = load_config(self)
         folder = pretrained.model_folder(self.text_model) if self.text_model else self.model_folder
         pixels = {f"image_{name}": config.settings[name] for name in ("mean", "std")}
@@ -120,7 +120,7 @@ class Options(api.Options):
         """Fill in the defaults that depend on the checkpoint."""
         folder, config, _ = self.checkpoint
         if self.train_vision and self.lr is None and self.vision_lr is None:
-            self.vision_lr = 3e-5  # whole weights take a tenth of the adapters' rate
+            self.vision_lr = 3e-5  # full fine-tuning takes a tenth of LoRA's learning rate
         if self.vision_model or self.text_model:
             resolve_joined(self, folder, config)
         if self.lr is None:
@@ -130,20 +130,20 @@ class Options(api.Options):
             if getattr(self, name) is None:
                 setattr(self, name, config.settings[name])
         if self.template not in TEMPLATES:
-            fail(f"{self.template} is no template; give a --template of {' '.join(TEMPLATES)}")
+            fail(f"unknown template {self.template}; choose a --template of {' '.join(TEMPLATES)}")
         if self.system is None:
             self.system = config.settings["system"] or TEMPLATES[self.template][0]
 
         side = token_side(config)
         if (self.image_size or 0) % side:
-            fail(f"--image-size must be a multiple of twice the patch size, so of {side}")
+            fail(f"--image-size must be a multiple of {side}, which is twice the patch size")
         if self.weights and len(self.weights) != len(self.image):
-            fail(f"--weights needs one number for each --image, so {len(self.image)}")
+            fail(f"--weights needs one number for each --image, {len(self.image)} in all")
 
 
 # -------------------------------------------------------------------------------------------- model
-# The model is a tower, a projector and a language model. The first and the last are transformers'.
-# Releases come in the authors' original layout, or in the -hf layout with transformers' names.
+# The model is a vision encoder, an MLP projector and a language model. Pretrained checkpoints come
+# in the authors' original layout, or in the -hf layout with transformers' tensor names.
 
 RENAMES = {  # from the original names to ours
     r"^vision_model\.encoder\.layers": "vision_tower.encoder.layer",
@@ -151,7 +151,7 @@ RENAMES = {  # from the original names to ours
     r"^vision_model(.*)position_embedding": r"vision_tower\1position_embeddings",
     r"^vision_model(.*)patch_embedding": r"vision_tower\1patch_embeddings.projection",
     r"\.attn\.proj": ".attention.projection_layer",
-    r"\.attn\.([qk]_norm)": r".attention.\1",  # in the larger tower, of 26B and up
+    r"\.attn\.([qk]_norm)": r".attention.\1",  # in the larger vision encoder, of 26B models and up
     r"\.norm1": ".layernorm_before",
     r"\.norm2": ".layernorm_after",
     r"\.ls(\d)": r".lambda_\1",
@@ -173,13 +173,13 @@ PIXELS = {"mean": [0.485, 0.456, 0.406], "std": [0.229, 0.224, 0.225], "thumbnai
 
 
 class Projector(nn.Module):
-    """From the 2 x 2 patches of a token, side by side, to the language model's width."""
+    """An MLP from a token's 2 x 2 concatenated patches to the language model's hidden size."""
 
     def __init__(self, config: Any) -> None:
         super().__init__()
-        joined, width = 4 * config.vision_config.hidden_size, config.text_config.hidden_size
-        self.layer_norm = nn.LayerNorm(joined)
-        self.linear_1 = nn.Linear(joined, width)
+        in_width, width = 4 * config.vision_config.hidden_size, config.text_config.hidden_size
+        self.layer_norm = nn.LayerNorm(in_width)
+        self.linear_1 = nn.Linear(in_width, width)
         self.linear_2 = nn.Linear(width, width)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -188,7 +188,7 @@ class Projector(nn.Module):
 
 
 def native_rows(name: str, rows: int, text: Any) -> dict[str, Tensor | slice]:
-    """Where the rows of an original tensor belong. It may hold q, k and v, which we keep apart."""
+    """Map an original tensor to {our name: its rows}. A fused qkv is split into q, k and v."""
     for old, new in RENAMES.items():
         name = re.sub(old, new, name)
 
@@ -197,8 +197,8 @@ def native_rows(name: str, rows: int, text: Any) -> dict[str, Tensor | slice]:
         q, k, v = torch.arange(rows).chunk(3)
     elif ".wqkv." in name:  # for each key-value head: its query heads, its key, its value
         name = name.replace("attention.wqkv", "self_attn.{}_proj")
-        head_size = text.hidden_size // text.num_attention_heads
-        index = torch.arange(rows).view(text.num_key_value_heads, -1, head_size)
+        head_dim = text.hidden_size // text.num_attention_heads
+        index = torch.arange(rows).view(text.num_key_value_heads, -1, head_dim)
         q, k, v = (part.flatten() for part in (index[:, :-2], index[:, -2], index[:, -1]))
     else:
         return {name: slice(None)}
@@ -206,7 +206,7 @@ def native_rows(name: str, rows: int, text: Any) -> dict[str, Tensor | slice]:
 
 
 def is_stock(opts: Options) -> bool:
-    """Whether transformers' own class is this model. It loads only the -hf layout."""
+    """Whether transformers' InternVL class can load this model. It reads only the -hf layout."""
     if opts.vision_model or opts.text_model or opts.pool:
         return False
     raw = opts.stored_config
@@ -214,18 +214,18 @@ def is_stock(opts: Options) -> bool:
 
 
 def places(name: str, rows: int, config: Any) -> dict[str, Tensor | slice]:
-    """Our names for a stored tensor's rows. Loading reads this one way, and exporting the other."""
+    """Map a stored tensor to {our name: its rows}. Both loading and exporting use this mapping."""
     if config.original:
         return native_rows(name, rows, config.text_config)
     return {Model.current_name(name): slice(None)}
 
 
 def native_configs(vision: dict[str, Any], text: dict[str, Any]) -> tuple[Any, Any]:
-    """An original release's two configs, in transformers' words."""
-    same = ["hidden_size", "intermediate_size", "num_attention_heads", "num_hidden_layers"]
-    same += ["image_size", "patch_size", "layer_norm_eps"]
+    """Convert an original checkpoint's vision and text configs to transformers' format."""
+    unchanged = ["hidden_size", "intermediate_size", "num_attention_heads", "num_hidden_layers"]
+    unchanged += ["image_size", "patch_size", "layer_norm_eps"]
     is_large = vision.get("qk_normalization", False)
-    tower = {name: vision[name] for name in same}
+    tower = {name: vision[name] for name in unchanged}
     tower["attention_bias"] = vision["qkv_bias"]
     tower["use_qk_norm"] = is_large
     tower["norm_type"] = vision.get("norm_type", "rms_norm" if is_large else "layer_norm")
@@ -234,20 +234,20 @@ def native_configs(vision: dict[str, Any], text: dict[str, Any]) -> tuple[Any, A
     text = {name: value for name, value in text.items() if name not in unused}
     text["model_type"] = text["model_type"].replace("internlm2", "llama")
     text["tie_word_embeddings"] = False  # the authors store a head, whatever their config says
-    if text["model_type"] == "phi3" and text.get("rope_scaling"):  # transformers 5.17 looks there
+    if text["model_type"] == "phi3" and text.get("rope_scaling"):  # transformers 5.17 needs this
         name = "original_max_position_embeddings"
         text["rope_scaling"] = {name: text[name]} | text["rope_scaling"]
     return tower, text
 
 
 def release_config(opts: Options) -> Any:
-    """transformers' config of --model, with `settings` for what that has no place for."""
+    """The config of --model in transformers' format. `.settings` holds what that format lacks."""
     raw = opts.stored_config
-    usual = {"downsample_ratio": 0.5, "select_layer": -1, "ps_version": "v2"}
-    usual |= {"vision_feature_layer": -1, "projector_hidden_act": "gelu"}
-    for name, value in usual.items():
+    supported = {"downsample_ratio": 0.5, "select_layer": -1, "ps_version": "v2"}
+    supported |= {"vision_feature_layer": -1, "projector_hidden_act": "gelu"}
+    for name, value in supported.items():
         if raw.get(name, value) != value:
-            fail(f"{opts.model} has an unusual {name}; use InternVL 2, 2.5, 3 or 3.5")
+            fail(f"{opts.model} has an unsupported {name}; use InternVL 2, 2.5, 3 or 3.5")
 
     is_original = "llm_config" in raw
     try:
@@ -255,12 +255,12 @@ def release_config(opts: Options) -> Any:
         if is_original:
             vision, text = native_configs(vision, text)
     except KeyError as missing:
-        fail(f"the config.json of {opts.model} lacks {missing}; copy it from the release")
+        fail(f"the config.json of {opts.model} lacks {missing}; copy it from the original model")
     if raw.get("tie_word_embeddings") and not is_original:
         text["tie_word_embeddings"] = True
     if text["model_type"] not in transformers.CONFIG_MAPPING:
         fail(f"{opts.model} has a {text['model_type']} decoder, which transformers lacks")
-    if "dynamic" in str(text.get("rope_scaling")):  # idle at our lengths, but it waits for the GPU
+    if "dynamic" in str(text.get("rope_scaling")):  # a no-op at our lengths, but it syncs the GPU
         text["rope_scaling"] = None
 
     config = transformers.InternVLConfig(text_config=text)
@@ -269,51 +269,51 @@ def release_config(opts: Options) -> Any:
     config.original = is_original
     config.joined = raw["model_type"] == JOINED or migrate.is_joined_export(raw)
 
-    most_tiles = raw.get("max_dynamic_patch", 6) if raw.get("dynamic_image_size", True) else 1
-    usual_template = "phi3-chat" if text["model_type"] == "phi3" else "internvl2_5"
+    max_tiles = raw.get("max_dynamic_patch", 6) if raw.get("dynamic_image_size", True) else 1
+    default_template = "phi3-chat" if text["model_type"] == "phi3" else "internvl2_5"
     config.settings = PIXELS | {
-        "template": raw.get("template", usual_template),
+        "template": raw.get("template", default_template),
         "system": raw.get("system_message"),
         "image_size": raw.get("force_image_size") or side_of(config.vision_config.image_size),
-        "max_tiles": min(most_tiles, 6),  # as the authors fine-tune
+        "max_tiles": min(max_tiles, 6),  # as in the authors' fine-tuning scripts
         "thumbnail": raw.get("use_thumbnail", True),
         "pool": False,
     }
     if is_original and raw["llm_config"]["model_type"] in ("phi3", "internlm2"):
         config.settings["pieces"] = True
-    config.settings |= raw.get("vltune", {})  # an export's own
+    config.settings |= raw.get("vltune", {})  # the settings that an export recorded
     return config
 
 
 def load_config(opts: Options) -> Any:
     config = joined_config(opts) if opts.vision_model or opts.text_model else release_config(opts)
-    any_model.class_of(config.text_config, opts.text_model or opts.model)  # or it is refused
+    any_model.class_of(config.text_config, opts.text_model or opts.model)  # fails if unsupported
     return config
 
 
 def side_of(square: int | Sequence[int]) -> int:
-    """Configs give a square as one number or as two."""
+    """The side of a square, which a config gives as one number or as a pair."""
     return square if isinstance(square, int) else max(square)
 
 
 def token_side(config: Any) -> int:
-    """An image token stands for a square of 2 x 2 patches, with this many pixels to a side."""
+    """The side in pixels of the 2 x 2 patches that one image token covers."""
     return 2 * side_of(config.vision_config.patch_size)
 
 
 def read_parts(opts: Options) -> dict[str, dict[str, Tensor]]:
-    """The tensors of --model, for each of the three parts under its own names."""
+    """Read the tensors of --model, as one state dict for each of the three parts."""
     config = release_config(opts)
     stored = pretrained.stored_tensors(opts)
     pretrained.require_match(opts.model, [], [name for name in stored if ".lora_" in name], [])
 
     parts: dict[str, dict[str, Tensor]] = {part: {} for part in PARTS}
     for name, tensor in stored.items():
-        for place, rows in places(name, len(tensor), config).items():
-            part, _, own_name = place.partition(".")
+        for our_name, rows in places(name, len(tensor), config).items():
+            part, _, key = our_name.partition(".")
             if part not in parts:
                 pretrained.require_match(opts.model, [], [name], [])
-            parts[part][own_name] = tensor[rows]
+            parts[part][key] = tensor[rows]
     return parts
 
 
@@ -330,7 +330,7 @@ class Model(api.VLM):
         self.vision_tower = any_model.tower_class(tower)(tower)
         self.language_model = transformers.AutoModelForCausalLM.from_config(text)
         self.multi_modal_projector = Projector(self.config)
-        self.side = (opts.image_size or 0) // token_side(self.config)  # of a tile, in tokens
+        self.side = (opts.image_size or 0) // token_side(self.config)  # a tile's side, in tokens
 
     @staticmethod
     def part_of(name: str) -> str:
@@ -345,18 +345,18 @@ class Model(api.VLM):
 
     @staticmethod
     def current_name(name: str) -> str:
-        """Our name for a tensor of the -hf class, or of an adapter that was made on it."""
+        """Our name for a tensor of the -hf class, or of an adapter that was trained on it."""
         name = re.sub(r"^model\.language_model\.", "language_model.model.", name)
         name = re.sub(r"^lm_head\.", "language_model.lm_head.", name)
         return name.removeprefix("model.")
 
     def encode_images(self, images: list[Tensor]) -> list[Tensor]:
-        """From each image's tiles to (tokens, 4 x tower's width)."""
+        """Encode each image's tiles to (tokens, 4 x the vision encoder's hidden size)."""
         side = self.side
         patches = any_model.run_tower(self.vision_tower, torch.cat(images))
-        patches = patches[:, -((2 * side) ** 2) :]  # (tiles, patches, width), less any class token
+        patches = patches[:, -((2 * side) ** 2) :]  # (tiles, patches, width), without a class token
 
-        # The pixel shuffle: each 2 x 2 patches become one token.
+        # Pixel shuffle: each 2 x 2 block of patches is concatenated into one token.
         blocks = patches.reshape(len(patches), side, 2, side, 2, -1).transpose(2, 3)
         features = blocks.reshape(len(patches) * side**2, -1)
         return list(features.split([len(tiles) * side**2 for tiles in images]))
@@ -365,22 +365,22 @@ class Model(api.VLM):
         return self.multi_modal_projector(features)  # (tokens, width)
 
     def image_features(self, pictures: list[Picture]) -> Tensor:
-        """With --pool, each image is the mean of its tokens."""
-        usual = super().image_features
+        """With --pool, each image becomes one token, which is the mean of its features."""
+        encode = super().image_features
         if pictures[0].key == SUM:
             return pictures[0].features  # type: ignore[return-value]
         if self.opts.pool:
-            return torch.stack([usual([picture]).mean(0) for picture in pictures])
-        return usual(pictures)
+            return torch.stack([encode([picture]).mean(0) for picture in pictures])
+        return encode(pictures)
 
-    def decoder(self, tree: Tree, x: Tensor, *where: Tensor) -> Tensor:
-        """From embeddings and their positions to the input of the head, (tokens, width)."""
-        return any_model.decoder(self.language_model, tree, x, *where)
+    def decoder(self, tree: Tree, x: Tensor, *positions: Tensor) -> Tensor:
+        """From embeddings and their positions to the final hidden states, (tokens, width)."""
+        return any_model.decoder(self.language_model, tree, x, *positions)
 
     def forward(self, pack: Pack, tree: Tree | None = None) -> Tensor:
-        """The decoder's output at each token of a pack. Generation brings a `tree`."""
+        """The final hidden state of each token of a pack. In generation, `tree` is the KV cache."""
         text = self.language_model
-        x = text.get_input_embeddings()(pack.ids.clamp(min=0))  # slots are below 0
+        x = text.get_input_embeddings()(pack.ids.clamp(min=0))  # image slots have negative ids
         if pack.pictures:
             x = pack.fill(x, self.image_features(pack.pictures))
         return self.run_decoder(pack, *any_model.inputs(text, x, pack.positions.T), tree=tree)
@@ -396,23 +396,23 @@ class Model(api.VLM):
         return any_model.layers_of(self.language_model)
 
     def load_weights(self) -> None:
-        """transformers loads its two parts, from --model unless another half is asked for."""
+        """Load each part from --model, unless --vision-model or --text-model replaces it."""
         opts, config = self.opts, load_config(self.opts)
         dtype, quantize = pretrained.storage(opts)
         parts = read_parts(opts) if opts.base_model else {}
 
-        def source(other: str | None, part: str) -> dict[str, Any]:
-            how = {"opts": opts, "dtype": dtype}
-            if other:
-                return how | {"folder": pretrained.model_folder(other, weights=True)}
-            return how | {"folder": None, "state_dict": parts[part]}
+        def source(replacement: str | None, part: str) -> dict[str, Any]:
+            args = {"opts": opts, "dtype": dtype}
+            if replacement:
+                return args | {"folder": pretrained.model_folder(replacement, weights=True)}
+            return args | {"folder": None, "state_dict": parts[part]}
 
-        how = source(opts.vision_model, "vision_tower")
-        self.vision_tower = any_model.load_tower(config.vision_config, **how)
+        args = source(opts.vision_model, "vision_tower")
+        self.vision_tower = any_model.load_tower(config.vision_config, **args)
 
-        how = source(opts.text_model, "language_model")
-        how["is_known"] = config.text_config.model_type in any_model.ALIKE and not config.joined
-        self.language_model = any_model.load_decoder(config.text_config, quantize=quantize, **how)
+        args = source(opts.text_model, "language_model")
+        args["is_known"] = config.text_config.model_type in any_model.ALIKE and not config.joined
+        self.language_model = any_model.load_decoder(config.text_config, quantize=quantize, **args)
         self.why_not_compiled = any_model.why_not_compiled(self.language_model)
         if opts.mode != "export":
             any_model.untie_head(self, self.init_state)
@@ -426,14 +426,14 @@ class Model(api.VLM):
 
         if opts.grad_checkpointing:
             any_model.checkpoint_layers(self.vision_tower)
-            if self.why_not_compiled:  # the others' layers are run by a tree, which does this
+            if self.why_not_compiled:  # otherwise `tree.run` checkpoints the layers
                 any_model.checkpoint_layers(self.language_model)
 
     def is_tied(self, _stored: dict[str, Tensor]) -> bool:
         return self.config.text_config.tie_word_embeddings
 
     def peft_name(self, name: str) -> str | None:
-        """The other way from `current_name`, if transformers' class is this run's model."""
+        """The inverse of `current_name`, if transformers' class can load this run's model."""
         if not is_stock(self.opts):
             return None
         if name.startswith("language_model.lm_head."):
@@ -442,7 +442,7 @@ class Model(api.VLM):
 
 
 def model_sizes(model: Model, prompter: "Prompter") -> api.Sizes:
-    """For the memory estimate."""
+    """The sizes from which GPU memory is estimated."""
     tiles = prompter.tiles
     if tiles > 1:
         tiles += 1  # the thumbnail
@@ -477,7 +477,7 @@ def load_model(opts: Options) -> Model:
 # -------------------------------------------------------------------------------- prompt and labels
 
 # Functions from an image to an image, for training alone. With any, features are not cached.
-# A row's boxes do not move with its image.
+# Bounding boxes are not transformed along with the image.
 AUGMENTATIONS: list[Callable[[Image.Image], Image.Image]] = []
 
 SYSTEM_2 = (
@@ -489,17 +489,17 @@ SYSTEM_2_5 = (
     "是由上海人工智能实验室、清华大学及多家合作单位联合开发的多模态大语言模型。"
 )
 
-# The system prompt; a turn's first token, its header, its last token, and the text after that.
+# Each is (system prompt, a turn's start token, its header, its end token, the text after a turn).
 TEMPLATES = {
     "phi3-chat": (SYSTEM_2, "<|{role}|>", "", "<|end|>", ""),
     "internlm2-chat": (SYSTEM_2, "<|im_start|>", "{role}\n", "<|im_end|>", ""),
     "Hermes-2": (SYSTEM_2, "<|im_start|>", "{role}\n", "<|im_end|>", ""),
     "internvl2_5": (SYSTEM_2_5, "<|im_start|>", "{role}\n", "<|im_end|>", "\n"),
-    "chatml": ("", "<|im_start|>", "{role}\n", "<|im_end|>", "\n"),  # for a --text-model with these
-    "plain": ("", "", "{role}:\n", "", "\n"),  # for any other: answers end with its own end token
+    "chatml": ("", "<|im_start|>", "{role}\n", "<|im_end|>", "\n"),  # for a ChatML --text-model
+    "plain": ("", "", "{role}:\n", "", "\n"),  # for any other --text-model; answers end with EOS
 }
 
-# Typed by a user, the control tokens stay text. Other added tokens, such as <box>, stay whole.
+# Control tokens that a user types stay plain text. Other added tokens, such as <box>, stay tokens.
 CONTROL = (
     r"<\|(im_\w+|end|endoftext|system|user|assistant|placeholder\d|action_\w+|plugin|interpreter"
     r"|vision_\w+|image_pad|video_pad|eo[tm]_id|\w+_header_id|\w+_of_role)\|>"
@@ -509,19 +509,19 @@ GROUNDING = re.compile(r"(</?(?:ref|box|quad)>)")
 
 
 def write_boxes(groups: list[boxes.Group]) -> str:
-    """A row's `objects` in the words that the model was trained on."""
+    """Format a sample's `objects` in the grounding syntax that InternVL was trained on."""
     text = ""
-    for name, own_boxes in groups:
+    for name, shapes in groups:
         if name is not None:
             text += f"<ref>{name}</ref>"
-        for tag, size in (("box", 4), ("point", 2)):
-            if listed := [box for box in own_boxes if len(box) == size]:
+        for tag, length in (("box", 4), ("point", 2)):
+            if listed := [box for box in shapes if len(box) == length]:
                 text += f"<{tag}>{listed}</{tag}>"  # [[left, top, right, bottom], ...]
     return text
 
 
 def tile_grid(width: int, height: int, most: int, size: int) -> tuple[int, int]:
-    """The columns and rows of tiles that are nearest in shape to the image."""
+    """The (columns, rows) of up to `most` tiles whose aspect ratio is closest to the image's."""
     counts = range(1, most + 1)
     grids = [(across, down) for across in counts for down in counts if across * down <= most]
     best, least_error = (1, 1), math.inf
@@ -535,14 +535,14 @@ def tile_grid(width: int, height: int, most: int, size: int) -> tuple[int, int]:
 
 class Prompter(api.Prompter):
     AUGMENTATIONS = AUGMENTATIONS
-    BLENDS_ALPHA = False  # the authors drop it
+    BLENDS_ALPHA = False  # the authors' preprocessing drops the alpha channel
 
     def __init__(self, opts: Options) -> None:
         super().__init__(opts)
         config = self.config
         self.box_scale = boxes.thousandths
-        self.size = opts.image_size or 0  # of a tile, in pixels
-        self.side = self.size // token_side(config)  # the same in tokens
+        self.size = opts.image_size or 0  # a tile's side, in pixels
+        self.side = self.size // token_side(config)  # a tile's side, in tokens
         self.tiles = opts.max_tiles or 1
         self.has_thumbnail = config.settings["thumbnail"]
         self.reach = any_model.longest(config.text_config)
@@ -552,7 +552,7 @@ class Prompter(api.Prompter):
         opts, config = self.opts, self.config
         self.settings = config.settings
 
-        # For Phi-3 and InternLM2, sentencepiece itself tokenises. transformers gives other ids.
+        # Phi-3 and InternLM2 use sentencepiece directly, as transformers gives different ids.
         self.pieces = self.settings.get("pieces")
         if self.pieces is None:
             self.pieces = migrate.had_sentence_pieces(self.folder, self.settings["template"])
@@ -562,9 +562,9 @@ class Prompter(api.Prompter):
         self.reserved.discard(self.special.get("<unk>", -1))
 
         # Gemma 3 lists an image token that its text models have no embedding for.
-        numbers = [i for name, i in self.special.items() if name != "<image_soft_token>"]
-        rows = config.text_config.vocab_size
-        vocabulary.require_rows(self.folder, max(numbers, default=0) + 1, rows)
+        ids = [i for name, i in self.special.items() if name != "<image_soft_token>"]
+        vocab_size = config.text_config.vocab_size
+        vocabulary.require_rows(self.folder, max(ids, default=0) + 1, vocab_size)
 
         self.template = TEMPLATES[str(opts.template)]
         end = self.template[3]
@@ -577,7 +577,7 @@ class Prompter(api.Prompter):
         self.stops = [stop]
 
     def load_pieces(self) -> int | None:
-        """The tokenizer of Phi-3 or InternLM2. Returns its end token."""
+        """Load the sentencepiece tokenizer of Phi-3 or InternLM2, and return its EOS id."""
         self.tokenizer = vocabulary.sentence_pieces(self.folder / "tokenizer.model")
         self.special = vocabulary.added_to_pieces(self.folder)
         for token in files.read_optional(self.folder / "tokenizer.json").get("added_tokens", []):
@@ -585,18 +585,18 @@ class Prompter(api.Prompter):
         self.added = vocabulary.Added(self.special, CONTROL)
 
         self.start = [self.tokenizer.bos_id()]
-        if self.opts.template == "phi3-chat":  # the authors' old tokenizer left a lone space there
+        if self.opts.template == "phi3-chat":  # the authors' tokenizer puts a lone space after BOS
             self.start.append(self.tokenizer.piece_to_id("▁"))
         return self.tokenizer.eos_id()
 
     def load_other(self, config: Any) -> int | None:
-        """Any other. Returns its end token."""
+        """Load any other tokenizer through transformers, and return its EOS id."""
         tokenizer = vocabulary.load_tokenizer(self.folder, config=config.text_config)
         self.tokenizer = tokenizer
         vocabulary.require_rows(self.folder, tokenizer.vocab_size, config.text_config.vocab_size)
         self.special = tokenizer.get_added_vocab()
-        own = filter(None, [tokenizer.bos_token, tokenizer.eos_token, tokenizer.pad_token])
-        control = "|".join([CONTROL, *map(re.escape, own)])
+        special = filter(None, [tokenizer.bos_token, tokenizer.eos_token, tokenizer.pad_token])
+        control = "|".join([CONTROL, *map(re.escape, special)])
         self.added = vocabulary.Added(vocabulary.special_tokens(tokenizer), control)
 
         self.start = [i for i in tokenizer.encode("a")[:1] if i == tokenizer.bos_token_id]
@@ -605,19 +605,19 @@ class Prompter(api.Prompter):
     def encode_plain(self, text: str) -> list[int]:
         if not self.pieces:
             return super().encode_plain(text)
-        if self.opts.template == "phi3-chat":  # two ids take up the space that is put in front
+        if self.opts.template == "phi3-chat":  # drop the "\n" and sentencepiece's dummy prefix
             return self.tokenizer.encode("\n" + text)[2:]
         return self.tokenizer.encode(text)
 
     def encode(self, text: str) -> list[int]:
         ids = []
         for piece in GROUNDING.split(text):
-            for number in super().encode(piece):
-                if number not in self.reserved:
-                    ids.append(number)
+            for token in super().encode(piece):
+                if token not in self.reserved:
+                    ids.append(token)
                     continue
                 # InternLM2's role tokens are also ordinary pieces, such as [UNUSED_TOKEN_145].
-                for letter in self.tokenizer.decode([number]):
+                for letter in self.tokenizer.decode([token]):
                     ids += self.encode_plain(letter)
         return ids
 
@@ -626,20 +626,20 @@ class Prompter(api.Prompter):
             return self.tokenizer.decode(ids)
 
         def between_added_tokens(run: list[int]) -> str:
-            after_a_letter = self.encode_plain("a") + run  # or a first space would be dropped
-            return vocabulary.text_of(self.tokenizer, after_a_letter)[1:]
+            prefixed = self.encode_plain("a") + run  # or a leading space would be dropped
+            return vocabulary.text_of(self.tokenizer, prefixed)[1:]
 
         return self.added.decode(ids, between_added_tokens)
 
     def shown(self, ids: list[int]) -> str:
-        return self.decode([number for number in ids if number not in self.reserved]).strip()
+        return self.decode([token for token in ids if token not in self.reserved]).strip()
 
     def tag(self, name: str) -> list[int]:
-        """A control token, or nothing in a vocabulary that lacks it."""
+        """A control token's id as a list, which is empty if the vocabulary lacks the token."""
         return [self.special[name]] if name in self.special else []
 
     def grid(self, width: int, height: int, most: int = 1, like: Any = None) -> Grid:
-        """Up to `most` tiles, cut as an image of the size `like` would be, and a thumbnail."""
+        """Up to `most` tiles and a thumbnail. If given, the size `like` decides the tiling."""
         width, height = like or (width, height)
         columns, rows = tile_grid(width, height, most, self.size)
         tiles = rows * columns
@@ -657,18 +657,18 @@ class Prompter(api.Prompter):
         return tiles
 
     def as_written(self, sample: Sample) -> Sample:
-        """With its boxes in the model's own words."""
+        """The sample with its boxes in InternVL's grounding syntax."""
         return boxes.fill(sample, write_boxes, boxes.thousandths)
 
     def row(self, sample: Sample, training: bool = False) -> Row:
-        """A chat in the template, in which only the answers and their end tokens are supervised."""
+        """Apply the chat template. Only the answers and their end tokens are supervised."""
         row = Row(self.as_written(sample))
         _, start, header, end, after = self.template
         paths = iter(sample.images)
 
         row.add(self.start)
         for role, content, supervised in self.turns(row.sample):
-            if self.opts.template == "phi3-chat":  # its role tokens swallow the space after them
+            if self.opts.template == "phi3-chat":  # its role tokens strip the whitespace after them
                 content = content.lstrip()
             elif self.opts.template == "internlm2-chat":
                 content = content.strip()
@@ -682,14 +682,14 @@ class Prompter(api.Prompter):
                 first, *rest = content.split("<image>") if role == "user" else [content]
                 row.add(self.encode(header.format(role=role) + first))
                 for piece in rest:
-                    most = max(1, self.tiles // len(sample.images))  # a row's images share them
+                    most = max(1, self.tiles // len(sample.images))  # images share --max-tiles
                     row.add(self.tag("<img>"))
                     row.add_picture(self.picture(next(paths), training, most=most))
                     row.add(self.tag("</img>") + self.encode(piece))
                 row.add(self.tag(end))
             row.add(self.encode(after))
 
-        # A row that switches Phi-3 to its long frequencies would switch its neighbours too.
+        # Run a row alone if it triggers Phi-3's LongRoPE, which would apply to its whole pack.
         if max(len(row.ids), row.prompt_length + self.opts.max_new_tokens) > self.long_rope:
             row.kind = object()
         if self.reach < len(row.ids) <= self.opts.max_length:
@@ -700,7 +700,7 @@ class Prompter(api.Prompter):
         return row.checked(self.opts.max_length)
 
     def save(self, folder: Path) -> None:
-        """Write the release's processor with this run's settings as its own, if it has one."""
+        """Save the checkpoint's processor with this run's settings. A joined model has none."""
         if not self.config.joined:
             processors.copy_processor(self.folder, folder)
             write_processor(self, folder)
@@ -812,7 +812,7 @@ def train(opts: Options) -> None:
 
 POSITIONS = "vision_tower.embeddings.position_embeddings"
 
-# `Prompter.row` for other software. The lines that `chat_template` puts first set its variables.
+# The Jinja form of `Prompter.row`, for other software. `chat_template` prepends its variables.
 CHAT = r"""{%- for message in messages -%}
 {{- opening | replace('{role}', message.role) -}}
 {%- if message.content is string -%}{{- message.content -}}
@@ -828,17 +828,17 @@ CHAT = r"""{%- for message in messages -%}
 
 def chat_template(prompter: Prompter, config: Any) -> str:
     _, start, header, end, after = prompter.template
-    words = {"opening": start + header, "end": end, "after": after}
-    words["stop"] = prompter.decode(prompter.stops)
-    words["image"] = "<image>" if config.original else "<IMG_CONTEXT>"
-    lines = [f"{{%- set {name} = {json.dumps(text)} -%}}" for name, text in words.items()]
+    variables = {"opening": start + header, "end": end, "after": after}
+    variables["stop"] = prompter.decode(prompter.stops)
+    variables["image"] = "<image>" if config.original else "<IMG_CONTEXT>"
+    lines = [f"{{%- set {name} = {json.dumps(text)} -%}}" for name, text in variables.items()]
     if prompter.start:
         lines.append("{{- bos_token -}}")
     return processors.with_default_system("\n".join([*lines, CHAT]), prompter.opts.system)
 
 
 def write_tensors(model: Model, folder: Path) -> None:
-    """Copy the checkpoint a shard at a time, with all that trained merged in."""
+    """Copy the checkpoint one shard at a time, with the trained weights merged in."""
     from vltune.modes import exporting
 
     def places_of(name: str, tensor: Tensor) -> dict[str, Any]:
@@ -849,7 +849,7 @@ def write_tensors(model: Model, folder: Path) -> None:
         trained = any_model.experts_apart(trained)
     merger = exporting.LoraMerger(model, trained)
 
-    # Other software takes the tile size from the position table, so that is stored resized.
+    # Other software takes the tile size from the position embeddings, so they are stored resized.
     (table,) = [tensor for name, tensor in stored.items() if POSITIONS in places_of(name, tensor)]
     table = merger.merged(POSITIONS, table)[0].float()
     table = pretrained.resize_position_table(table, 2 * model.side)
@@ -857,7 +857,7 @@ def write_tensors(model: Model, folder: Path) -> None:
 
 
 def write_processor(prompter: Prompter, folder: Path) -> None:
-    """Put the template and the tiling where each layout's processor reads them."""
+    """Write the chat template and the tiling settings where each layout's processor reads them."""
     size, config = prompter.size, prompter.config
     processors.write_template(folder, chat_template(prompter, config))
     if config.original:
@@ -873,7 +873,7 @@ def write_processor(prompter: Prompter, folder: Path) -> None:
 
 
 def write_image_size(prompter: Prompter, file: Path) -> None:
-    """The same in the model's config.json."""
+    """Write the tile size and the tiling settings to the model's config.json."""
     size = prompter.size
     vision = files.read_mapping(file)["vision_config"]
     if prompter.config.original:
@@ -885,7 +885,7 @@ def write_image_size(prompter: Prompter, file: Path) -> None:
 
 
 def limits_of(opts: Options, config: Any) -> list[str]:
-    """What other software will get wrong about an export."""
+    """An export's limitations in other software, for its model card."""
     if config.joined:
         return ["other software cannot load a joined model; give it to this script as --model"]
     if opts.pool:
@@ -898,7 +898,7 @@ def limits_of(opts: Options, config: Any) -> list[str]:
 
 
 def export(model: Model, prompter: Prompter, folder: Path) -> Any:
-    """Write the checkpoint again with the training merged in, and with the run's settings."""
+    """Write the checkpoint with the trained weights merged in, and with the run's settings."""
     from vltune.modes import exporting  # only this mode needs it
 
     opts, config = prompter.opts, prompter.config
@@ -912,14 +912,14 @@ def export(model: Model, prompter: Prompter, folder: Path) -> Any:
 
     settings = {name: getattr(opts, name, value) for name, value in prompter.settings.items()}
     settings["pieces"] = prompter.pieces
-    own = {"template": opts.template, "system_message": opts.system, "vltune": settings}
-    files.update_json(folder / "config.json", **own)
+    updates = {"template": opts.template, "system_message": opts.system, "vltune": settings}
+    files.update_json(folder / "config.json", **updates)
     return exporting.Card(limits_of(opts, config), is_served=is_stock(opts))
 
 
 # ------------------------------------------------------------- optional: probes, and sums of images
 
-SUM = "sum"  # the key of a picture whose features are finished
+SUM = "sum"  # the key of a `Picture` that holds a weighted sum of already projected features
 
 
 def ask(model: Model, prompter: Any, images: list[str], weights: Sequence[float] = ()) -> str:
@@ -927,7 +927,7 @@ def ask(model: Model, prompter: Any, images: list[str], weights: Sequence[float]
     opts = prompter.opts
     row = prompter.row(api.question(images[:1] if weights else images, opts.prompt))
     if weights:
-        like = common.open_image(images[0]).size  # to be added up, they need as many tokens each
+        like = common.open_image(images[0]).size  # tile all alike, so that their shapes match
         terms = []
         for path, weight in zip(images, weights, strict=True):
             picture = prompter.picture(path, most=prompter.tiles, like=None if opts.pool else like)
@@ -939,13 +939,13 @@ def ask(model: Model, prompter: Any, images: list[str], weights: Sequence[float]
 
 
 def ask_about_sum(model: Model, prompter: Prompter) -> str | None:
-    """--mode ask with --weights."""
+    """Answer --mode ask if --weights is given. None selects the default behaviour."""
     opts = model.opts
     return ask(model, prompter, opts.image, opts.weights) if opts.weights else None
 
 
 def probe(model: Model, prompter: Prompter, run: api.Run) -> None:
-    """Ask about each --image, and about their sum if there are --weights."""
+    """During training, log the answer for each --image, and for their sum if given --weights."""
     opts = model.opts
     if not (opts.image and (run.step == 0 or run.is_due(opts.eval_every))):
         return
@@ -963,12 +963,12 @@ def probe(model: Model, prompter: Prompter, run: api.Run) -> None:
     run.logger.write(run.step, probes=probes)
 
 
-# -------------------------------------------------------- optional: another tower or language model
-# Nothing below runs without --vision-model or --text-model, or an export that was made with them.
+# ----------------------------------------------- optional: another vision encoder or language model
+# This section is only for a *joined* model: one built with --vision-model or --text-model.
 
 
 def joined_config(opts: Options) -> Any:
-    """The config of --model with either half replaced. With both replaced, --model is not read."""
+    """The config of --model with either part replaced. If both are, --model is not read."""
     if opts.vision_model and opts.text_model:
         config = transformers.InternVLConfig(original=False, settings=PIXELS | {"pool": False})
     else:
@@ -992,22 +992,22 @@ def resolve_joined(opts: Options, folder: Path, config: Any) -> None:
         opts.template = "chatml" if "<|im_end|>" in tokenizer.get_added_vocab() else "plain"
 
     trained = api.load_init_state(opts, Model.current_name).tensors
-    if "projector" not in map(Model.part_of, trained):  # it is fresh, and has to train
+    if "projector" not in map(Model.part_of, trained):  # a new projector has to be trained
         opts.train_projector = True
         if opts.lr is None:
             opts.lr = 5e-4
 
 
 def write_joined(model: Model, prompter: Prompter, folder: Path) -> None:
-    """There is no release to follow, so the tensors keep our names, under a type of their own."""
+    """With no checkpoint layout to copy, save our tensor names under the model_type `JOINED`."""
     from vltune.modes import exporting
 
     model.load_weights()
     tensors = exporting.LoraMerger(model).merged_model(model)
 
     config = prompter.config
-    halves = {name: getattr(config, name).to_dict() for name in ("vision_config", "text_config")}
-    exporting.write_joined(folder, tensors, {"model_type": JOINED} | halves)
+    configs = {name: getattr(config, name).to_dict() for name in ("vision_config", "text_config")}
+    exporting.write_joined(folder, tensors, {"model_type": JOINED} | configs)
     for file in prompter.folder.iterdir():
         if re.match("tokenizer|vocab|merges|spiece|added_tokens|special_tokens", file.name):
             shutil.copyfile(file, folder / file.name)

@@ -1,1 +1,1 @@
-"""Releases coming in, and what is done to them: LoRA, quantising, sharding and caching."""
+"""Loading pretrained checkpoints, and applying LoRA, quantization, FSDP and feature caching."""

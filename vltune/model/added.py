@@ -1,7 +1,7 @@
 """Modules that a script adds to the pretrained model, such as a regression head.
 
-They are those whose part, by `Model.part_of`, is not one of the checkpoint's. They keep the initial
-values that `Model.__init__` gives them, are saved with a run, and have their own file in an export.
+`Model.part_of` identifies them: their part is not in `PRETRAINED_PARTS`. They keep the initial
+values from `Model.__init__`, are saved with a run, and are exported to a separate file.
 """
 
 import itertools
@@ -17,7 +17,7 @@ from vltune.files import atomic
 from vltune.model import pretrained
 from vltune.options import Options
 
-FILE = "added_modules.pt"  # no .safetensors, as vLLM would take that for a shard of the model
+FILE = "added_modules.pt"  # not .safetensors, which vLLM would load as a shard of the model
 
 
 def is_added(model: Any, name: str) -> bool:
@@ -29,7 +29,7 @@ def parameters_of(model: Any) -> dict[str, nn.Parameter]:
 
 
 def construct(cls: Any, opts: Options) -> Any:
-    """The model on the meta device, except that its added parameters are real and initialised."""
+    """Build the model on the meta device, except that added parameters are really initialised."""
     created: list[nn.Parameter] = []
     with register_module_parameter_registration_hook(lambda _m, _n, weight: created.append(weight)):
         model = pretrained.on_meta(cls, opts)
@@ -42,7 +42,7 @@ def construct(cls: Any, opts: Options) -> Any:
     if not added:
         return model
 
-    # Build it again. A parameter has no name yet when it is made, so it is known by its number.
+    # Build it again. A new parameter has no name yet, so it is identified by creation order.
     is_real = itertools.chain((weight in added for weight in created), itertools.repeat(False))
 
     def to_meta(_module: nn.Module, _name: str, weight: nn.Parameter) -> Any:
@@ -63,7 +63,7 @@ def exported(opts: Options) -> dict[str, Tensor]:
 
 
 def restore(model: Any) -> None:
-    """Count the added parameters as trained tensors, with any values of --init or --model."""
+    """Register the added parameters as trained tensors, with any values from --init or --model."""
     stored = exported(model.opts)
     for name, weight in parameters_of(model).items():
         model.init_state.tensors.setdefault(name, stored.get(name, weight.data))
@@ -74,7 +74,7 @@ def restore(model: Any) -> None:
 
 
 def export(model: Any, folder: Path) -> list[str]:
-    """Move the added tensors from `model.init_state` to their file. Returns their modules."""
+    """Move the added tensors from `model.init_state` to `FILE`, and return their modules' names."""
     tensors = exported(model.opts)
     trained = model.init_state.tensors
     tensors |= {name: trained.pop(name) for name in parameters_of(model) if name in trained}

@@ -1,8 +1,8 @@
-"""Any of transformers' towers and language models, for InternVL and BLIP-2. Every patch is here.
+"""Runs transformers' vision encoders and language models for InternVL and BLIP-2, with all patches.
 
-Most causal models take our attention function. Some pass information between neighbours by other
-means, so that packed rows would leak. A model is tried when it loads, and if it does not give the
-results of its own forward pass on a tree, each of its rows runs alone.
+Most causal language models accept our attention function. Some also mix neighbouring tokens in
+other ways, which would leak between packed rows. So a model is tested when it is loaded: if packed
+rows do not reproduce its ordinary forward pass, each row runs alone.
 """
 
 import inspect
@@ -43,13 +43,13 @@ from vltune.tree.kv_cache import KVCache, Prefill
 from vltune.tree.trees import EagerTree
 
 HEADS = ("lm_head", "embed_out")
-ALIKE = ("phi3", "llama", "qwen2", "qwen3")  # InternVL's releases have these, with plain layers
+ALIKE = ("phi3", "llama", "qwen2", "qwen3")  # InternVL's decoders, which have Llama-style layers
 
-# ------------------------------------------------------------------------------ what a config tells
+# --------------------------------------------------------------------------------- reading a config
 
 
 def class_of(config: Any, name: str) -> Any:
-    """transformers' class for the language model of the folder or hub id `name`."""
+    """transformers' causal LM class for `config`. `name` is its folder or Hub id, for the error."""
     cls = transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
     takes_positions = cls and "position_ids" in inspect.signature(cls.forward).parameters
     if not (takes_positions and cls._supports_sdpa and hasattr(config, "hidden_size")):
@@ -61,13 +61,13 @@ def class_of(config: Any, name: str) -> Any:
 
 
 def longest(config: Any) -> float:
-    """The most tokens in a row. A tree's attention has no window, so a row has to fit in one."""
+    """The maximum row length. Tree attention has no sliding window, so a row must fit in one."""
     names = ("max_position_embeddings", "sliding_window", "attention_chunk_size")
     return min(getattr(config, name, None) or math.inf for name in names)
 
 
 def long_rope_limit(config: Any) -> float:
-    """One position past this changes the rotary frequencies of a whole forward pass, in Phi-3."""
+    """The length beyond which Phi-3's LongRoPE changes the frequencies of a whole forward pass."""
     rope = getattr(config, "rope_parameters", None) or {}
     if rope.get("rope_type") == "longrope":
         return rope["original_max_position_embeddings"]
@@ -75,7 +75,7 @@ def long_rope_limit(config: Any) -> float:
 
 
 def logits(model: Any, hidden: Tensor) -> Tensor:
-    """The head's output in fp32, scaled as the model's own forward pass scales it."""
+    """The LM head's output in fp32, scaled and soft-capped as in the model's own forward pass."""
     config = model.config
     scores = model.get_output_embeddings()(hidden).float()
     for name in ("logit_scale", "lm_head_multiplier"):  # Cohere, Falcon-H1
@@ -89,24 +89,24 @@ def logits(model: Any, hidden: Tensor) -> Tensor:
 
 
 def layers_of(model: nn.Module) -> list[nn.Module]:
-    kind = transformers.GradientCheckpointingLayer
-    return [module for module in model.modules() if isinstance(module, kind)]
+    layer_class = transformers.GradientCheckpointingLayer
+    return [module for module in model.modules() if isinstance(module, layer_class)]
 
 
-# -------------------------------------------------------------------------------------- over a tree
+# --------------------------------------------------------------------------- running on packed rows
 
 
 def attend(
-    layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, mask: Any, **how: Any
+    layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, mask: Any, **kwargs: Any
 ) -> tuple[Tensor, None]:
-    """`tree.attend` as transformers' layers call it. Without a tree, it is their own SDPA."""
-    if how.get("tree") is None:
-        return sdpa_attention_forward(layer, q, k, v, mask, **how)
-    if any(how.get(name) is not None for name in ("softcap", "s_aux", "position_bias")):
+    """Adapts `tree.attend` to transformers' attention interface. Without a tree, it uses SDPA."""
+    if kwargs.get("tree") is None:
+        return sdpa_attention_forward(layer, q, k, v, mask, **kwargs)
+    if any(kwargs.get(name) is not None for name in ("softcap", "s_aux", "position_bias")):
         raise NotImplementedError("this model's attention is more than a masked softmax")
     q, k, v = (part[0].transpose(0, 1) for part in (q, k, v))
-    dropout = [how["dropout"]] if how.get("dropout") else []  # only a plain tree takes that
-    return how["tree"].attend(layer, q, k, v, how.get("scaling"), *dropout)[None], None
+    dropout = [kwargs["dropout"]] if kwargs.get("dropout") else []  # only eager trees take it
+    return kwargs["tree"].attend(layer, q, k, v, kwargs.get("scaling"), *dropout)[None], None
 
 
 transformers.AttentionInterface.register("vltune", attend)
@@ -141,7 +141,7 @@ class FusedAttention(nn.Module):
 
 
 class FusedMLP(nn.Module):
-    """Their gated MLP, with gate and up as one matmul."""
+    """The gated MLP of the same models, with gate_proj and up_proj as one matmul."""
 
     def __init__(self, stock: Any) -> None:
         super().__init__()
@@ -155,7 +155,7 @@ class FusedMLP(nn.Module):
 
 
 def fuse_projections(model: Any) -> None:
-    """For the decoders of InternVL's checkpoints. Phi-3 stores its projections fused already."""
+    """Fuse the qkv and MLP matmuls of InternVL's decoders. Phi-3's are stored fused already."""
     if why_not_compiled(model) or model.config.model_type == "phi3":
         return
     for layer in model.base_model.layers:
@@ -164,57 +164,57 @@ def fuse_projections(model: Any) -> None:
 
 
 def why_not_compiled(model: Any) -> str:
-    """Why a model has no fast path, or nothing."""
+    """The reason why a model cannot be compiled, or "" if it can."""
     if model.config.model_type in ALIKE and not getattr(model.config, "attention_dropout", 0):
         return ""
     return f"a {model.config.model_type} model runs through transformers' own forward pass"
 
 
 def inputs(model: Any, x: Tensor, positions: Tensor) -> tuple[Tensor, ...]:
-    """What `decoder` takes. The rotary embedding stays outside, as Phi-3's waits for a GPU."""
+    """The arguments of `decoder`. RoPE is computed outside it, as Phi-3's syncs with the GPU."""
     if why_not_compiled(model):
         return x, positions
     cos, sin = model.base_model.rotary_emb(x, positions.T)
     return x, cos[0], sin[0]
 
 
-def decoder(model: Any, tree: Any, x: Tensor, *where: Tensor) -> Tensor:
-    """From embeddings to the input of the model's head, both (tokens, width)."""
+def decoder(model: Any, tree: Any, x: Tensor, *positions: Tensor) -> Tensor:
+    """From embeddings to the final hidden states, both (tokens, width)."""
     if vars(model).get("runs_rows_alone"):
         return by_rows(model, tree, x)
     if why_not_compiled(model):
-        unused = x.new_ones(1, 1, 1, 1, dtype=torch.bool)  # or it would build a mask
-        return run(model, x, where[0].T, attention_mask=unused, use_cache=False, tree=tree)[0][0]
+        mask = x.new_ones(1, 1, 1, 1, dtype=torch.bool)  # unused, but transformers would build one
+        return run(model, x, positions[0].T, attention_mask=mask, use_cache=False, tree=tree)[0][0]
 
     x = x[None]
-    rotary = tuple(part[None] for part in where)
+    rotary = tuple(part[None] for part in positions)
     for layer in model.base_model.layers:
         x = tree.run(layer, x, position_embeddings=rotary, attention_mask=None)
     return model.base_model.norm(x[0])
 
 
 def by_rows(model: Any, tree: Any, x: Tensor) -> Tensor:
-    """Take the tree apart again, and run each row alone."""
+    """Unpack the tree, and run each row alone."""
     if isinstance(tree, KVCache):
         return torch.stack(
-            [extend(model, *own, tree) for own in zip(tree.requests, x, strict=True)]
+            [extend(model, *row, tree) for row in zip(tree.requests, x, strict=True)]
         )
     if isinstance(tree, Prefill):
-        tree.kept[model] = [x[:, None]]  # the cache holds the embeddings in place of keys
+        tree.kept[model] = [x[:, None]]  # the KV cache holds the embeddings in place of keys
 
     outputs: list[Tensor] = []
-    places = np.zeros(len(x), dtype=np.int64)  # of each token, among the outputs
+    indices = np.zeros(len(x), dtype=np.int64)  # each token's index in the concatenated outputs
     for last in tree.pack.last:
         path = tree.pack.path(last)
-        places[path] = sum(map(len, outputs)) + np.arange(len(path))
-        own = x.index_select(0, upload(path, x.device))
+        indices[path] = sum(map(len, outputs)) + np.arange(len(path))
+        row_x = x.index_select(0, upload(path, x.device))
         positions = torch.arange(len(path), device=x.device)[None]
-        outputs.append(run(model, own, positions, use_cache=False)[0][0])
-    return torch.cat(outputs).index_select(0, upload(places, x.device))
+        outputs.append(run(model, row_x, positions, use_cache=False)[0][0])
+    return torch.cat(outputs).index_select(0, upload(indices, x.device))
 
 
 def extend(model: Any, request: Request, x: Tensor, cache: KVCache) -> Tensor:
-    """One more token of a row, which keeps a cache of transformers' own."""
+    """Decode one more token of a row, which keeps its state in a transformers cache object."""
     x = x[None]
     if request.past is None:
         (embeddings,) = cache.prompts[model]
@@ -227,25 +227,25 @@ def extend(model: Any, request: Request, x: Tensor, cache: KVCache) -> Tensor:
     return output.last_hidden_state[0, -1]
 
 
-def run(model: Any, x: Tensor, positions: Tensor, **how: Any) -> Any:
+def run(model: Any, x: Tensor, positions: Tensor, **kwargs: Any) -> Any:
     embeddings = x[None].clone()  # some models scale them in place
-    return model.base_model(inputs_embeds=embeddings, position_ids=positions, **how)
+    return model.base_model(inputs_embeds=embeddings, position_ids=positions, **kwargs)
 
 
 def cache_keyword(model: Any) -> str:
-    """transformers renamed this after version 5.17."""
+    """The name of the KV cache argument, which transformers changed after version 5.17."""
     return "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
 
 
-# ----------------------------------------------------------------------------------- trying a model
+# ------------------------------------------------------------------- testing a model on packed rows
 
 ROWS = ([11, 12, 13, 14, 15, 16, 17, 18, 19, 20], [11, 12, 13, 21, 22, 23, 24, 25, 26])
-GENERATED = 2  # so many of their tokens come one at a time
+GENERATED = 2  # this many tokens at the end of each row are decoded one at a time
 
 
 @torch.no_grad()
 def try_on_a_tree(model: Any, opts: Options, tolerance: float) -> None:
-    """Raise unless two rows with a common start, packed and then continued, are as if alone."""
+    """Raise unless two rows with a shared prefix, packed and then decoded, match separate runs."""
     opts = opts.but(device=str(model.device), max_new_tokens=GENERATED + 1, compile=False)
     opts = opts.but(grad_checkpointing=False, eval_batch_size=len(ROWS))
     embed = model.get_input_embeddings()
@@ -253,41 +253,41 @@ def try_on_a_tree(model: Any, opts: Options, tolerance: float) -> None:
     prompts = [ids[:-GENERATED] for ids in ROWS]
     pack = packing.merge_rows([packing.Row(Sample((), ()), ids, ids) for ids in prompts])
 
-    def require_close(found: Tensor, wanted: Tensor) -> None:
-        if not (found.float() - wanted.float()).norm() <= tolerance * wanted.float().norm():
+    def require_close(actual: Tensor, expected: Tensor) -> None:
+        if not (actual.float() - expected.float()).norm() <= tolerance * expected.float().norm():
             raise ValueError("the results differ")
 
     scheduler = Scheduler(runner, [pack], len(ROWS), opts, stops=())
     for moved, tree in scheduler.prefills():
-        # Rounding could hide a small leak in the outputs, but not in a gradient that has to be 0.
+        # Rounding could hide a small leak in the outputs, but not in a gradient that must be 0.
         with torch.enable_grad():
             x = embed(moved.ids).requires_grad_()
             hidden = decoder(model, EagerTree(pack, opts), *inputs(model, x, moved.positions.T))
             (gradient,) = torch.autograd.grad(hidden[-1, 0], x)
         if np.delete(gradient.any(1).tolist(), pack.path(len(x) - 1)).any():
-            raise ValueError("one row sees the other")
+            raise ValueError("information leaks between packed rows")
         hidden = decoder(model, tree, *inputs(model, x, moved.positions.T))
         scheduler.add_prefill(tree, hidden)
 
-    found = [hidden.index_select(0, upload(pack.path(last), x.device)) for last in pack.last]
-    for place in range(-GENERATED, 0):
+    actual = [hidden.index_select(0, upload(pack.path(last), x.device)) for last in pack.last]
+    for index in range(-GENERATED, 0):
         for answer, ids in zip(scheduler.answers, ROWS, strict=True):
-            answer.append(ids[place])
+            answer.append(ids[index])
         scheduler.decode_step(*inputs(model, embed(scheduler.ids), scheduler.positions))
-        found = [
-            torch.cat([own, new[None]]) for own, new in zip(found, scheduler.hidden, strict=True)
+        actual = [
+            torch.cat([past, new[None]]) for past, new in zip(actual, scheduler.hidden, strict=True)
         ]
 
     model.config._attn_implementation = "sdpa"
-    for ids, own in zip(ROWS, found, strict=True):
+    for ids, packed in zip(ROWS, actual, strict=True):
         alone = {"input_ids": moved.ids.new_tensor([ids]), "use_cache": False}
-        wanted = model.base_model(**alone).last_hidden_state[0]
-        require_close(own, wanted)
-        require_close(logits(model, wanted), model(**alone).logits[0])
+        expected = model.base_model(**alone).last_hidden_state[0]
+        require_close(packed, expected)
+        require_close(logits(model, expected), model(**alone).logits[0])
 
 
 def choose_way(model: Any, opts: Options) -> None:
-    """Have a model take the tree if that is right for it, or run its rows alone, or refuse it."""
+    """Run a model on packed rows if that is correct for it, or else row by row, or else fail."""
     kind = model.config.model_type
     is_exact = model.dtype == torch.float32 and model.device.type == "cpu" and not opts.quantize
     for is_alone in (False, True):
@@ -297,13 +297,13 @@ def choose_way(model: Any, opts: Options) -> None:
             try_on_a_tree(model, opts, tolerance=1e-4 if is_exact else 0.05)
         except torch.OutOfMemoryError:
             raise
-        except Exception as error:  # each model has its own way of not fitting
+        except Exception as error:  # each incompatible model fails in a different way
             reason = in_brief(error)
             continue
 
         note = f"this {kind} model does not keep packed rows apart, so each row runs alone"
         if is_alone and opts.shard:
-            fail(f"{note}; that does not go with --shard, so leave it out")
+            fail(f"{note}; that is incompatible with --shard, so remove that flag")
         if is_alone:
             print0(f"{note}, which is slower")
         return
@@ -320,12 +320,12 @@ def load_decoder(
     dtype: Any,
     quantize: str | None,
     is_known: bool = False,
-    **how: Any,
+    **kwargs: Any,
 ) -> Any:
-    """A causal language model for trees, which is tried unless it `is_known` to take them."""
+    """Load a causal language model, and test it on packed rows unless it `is_known` to work."""
     cls = class_of(config, str(folder))
-    now = None if opts.shard else quantize  # 4-bit layers cannot run until they are placed
-    model = load_pretrained(cls, folder, opts, dtype, now, HEADS, config=config, **how)
+    on_load = None if opts.shard else quantize  # 4-bit layers cannot run until they are on a device
+    model = load_pretrained(cls, folder, opts, dtype, on_load, HEADS, config=config, **kwargs)
     if not is_known and opts.mode != "export":
         choose_way(model, opts)
     if not vars(model).get("runs_rows_alone"):
@@ -337,21 +337,21 @@ def load_decoder(
 
 
 def experts_apart(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-    """transformers holds a layer's experts in two stacks, and releases store them one by one."""
-    apart = {}
+    """Split transformers' two stacked MoE tensors into the per-expert tensors of a checkpoint."""
+    unstacked = {}
     for name, tensor in tensors.items():
         experts, _, kind = name.rpartition(".")
         if not experts.endswith(".experts"):
-            apart[name] = tensor
+            unstacked[name] = tensor
             continue
         kinds = ("gate_proj", "up_proj") if kind == "gate_up_proj" else (kind,)
-        for number, expert in enumerate(tensor):
-            for own, matrix in zip(kinds, expert.chunk(len(kinds)), strict=True):
-                apart[f"{experts}.{number}.{own}.weight"] = matrix
-    return apart
+        for index, expert in enumerate(tensor):
+            for projection, matrix in zip(kinds, expert.chunk(len(kinds)), strict=True):
+                unstacked[f"{experts}.{index}.{projection}.weight"] = matrix
+    return unstacked
 
 
-# ------------------------------------------------------------------------------ loading, and towers
+# --------------------------------------------------------------------- loading, and vision encoders
 
 
 def tower_config(name: str) -> tuple[Any, dict[str, list[float]]]:
@@ -371,34 +371,34 @@ def tower_class(config: Any) -> Any:
 
 
 def as_dinov2_is_released(name: str) -> str:
-    """transformers renamed its layers after version 5.17. All versions read the release's names."""
+    """DINOv2's stored name, which all transformers versions load. They renamed it after 5.17."""
     for new, old in (("q", "query"), ("k", "key"), ("v", "value")):
         name = name.replace(f"attention.{new}_proj", f"attention.attention.{old}")
     return name.replace("attention.o_proj", "attention.output.dense")
 
 
-def load_tower(config: Any, folder: Path | None, opts: Options, dtype: Any, **how: Any) -> Any:
-    """A vision encoder, less the classifier, pooler or text half that may be stored with it."""
+def load_tower(config: Any, folder: Path | None, opts: Options, dtype: Any, **kwargs: Any) -> Any:
+    """Load a vision encoder, ignoring any classifier, pooler or text encoder stored with it."""
     if config.model_type == "vit":
-        how["add_pooling_layer"] = False
+        kwargs["add_pooling_layer"] = False
     if config.model_type == "dinov2" and not folder:
-        stored = how["state_dict"].items()
-        how["state_dict"] = {as_dinov2_is_released(name): tensor for name, tensor in stored}
+        stored = kwargs["state_dict"].items()
+        kwargs["state_dict"] = {as_dinov2_is_released(name): tensor for name, tensor in stored}
     spare = "^(classifier|pooler|text_|visual_projection|logit_)" if folder else "$^"
     cls = tower_class(config)
-    return load_pretrained(cls, folder, opts, dtype, spare=spare, config=config, **how)
+    return load_pretrained(cls, folder, opts, dtype, spare=spare, config=config, **kwargs)
 
 
 def run_tower(tower: Any, pixels: Tensor) -> Tensor:
     """A vision encoder's last hidden states, (images, tokens, width), at any image size."""
-    how = {}
+    kwargs = {}
     if "interpolate_pos_encoding" in inspect.signature(tower.forward).parameters:
-        how["interpolate_pos_encoding"] = True  # the others do it unasked
-    return tower(pixels.to(tower.dtype), **how).last_hidden_state
+        kwargs["interpolate_pos_encoding"] = True  # the other encoders always interpolate
+    return tower(pixels.to(tower.dtype), **kwargs).last_hidden_state
 
 
 def checkpoint_layers(model: Any) -> None:
-    """Turn activation checkpointing on. transformers renamed this after version 5.17."""
+    """Enable gradient checkpointing. transformers renamed the method after version 5.17."""
     if hasattr(model, "activation_checkpointing_enable"):
         model.activation_checkpointing_enable()
     else:
@@ -413,26 +413,26 @@ def load_pretrained(
     quantize: str | None = None,
     keep: Sequence[str] = (),
     spare: str = "$^",
-    **how: Any,
+    **kwargs: Any,
 ) -> Any:
-    """A strict from_pretrained.
+    """`from_pretrained`, but it fails on missing, unexpected or mismatched tensors.
 
     `keep` names modules not to quantise, and `spare` matches tensors that may go unused. With
-    --shard the model stays mapped from its files as it is stored, for fsdp.place to place.
+    --shard, the weights stay memory-mapped in their stored dtype until `fsdp.place` moves them.
     """
     if dtype == "auto" or opts.shard:
-        stored = read_tensors(*weight_files(folder)) if folder else how["state_dict"]
+        stored = read_tensors(*weight_files(folder)) if folder else kwargs["state_dict"]
         dtype = max(stored.values(), key=Tensor.numel).dtype  # not always what the config says
     if quantize:
-        how["quantization_config"] = quantizing.config_for(quantize, dtype, keep)
-    usual = {
+        kwargs["quantization_config"] = quantizing.config_for(quantize, dtype, keep)
+    defaults = {
         "attn_implementation": "sdpa",
         "device_map": "cpu" if opts.shard else opts.device,
         "ignore_mismatched_sizes": True,  # so that they are reported, and refused below
         "use_kernels": False,
     }
     model, report = cls.from_pretrained(
-        folder, dtype=dtype, output_loading_info=True, **usual | how
+        folder, dtype=dtype, output_loading_info=True, **defaults | kwargs
     )
 
     left_over = [name for name in report["unexpected_keys"] if not re.search(spare, name)]
@@ -445,7 +445,7 @@ def load_pretrained(
 
 
 def freeze_unused(tower: Any) -> None:
-    """A tower has weights for other tasks, such as pooling, which its last hidden states skip."""
+    """Freeze weights that do not affect the last hidden states, such as those of a pooling head."""
     unused = r"mask_token|^(vision_model\.)?head\."
     if tower.config.model_type == "clip_vision_model":
         unused += "|post_layernorm"
@@ -455,7 +455,7 @@ def freeze_unused(tower: Any) -> None:
 
 
 def tower_blocks(tower: str) -> str:
-    """A pattern for the blocks of the tower with this name, where --lora-vision puts adapters."""
+    """A regex for the blocks of the vision encoder `tower`, where --lora-vision puts adapters."""
     return rf"{re.escape(tower)}\.(\w+\.)*layers?\.\d+\."
 
 
@@ -472,7 +472,7 @@ def require_language_model(config: Any, name: str) -> None:
     loader = language_class(config)
     cure = "choose a plain language model, such as an OPT, a Llama or a Flan-T5"
 
-    # transformers lends BERT a head for generation, but it would see the answer it is to predict.
+    # transformers has a causal LM class for BERT, but its attention would see the target tokens.
     is_masked = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING
     if loader is None or (is_masked and not config.is_encoder_decoder):
         fail(f"--text-model {name} cannot generate text; {cure}")
@@ -482,12 +482,12 @@ def require_language_model(config: Any, name: str) -> None:
     if not (fits and loader._supports_sdpa and hasattr(config, "hidden_size")):
         fail(f"--text-model {name} is a {config.model_type} model, which is not supported; {cure}")
     if config.is_encoder_decoder and getattr(config, "decoder_start_token_id", None) is None:
-        fail(f"--text-model {name} names no decoder_start_token_id; add it to its config.json")
+        fail(f"--text-model {name} has no decoder_start_token_id; add it to its config.json")
 
 
 @torch.no_grad()
 def has_plain_head(language: Any) -> bool:
-    """Whether a model's logits are just its head's output. Some scale or cap them."""
+    """Whether a model's logits are just its LM head's output. Some scale or soft-cap them."""
     if language.config.is_encoder_decoder:
         return False
     inputs = {"input_ids": torch.arange(8, device=language.device)[None], "use_cache": False}
@@ -497,20 +497,20 @@ def has_plain_head(language: Any) -> bool:
 
 
 def untie_head(model: Any, init_state: InitState) -> None:
-    """peft trains tied embeddings and head as two, so its adapters need them apart."""
+    """Untie the embeddings and the LM head if --init trained them separately, as peft does."""
     table = model.language_model.get_input_embeddings().weight
-    tied = [name for name, own in model.named_modules() if getattr(own, "weight", None) is table]
+    tied = [name for name, m in model.named_modules() if getattr(m, "weight", None) is table]
     if len(tied) == 2 and not model.language_model.config.is_encoder_decoder:
         tuning.untie(model, init_state, tied[0], tied[1])
         return
     for name in tied if len(tied) > 1 else []:
         if init_state.parts_ways(name, ""):
             cure = "train it again without that module"
-            fail(f"{init_state.source} changes {name} apart from the embeddings tied to it; {cure}")
+            fail(f"{init_state.source} trains {name} separately from its tied embeddings; {cure}")
 
 
 def keep_t5_finite(language: Any) -> None:
-    """Flan-T5's last feed-forward layers give numbers that fp16 cannot hold. They run in fp32."""
+    """Run the output layer of each Flan-T5 feed-forward block in fp32, as it overflows fp16."""
 
     def in_fp32(forward: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
         with torch.autocast(x.device.type, enabled=False):

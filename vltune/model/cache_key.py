@@ -1,9 +1,9 @@
 """A digest of everything that an image's cached features depend on, besides the image.
 
-That is the code and the data which preparing and encoding an image can reach. They are found by
+It hashes the code and data that preprocessing and encoding an image can reach. Those are found by
 following names: the globals that a function mentions, and the attributes of the model, the prompter
-and the options that any such function mentions. So an edit of the loss, the prompt or the loop
-keeps the cache, and an edit of the vision encoder, or of any helper that it calls, does not.
+and the options that any such function mentions. So editing the loss, the prompt or the loop keeps
+the cache valid, and editing the vision encoder, or any helper that it calls, invalidates it.
 """
 
 import dis
@@ -32,7 +32,7 @@ from vltune.options import Options, Tag
 PACKAGE = Path(__file__).resolve().parents[1]
 LIBRARIES = [PACKAGE, *(Path(sysconfig.get_path(name)) for name in ("stdlib", "purelib"))]
 
-# Libraries count by their versions. Of vltune/, these are the files that touch pixels or features.
+# Libraries are hashed by version. These files of vltune/ touch pixels or features, so by content.
 PLUMBING = (
     "api kernels data/images data/video tree/varlen "
     "model/any_model model/feature_cache model/fusion"
@@ -61,16 +61,16 @@ def encoder_digest(model: Any, prompter: Any) -> str:
         parts.append("projector")
         names.add("project")
 
-    # A method that consults the cache, as Qwen3-VL's for video does, makes pictures too.
+    # A method that uses the cache, such as Qwen3-VL's method for video, also preprocesses images.
     for name, method in inspect.getmembers(type(prompter), inspect.isfunction):
         if "cache" in inspect.unwrap(method).__code__.co_names:
             names.add(name)
 
-    # The encoder's modules and weights count even if the code looks them up in some other way.
+    # The encoder's modules and weights are hashed even if the code never mentions them by name.
     encoder = [m for name, m in model.named_modules() if model.part_of(f"{name}.weight") in parts]
     encoder += [p for name, p in model.named_parameters() if model.part_of(name) in parts]
 
-    # Each pass may come across more names, under which the next one then looks.
+    # Each pass may find new names, so repeat until it finds no more.
     while True:
         walk = Walk(model, names)
         description = walk.describe([model, prompter, encoder])
@@ -92,15 +92,15 @@ def tensor_digest(tensor: Tensor) -> str:
 
 
 class Walk:
-    """Describes values as nested lists of text, looking at the attributes with certain `names`."""
+    """Converts values to nested lists for hashing, following only the attributes in `names`."""
 
     def __init__(self, model: Any, names: set[str]) -> None:
         self.model = model
-        self.names = names  # with a dot in front of those that only follow another attribute
+        self.names = names  # a leading dot marks a name that was only seen after another attribute
         self.any_names = {name.lstrip(".") for name in names}
         self.mentioned: set[str] = set()
         self.tensors: list[Tensor] = []
-        self.visited: dict[int, tuple[int, object]] = {}  # it holds each, so that ids stay unique
+        self.visited: dict[int, tuple[int, object]] = {}  # holds references, so ids are not reused
 
     def is_editable(self, module_name: str) -> bool:
         """Whether a module is a script, common.py or a user's helper, as opposed to a library."""
@@ -173,14 +173,14 @@ class Walk:
         if not self.is_searched(value, whole):
             return type(value).__qualname__, state, hooks
 
-        # The model itself is never an attribute, so in `a.b.c` only b can be one of its own.
+        # The model is never an attribute, so in `a.b.c` only b can be an attribute of the model.
         names = self.names if value is self.model else self.any_names
-        if isinstance(value, Options):  # these cannot change a result, and share common names
+        if isinstance(value, Options):  # skip options that cannot change features, but share names
             names = names - {"model", *Options.tagged(Tag.FREE)}
         elif value is not self.model:
             names = names | {"forward", "__call__", "__getitem__", "__iter__"}
 
-        # Methods that a subclass overrides count too, as it may call them through super().
+        # Overridden methods are included too, as a subclass may call them through super().
         bases = type(value).__mro__
         scopes = [vars(base) for base in bases if self.is_editable(base.__module__)]
         found = [(name, scope[name]) for scope in (state, *scopes) for name in names & {*scope}]
@@ -198,7 +198,7 @@ class Walk:
         return self.code(function.__code__, function), self.describe([defaults, closure])
 
     def code(self, code: CodeType, function: Any) -> object:
-        """Bytecode leaves out comments and line numbers."""
+        """Describe a function by its bytecode, which omits comments and line numbers."""
         description: list[object] = [code.co_code, code.co_names]
         description.append(code.co_varnames[: code.co_argcount + code.co_kwonlyargcount])
 

@@ -1,4 +1,4 @@
-"""What a ChatML template does with thoughts and tools. Releases differ, so each is tried."""
+"""Reasoning and tool calls in ChatML. Templates differ, so each one is probed by rendering it."""
 
 import json
 from contextlib import suppress
@@ -12,29 +12,29 @@ from vltune.data.samples import NO_PLACE_FOR_REASONING, Sample, Turn
 from vltune.errors import BadRow, fail
 
 
-def render(template: str, chat: list[dict[str, Any]], **how: Any) -> str:
+def render(template: str, chat: list[dict[str, Any]], **kwargs: Any) -> str:
     try:
-        (text,), _ = render_jinja_template([chat], chat_template=template, **how)
+        (text,), _ = render_jinja_template([chat], chat_template=template, **kwargs)
     except (jinja2.TemplateError, TypeError) as error:
-        fail(f"the chat template of --model fails ({error}); copy it from the release")
+        fail(f"the chat template of --model fails ({error}); copy it from the original model")
     return text
 
 
-# ----------------------------------------------------------------------------------------- thoughts
+# ---------------------------------------------------------------------------------------- reasoning
 
 
 class TemplateTraits(NamedTuple):
     """How chat templates differ, with the Qwens as examples."""
 
-    can_think: bool  # the last answer starts with a think block, if only an empty one
-    must_think: bool  # no prompt closes that block for it: Qwen3-VL's Thinking releases
-    keeps_thoughts: bool  # the earlier answers keep their blocks: 3.8
-    trims_space: bool  # around answers and the system prompt: 3.5 and later
-    effort: str  # what opens the system prompt when thinking is on: 3.8
+    can_think: bool  # the last answer starts with a think block, which may be empty
+    must_think: bool  # thinking cannot be turned off, as in Qwen3-VL's Thinking checkpoints
+    keeps_thoughts: bool  # earlier answers keep their think blocks, as in Qwen3.8
+    trims_space: bool  # answers and the system prompt are stripped, as in Qwen3.5 and later
+    effort: str  # the text that starts the system prompt when thinking is on, as in Qwen3.8
 
 
 def probe_template(template: str) -> TemplateTraits:
-    """Try a template on a small chat, and see what it does."""
+    """Find a template's traits by rendering a small chat."""
     chat = [
         {"role": "system", "content": " SYSTEM "},
         {"role": "user", "content": "?"},
@@ -42,21 +42,21 @@ def probe_template(template: str) -> TemplateTraits:
         {"role": "user", "content": "?"},
         {"role": "assistant", "content": "!", "reasoning_content": "LAST THOUGHT"},
     ]
-    whole = render(template, chat, enable_thinking=True)
+    rendered = render(template, chat, enable_thinking=True)
     prompt = render(template, chat[:-1], enable_thinking=False, add_generation_prompt=True)
 
     must_think = prompt.endswith("<think>\n")
     return TemplateTraits(
-        can_think="LAST THOUGHT" in whole or must_think,
+        can_think="LAST THOUGHT" in rendered or must_think,
         must_think=must_think,
-        keeps_thoughts="FIRST THOUGHT" in whole,
-        trims_space=" SYSTEM " not in whole,
-        effort=whole.partition("SYSTEM")[0].partition("system\n")[2].strip(),
+        keeps_thoughts="FIRST THOUGHT" in rendered,
+        trims_space=" SYSTEM " not in rendered,
+        effort=rendered.partition("SYSTEM")[0].partition("system\n")[2].strip(),
     )
 
 
 def split_thought(text: str) -> tuple[str, str]:
-    """What is in a text's think block, and the answer after it."""
+    """Split a text into the content of its think block and the answer after it."""
     if "</think>" not in text:
         return "", text
     thought = text.partition("</think>")[0].rpartition("<think>")[2]
@@ -64,7 +64,7 @@ def split_thought(text: str) -> tuple[str, str]:
 
 
 def with_thoughts_apart(sample: Sample) -> Sample:
-    """A think block typed into an answer is reasoning too, and is no part of what is scored."""
+    """Move think blocks from the answers to `thoughts`, so that reasoning is not scored."""
     turns = list(sample.turns)
     thoughts = list(sample.thoughts or [""] * len(turns))
     for i, turn in enumerate(turns):
@@ -75,11 +75,11 @@ def with_thoughts_apart(sample: Sample) -> Sample:
 
 
 def require_place_for_thoughts(sample: Sample, traits: TemplateTraits) -> None:
-    """Refuse a row of which the template would drop a part."""
+    """Reject a sample if the template would drop part of it."""
     if any(sample.thoughts) and not traits.can_think:
         raise BadRow(NO_PLACE_FOR_REASONING)
 
-    # It keeps only the first think block, and only what follows the last.
+    # The template keeps only the first think block, and only the text after the last one.
     for role, content, _ in sample.turns if traits.can_think else ():
         if role == "assistant" and "</think>" in content:
             opening = content.partition("</think>")[0].rpartition("<think>")[0]
@@ -91,8 +91,8 @@ def require_place_for_thoughts(sample: Sample, traits: TemplateTraits) -> None:
 
 def reasons(sample: Sample) -> bool:
     """Whether a sample's last answer comes with reasoning."""
-    typed = split_thought(sample.turns[-1].content)[0]
-    return bool("".join([typed, *sample.thoughts[-1:]]).strip())
+    inline = split_thought(sample.turns[-1].content)[0]
+    return bool("".join([inline, *sample.thoughts[-1:]]).strip())
 
 
 # -------------------------------------------------------------------------------------------- tools
@@ -101,22 +101,22 @@ QUESTION = {"role": "user", "content": "?"}
 
 
 def with_tools_written(sample: Sample, template: str) -> Sample:
-    """Put calls into their answers' text, and make each run of results one turn."""
+    """Render tool calls into the answers' text, and merge consecutive tool results into a turn."""
     if not sample.calls:
         return sample
     turns: list[Turn] = []
     thoughts = []
-    for place, turn in enumerate(sample.turns):
+    for index, turn in enumerate(sample.turns):
         content = turn.content
-        if sample.calls[place]:
-            content = answer_with_calls(template, content, json.loads(sample.calls[place]))
+        if sample.calls[index]:
+            content = answer_with_calls(template, content, json.loads(sample.calls[index]))
         if turn.role == "tool":
             content = result_text(template, content)
         if turn.role == "tool" and turns[-1].role == "tool":
             turns[-1] = Turn("tool", f"{turns[-1].content}\n{content}")
             continue
         turns.append(turn._replace(content=content))
-        thoughts.append(sample.thoughts[place] if sample.thoughts else "")
+        thoughts.append(sample.thoughts[index] if sample.thoughts else "")
     return replace(sample, turns=tuple(turns), thoughts=tuple(thoughts), calls=())
 
 
@@ -125,16 +125,14 @@ def last_turn(text: str, role: str) -> str:
 
 
 def answer_with_calls(template: str, content: str, calls: list[dict[str, Any]]) -> str:
-    # OpenAI writes arguments as a string of JSON. Some templates want them as an object.
+    # OpenAI's format has the arguments as a JSON string. Some templates need them as an object.
     if "arguments is string" not in template:
         calls = [call | {"arguments": as_object(call["arguments"])} for call in calls]
     answer: dict[str, Any] = {"role": "assistant", "content": content, "reasoning_content": ""}
     answer["tool_calls"] = [{"type": "function", "function": call} for call in calls]
     text = last_turn(render(template, [QUESTION, answer]), "assistant")
     if not all(call["name"] in text for call in calls):
-        raise BadRow(
-            "the chat template of --model has no place for `tool_calls`; copy the release's"
-        )
+        raise BadRow("the chat template of --model drops `tool_calls`; copy the original model's")
     return text.removeprefix("<think>\n\n</think>\n\n")
 
 
@@ -149,18 +147,16 @@ def as_object(arguments: Any) -> dict[str, Any]:
 def result_text(template: str, content: str) -> str:
     text = last_turn(render(template, [QUESTION, {"role": "tool", "content": content}]), "user")
     if content.strip() not in text or not text:
-        raise BadRow(
-            "the chat template of --model has no place for a tool's result; copy the release's"
-        )
+        raise BadRow("the chat template of --model drops tool results; copy the original model's")
     return text
 
 
 def system_with_tools(template: str, system: str, tools: str, thinking: bool) -> str:
-    """The system turn that tells the model of its tools."""
-    listed = json.loads(tools)
+    """Render the system turn that lists the available tools."""
+    schemas = json.loads(tools)
     chat = [{"role": "system", "content": system}, QUESTION] if system else [QUESTION]
-    text = render(template, chat, tools=listed, enable_thinking=thinking)
+    text = render(template, chat, tools=schemas, enable_thinking=thinking)
     text = text.partition("system\n")[2].rpartition("<|im_end|>\n<|im_start|>user")[0]
     if text.strip() == system.strip():
-        raise BadRow("the chat template of --model has no place for `tools`; copy the release's")
+        raise BadRow("the chat template of --model drops `tools`; copy the original model's")
     return text

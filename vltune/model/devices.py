@@ -1,4 +1,4 @@
-"""The process's surroundings: the device, the other ranks, and the libraries' global settings."""
+"""Process setup: the device, the dtype, the process group, and the libraries' global settings."""
 
 import atexit
 import ctypes
@@ -24,8 +24,8 @@ from vltune.kernels import cpu_has_bf16
 from vltune.options import DTYPES, Options
 from vltune.ranks import all_gather_object, print0
 
-PATIENCE = datetime.timedelta(hours=6)  # for a rank that downloads, saves or answers for long
-UNSEEN = {"delay": 10}  # a bar shows only after so many seconds
+PATIENCE = datetime.timedelta(hours=6)  # collective timeout, for long downloads, saves and evals
+UNSEEN = {"delay": 10}  # tqdm shows a progress bar only after this many seconds
 
 
 def choose_device(opts: Options) -> str:
@@ -48,7 +48,7 @@ def choose_device(opts: Options) -> str:
 
 
 def choose_dtype(opts: Options) -> Any:
-    if opts.dtype != "auto" or opts.mode == "export":  # an export keeps the stored type
+    if opts.dtype != "auto" or opts.mode == "export":  # an export keeps the stored dtype
         return opts.dtype
     if opts.device == "cpu":
         return "bf16" if cpu_has_bf16() else "fp32"
@@ -62,34 +62,34 @@ def seed_new_weights(opts: Options) -> None:
 
 
 def own_index(device: str) -> int | None:
-    """The number of an accelerator that has to be made the current one."""
+    """The index of the accelerator to make the current device, or None if there is no need."""
     parsed = torch.device(device)
     return None if parsed.type in ("cpu", "mps") else parsed.index
 
 
 @contextmanager
 def inference(opts: Options) -> Iterator[None]:
-    """Evaluation's precision, without gradients. It leaves no setting changed."""
-    kind = torch.device(opts.device).type
+    """A context with the run's autocast and no gradients. It restores all settings on exit."""
+    device_type = torch.device(opts.device).type
     with ExitStack() as stack:
         stack.enter_context(torch.no_grad())
-        in_half = opts.dtype != "fp32"
-        stack.enter_context(torch.autocast(kind, DTYPES[opts.dtype], in_half, cache_enabled=False))
-        if kind == "cuda":
+        dtype, enabled = DTYPES[opts.dtype], opts.dtype != "fp32"
+        stack.enter_context(torch.autocast(device_type, dtype, enabled, cache_enabled=False))
+        if device_type == "cuda":
             stack.enter_context(torch.cuda.device(opts.device))
             stack.callback(
                 torch.backends.cuda.enable_cudnn_sdp, torch.backends.cuda.cudnn_sdp_enabled()
             )
-            torch.backends.cuda.enable_cudnn_sdp(False)  # as take_over says
+            torch.backends.cuda.enable_cudnn_sdp(False)  # `take_over` explains why
         yield
 
 
 @contextmanager
 def quiet_libraries() -> Iterator[None]:
-    """transformers' loading report is replaced by strict loading. The hub keeps its bars."""
+    """Hide transformers' loading report, as loading is strict here. Download bars still show."""
     level = transformers.logging.get_verbosity()
     transformers.logging.set_verbosity_error()
-    hook = transformers.logging.set_tqdm_hook(lambda bar, args, how: bar(*args, **how | UNSEEN))
+    hook = transformers.logging.set_tqdm_hook(lambda bar, args, kw: bar(*args, **kw | UNSEEN))
     try:
         yield
     finally:
@@ -108,21 +108,21 @@ def usual_workers(device: str) -> int:
 
 
 def tune_memory() -> None:
-    """On a CPU the tensors come from malloc, which has no cache as a GPU's allocator has."""
-    # glibc gives large blocks back to the system, which clears each page again for the next pass.
+    """Tune malloc for CPU training, where torch has no caching allocator as it has on a GPU."""
+    # By default glibc returns large blocks to the OS, which zeroes them again for the next pass.
     if platform.libc_ver()[0] == "glibc":
-        trim_threshold, most_mappings = -1, -4  # the numbers of two of mallopt's settings
+        trim_threshold, mmap_max = -1, -4  # mallopt's M_TRIM_THRESHOLD and M_MMAP_MAX
         libc = ctypes.CDLL(None)
         libc.mallopt(trim_threshold, -1)
-        libc.mallopt(most_mappings, 0)
+        libc.mallopt(mmap_max, 0)
 
-    # oneDNN keeps a megabyte for each shape that it has met, and by default for 1,024 of them.
+    # oneDNN caches about a megabyte for each shape that it sees, by default for 1,024 shapes.
     for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
         os.environ.setdefault(name, "128")
 
 
 def take_over(opts: Options) -> None:
-    """Set the process up for a command. `load()` is a guest in another's, and does none of this."""
+    """Apply process-wide settings. `load()` skips this, as it runs inside a user's program."""
     if (index := own_index(opts.device)) is not None:
         torch.accelerator.set_device_index(index)
 
@@ -132,36 +132,36 @@ def take_over(opts: Options) -> None:
     if opts.device == "cpu" and opts.mode != "export":
         tune_memory()
 
-    # At exit, the garbage collector would take a second to go through all the libraries' objects.
+    # At exit, the garbage collector would spend a second traversing the libraries' objects.
     atexit.unregister(gc.freeze)
     atexit.register(gc.freeze)
 
-    # An answer that the terminal cannot show must not end a run.
+    # An answer that the terminal cannot encode must not crash the run.
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
 
-    # Each tensor that a worker hands over takes a file descriptor.
+    # Each tensor that a DataLoader worker sends uses a file descriptor.
     with suppress(ImportError, ValueError):
         resource = importlib.import_module("resource")
-        most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+        hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
 
 
 def join_ranks(opts: Options) -> None:
-    """Meet the other processes that torchrun started, if there are any."""
+    """Initialise the process group, if torchrun started more than one process."""
     if int(os.environ.get("WORLD_SIZE", 1)) == 1 or dist.is_initialized():
         return
     if opts.mode not in ("train", "eval", "predict"):
-        fail(f"--mode {opts.mode} takes one process; run it with python, not torchrun")
+        fail(f"--mode {opts.mode} runs in one process; run it with python, not torchrun")
 
     device = torch.device(opts.device)
     backend = dist.get_default_backend_for_device(device)
     if backend == "gloo":
         dist.init_process_group("gloo", timeout=PATIENCE)
     else:
-        # Python objects go by gloo, and wait for no GPU. Told its device, NCCL takes its memory
-        # now, and not after the first step has taken the rest.
+        # Python objects are sent over gloo, which needs no GPU sync. With device_id, NCCL allocates
+        # its buffers now, before the first step can fill the GPU's memory.
         dist.init_process_group(
             f"cpu:gloo,{device.type}:{backend}", device_id=device, timeout=PATIENCE
         )
-    all_gather_object(None)  # no rank writes to --out before all have looked at it
+    all_gather_object(None)  # a barrier: no rank writes to --out before all have inspected it

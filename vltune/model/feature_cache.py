@@ -24,13 +24,13 @@ from vltune.ranks import world_size
 from vltune.transfers import upload
 from vltune.tree.packing import Picture
 
-ONCE = "+once"  # ends the key of an image that is not worth keeping
-MOST_PENDING = 256  # entries on their way to the disk
+ONCE = "+once"  # the key suffix of an image that is read only once, and so is not cached
+MOST_PENDING = 256  # the maximum number of queued writes
 
 writer = ThreadPoolExecutor(1, "feature-cache")  # the training thread never waits for the disk
 pending: dict[str, Future[None]] = {}
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=pending.clear)  # a loading process has no writer to wait for
+    os.register_at_fork(after_in_child=pending.clear)  # a DataLoader worker has no writer thread
 
 
 def flush() -> None:
@@ -44,11 +44,11 @@ def folder_of(opts: Options) -> Path:
 
 
 def give_way(opts: Options, needed: float = float("inf")) -> bool:
-    """Delete entries until so many bytes are free for a checkpoint. Returns whether any went."""
+    """Delete entries until `needed` bytes are free for a checkpoint. Return whether any were."""
     flush()
     deleted = False
     for file in folder_of(opts).glob("*.features"):
-        with suppress(FileNotFoundError):  # another rank is at it too
+        with suppress(FileNotFoundError):  # another rank may have deleted it
             same_disk = file.stat().st_dev == os.stat(opts.out).st_dev
             if not same_disk or shutil.disk_usage(opts.out).free > needed:
                 break
@@ -65,12 +65,12 @@ def read_twice(train: Sequence[Sample], val: Sequence[Sample]) -> set[str]:
 
 
 class CacheReader:
-    """The prompter's side of the cache, which is used in DataLoader workers. It starts closed."""
+    """The prompter's read-only view of the cache, for DataLoader workers. `open` enables it."""
 
     def __init__(self) -> None:
         self.folder: Path | None = None
         self.encoder = ""  # a digest of all that the features depend on, besides the image
-        self.wanted: set[str] | None = None  # the files that will be read again, if not all
+        self.wanted: set[str] | None = None  # the files to cache, or None for all
 
     def open(self, opts: Options, encoder: str, wanted: set[str] | None) -> None:
         self.folder = folder_of(opts)
@@ -78,14 +78,14 @@ class CacheReader:
         self.wanted = wanted
 
     def wants(self, sample: Sample) -> bool:
-        """Whether a sample has images, and the cache is going to keep them."""
+        """Whether a sample has images, and all of them are to be cached."""
         if self.folder is None or not sample.media:
             return False
         return self.wanted is None or self.wanted.issuperset(sample.media)
 
     def key(self, path: str, *settings: object) -> str:
-        """Names an image by its bytes."""
-        with open_header(path):  # refuses an oversized one before it is read
+        """An image's cache key, which is a hash of its file's content and of `settings`."""
+        with open_header(path):  # rejects an oversized image before it is read
             return self.name(path, content_digest(path), settings)
 
     def video_key(self, path: str, *settings: object) -> str:
@@ -101,7 +101,7 @@ class CacheReader:
         return self.folder / f"{self.encoder}-{key}.features"
 
     def picture(self, key: str) -> Picture | None:
-        """The picture with its features, if they are here."""
+        """The picture with its cached features, or None on a cache miss."""
         file = self.file(key)
         if file is None:
             return None
@@ -118,12 +118,12 @@ class CacheReader:
 
 
 class FeatureCache(CacheReader):
-    """The model's side of the cache. It writes a file for each image, until --cache-gb is used."""
+    """The model's side of the cache. It writes one file for each image, up to --cache-gb in all."""
 
     def __init__(self) -> None:
         super().__init__()
         self.space = 0.0  # bytes that this rank may still add
-        self.is_full = False  # an entry has found no room
+        self.is_full = False  # whether an entry was dropped for lack of space
         self.reserve = 0  # bytes to leave free on the disk
         self.unused: list[Path] = []  # entries of other encoders, the oldest last
         self.in_memory: dict[str, Tensor] | None = None
@@ -139,7 +139,7 @@ class FeatureCache(CacheReader):
             with suppress(FileNotFoundError):
                 entries[file] = file.stat()
         used = sum(status.st_size for status in entries.values())
-        self.space = (opts.cache_gb * 1e9 - used) / world_size()  # each rank fills its part
+        self.space = (opts.cache_gb * 1e9 - used) / world_size()  # each rank gets an equal share
         self.unused = [file for file in entries if not file.name.startswith(encoder)]
         self.unused.sort(key=lambda file: -entries[file].st_mtime)
 
@@ -148,7 +148,7 @@ class FeatureCache(CacheReader):
 
     @contextmanager
     def one_batch(self) -> Iterator[None]:
-        """Within this, features are also kept in memory: evaluation needs them twice in a row."""
+        """A context that also keeps features in memory, as evaluation uses each batch's twice."""
         outer, self.in_memory = self.in_memory, {}
         try:
             yield
@@ -171,7 +171,7 @@ class FeatureCache(CacheReader):
             return
         self.space -= size
 
-        # From a GPU the copy is only queued here. The writer waits for it.
+        # The copy from the GPU is asynchronous. The writer thread waits for it.
         arrived = torch.cuda.Event() if features.is_cuda else None
         device = features.device
         features = features.contiguous().to("cpu", non_blocking=features.is_cuda)
@@ -186,12 +186,12 @@ class FeatureCache(CacheReader):
         self, file: Path, entry: dict[str, Tensor], arrived: Any, device: torch.device
     ) -> None:
         if arrived:
-            torch.cuda.set_device(device)  # a new thread is on the first card, whatever its rank
+            torch.cuda.set_device(device)  # a new thread starts on GPU 0, whatever its rank
             arrived.synchronize()
         if not torch.stack(entry["features"].aminmax()).isfinite().all():
             return
         body = safetensors.torch.save(entry)
-        with suppress(OSError):  # a torn entry fails its checksum, and is computed again
+        with suppress(OSError):  # a partly written entry fails its checksum, and is recomputed
             disk = shutil.disk_usage(file.parent)
             margin = min(disk.total // 10, 2**28)  # for logs and scores
             if disk.free - len(body) > self.reserve + margin:
@@ -202,29 +202,29 @@ class FeatureCache(CacheReader):
     def features(
         self, pictures: list[Picture], tower: Callable[..., Iterable[Tensor]], device: str
     ) -> list[Tensor]:
-        """The pictures' features: cached, or else from `tower`, which takes a list of them."""
+        """Each picture's features, from the cache or else from calling `tower` on the misses."""
         found = {} if self.in_memory is None else self.in_memory
         misses = {}
         for picture in pictures:
             if picture.key in found:
                 continue
-            if picture.features is None:  # it may have come to the cache since its row was made
+            if picture.features is None:  # it may have been cached since its row was built
                 picture = self.picture(picture.key) or picture
             if picture.features is None:
                 misses[picture.key] = picture
             else:
                 found[picture.key] = upload(picture.features, device)
 
-        # On a CPU batching gains nothing, and an image alone gives the same bits in every run.
+        # On a CPU batching gains nothing, and encoding each image alone is bitwise reproducible.
         missed = list(misses.values())
-        size = 1 if device == "cpu" else max(1, len(missed))
-        for start in range(0, len(missed), size):
-            some = missed[start : start + size]
+        batch_size = 1 if device == "cpu" else max(1, len(missed))
+        for start in range(0, len(missed), batch_size):
+            batch = missed[start : start + batch_size]
             began = time.monotonic()
             with torch.no_grad():
-                encoded = tower(some)
+                encoded = tower(batch)
             self.encoding_seconds += time.monotonic() - began
-            for picture, features in zip(some, encoded, strict=True):
+            for picture, features in zip(batch, encoded, strict=True):
                 found[picture.key] = features
                 self.put(picture, features)
         return [found[picture.key] for picture in pictures]

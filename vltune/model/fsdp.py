@@ -1,9 +1,9 @@
-"""--shard: FSDP2 over the decoder's layers, behind plain parameters.
+"""--shard: FSDP2 over the decoder's layers, exposed to the training loop as ordinary parameters.
 
-Each rank keeps a slice of every layer, and a layer is whole only while it computes. The loop never
-sees FSDP's distributed tensors. For each weight that trains it gets a *local shard*: a plain
-parameter on the memory of this rank's slice, whose gradient arrives already summed over the ranks.
-Everything outside the layers is on every rank, as it is without --shard.
+Each rank keeps a shard of every layer, and parameters are all-gathered per layer (ZeRO-3). The loop
+never sees a DTensor. For each trainable weight it gets a *local shard*: an ordinary parameter that
+shares memory with this rank's shard, and whose gradient is already summed over the ranks.
+Everything outside the layers is replicated on every rank, as it is without --shard.
 """
 
 import math
@@ -26,7 +26,7 @@ from vltune.ranks import all_reduce_ints, print0, rank, ranks_in_a_node, world_s
 
 
 class Root(nn.Module):
-    """FSDP wants one module whose forward pass runs all the layers. This one has no weights."""
+    """FSDP needs a root module whose forward pass runs all the layers. It adds no weights."""
 
     def __init__(self, layers: Iterable[nn.Module]) -> None:
         super().__init__()
@@ -37,20 +37,20 @@ class Root(nn.Module):
 
 
 def make_mesh(opts: Options) -> Any:
-    """(copies, ranks in a copy). Each node holds a copy, unless --shard-ranks says otherwise."""
-    size = opts.shard_ranks or ranks_in_a_node()
-    if world_size() % size:
-        fail(f"--shard-ranks {size} must divide the number of ranks, {world_size()}")
-    print0(f"sharding the decoder's layers over {size} of {world_size()} ranks")
-    kind = torch.device(opts.device).type
-    if size == world_size():
-        return dist.device_mesh.init_device_mesh(kind, (size,))
-    shape = world_size() // size, size
-    return dist.device_mesh.init_device_mesh(kind, shape, mesh_dim_names=("replicate", "shard"))
+    """The (replicas, shards) mesh of HSDP. Without --shard-ranks, each node holds a replica."""
+    shards = opts.shard_ranks or ranks_in_a_node()
+    if world_size() % shards:
+        fail(f"--shard-ranks {shards} must divide the number of ranks, {world_size()}")
+    print0(f"sharding the decoder's layers over {shards} of {world_size()} ranks")
+    device = torch.device(opts.device).type
+    if shards == world_size():
+        return dist.device_mesh.init_device_mesh(device, (shards,))
+    shape = world_size() // shards, shards
+    return dist.device_mesh.init_device_mesh(device, shape, mesh_dim_names=("replicate", "shard"))
 
 
 def place(model: Any, module: Any, tensors: dict[str, Tensor], opts: Options) -> None:
-    """Move a module from its files to the device: in fp32 what trains, the rest in --dtype."""
+    """Move a memory-mapped module to the device: trained weights in fp32, the rest in --dtype."""
     names = {id(weight): name for name, weight in tuning.named_weights(model).items()}
     for weight in module.parameters():
         name = names[id(weight)]
@@ -63,7 +63,7 @@ def place(model: Any, module: Any, tensors: dict[str, Tensor], opts: Options) ->
         elif hasattr(weight, "quant_state"):
             weight.module.compute_dtype = DTYPES[opts.dtype]
             weight.data = weight.data.to(DTYPES[opts.dtype])
-            weight.to(opts.device)  # quantises it in place, to bytes, which no copy can change
+            weight.to(opts.device)  # quantises it in place, to uint8, which FSDP never casts
         elif weight.ndim < 2 and model.KEEPS_VECTORS_IN_FP32:
             weight.data = weight.data.to(opts.device)
         else:
@@ -76,7 +76,7 @@ def place(model: Any, module: Any, tensors: dict[str, Tensor], opts: Options) ->
 
 
 def make_local_shard(whole: Any, mesh: Any) -> nn.Parameter:
-    """A plain parameter on the memory of this rank's slice, and its gradient likewise."""
+    """A parameter and gradient that share memory with this rank's shard of the DTensor `whole`."""
     local_shard: Any = nn.Parameter(whole.to_local().detach(), whole.requires_grad)
     if whole.requires_grad:
         whole.grad = torch.zeros_like(whole)
@@ -91,9 +91,9 @@ def make_local_shard(whole: Any, mesh: Any) -> nn.Parameter:
 
 
 def apply_fsdp(model: Any) -> tuple[dict[str, nn.Parameter], Callable[..., Tensor]]:
-    """As tuning.restore, a layer at a time, for a model that is still mapped from its files.
+    """Like `tuning.restore`, but shards a model that is still memory-mapped, one layer at a time.
 
-    Also returns the function to call in place of `model.decoder`.
+    Returns the trainable weights, and the function to call in place of `model.decoder`.
     """
     opts, layers, tensors = model.opts, model.decoder_layers(), model.init_state.tensors
     names = set(tuning.trainable_weights(model, tensors, opts.init))
@@ -102,12 +102,12 @@ def apply_fsdp(model: Any) -> tuple[dict[str, nn.Parameter], Callable[..., Tenso
         if isinstance(module, FusedMatmul):
             module.enabled = False
 
-    # Norms and biases stay whole on every rank. In a layer's company they would be rounded.
+    # Norms and biases are replicated, as FSDP would cast them to half precision with their layer.
     vectors = {weight for weight in model.parameters() if weight.ndim < 2}
     for layer in layers:
         place(model, layer, tensors, opts)
 
-        # Matrices travel in half precision, which is what autocast would multiply them in.
+        # Matrices are all-gathered in --dtype, which autocast would use for their matmuls anyway.
         policy = MixedPrecisionPolicy(DTYPES[opts.dtype], torch.float32, cast_forward_inputs=False)
         fully_shard(
             layer, mesh=mesh, mp_policy=policy, reshard_after_forward=True, ignored_params=vectors
@@ -115,10 +115,10 @@ def apply_fsdp(model: Any) -> tuple[dict[str, nn.Parameter], Callable[..., Tenso
     root = Root(layers)
     fully_shard(root, mesh=mesh, ignored_params=vectors)
     for depth, unit in enumerate(root.layers):
-        unit.set_gradient_divide_factor(1.0)  # the loop has divided by the step's tokens already
+        unit.set_gradient_divide_factor(1.0)  # the loss is already divided by the token count
         unit.set_force_sum_reduction_for_comms(True)  # gloo has no weighted sum
 
-        # Unless told, it fetches ahead whatever ran last, and after an evaluation ranks differ.
+        # By default FSDP prefetches by forward order, which differs by rank after an evaluation.
         unit.set_modules_to_backward_prefetch([root.layers[max(0, depth - 1)]])
     place(model, model, tensors, opts)
     latest_root[:] = [weakref.ref(root)]
@@ -133,7 +133,7 @@ def apply_fsdp(model: Any) -> tuple[dict[str, nn.Parameter], Callable[..., Tenso
 
 
 def through_root(root: Root, decoder: Callable[..., Tensor], *inputs: Any) -> Tensor:
-    """Call the function that runs all of a sharded model's layers."""
+    """Call `decoder` inside the FSDP root module's forward pass."""
     if not torch.is_grad_enabled():
-        all_reduce_ints(1)  # tells the ranks in wait_for_others to help once more
+        all_reduce_ints(1)  # tells ranks in `wait_for_others` to join another round of all-gathers
     return root(partial(decoder, *inputs))

@@ -1,4 +1,4 @@
-"""Linear layers that read the same input, computed as one matmul, and their LoRA adapters likewise.
+"""Computes linear layers that share an input as one matmul, and fuses their LoRA adapters too.
 
 The layers stay separate modules under the checkpoint's names, so nothing changes in what is saved.
 """
@@ -33,7 +33,7 @@ class FusedMatmul(nn.Module):
         if not (self.enabled and all(can_fuse(layer, dtype) for layer in layers)):
             return [linear(layer, x) for layer in layers]
 
-        # Compiled code cannot move weights. An eager pass has always come before it.
+        # Compiled code cannot move weights, so it relies on the eager pass that always precedes it.
         bases = [base_of(layer) for layer in layers]
         if not torch.compiler.is_compiling():
             self.concatenate(bases)
@@ -45,7 +45,7 @@ class FusedMatmul(nn.Module):
         return output.split([base.out_features for base in bases], dim=-1)
 
     def concatenate(self, bases: list[nn.Linear]) -> None:
-        """Make the weights views of one matrix: at first, and again if one has been replaced."""
+        """Make the weights views of one matrix, on first use or if one has been replaced."""
         if self.weight is not None:
             storage = self.weight.untyped_storage()
             if all(base.weight.untyped_storage() is storage for base in bases):
@@ -72,7 +72,7 @@ def linear(layer: Any, x: Tensor, gelu: str = "") -> Tensor:
 
 
 def is_faster_fused(x: Tensor) -> bool:
-    """An eager CPU has no kernel launches to save, and fusing makes its step 3% slower."""
+    """Eager mode on a CPU has no kernel launches to save, and fusing makes its step 3% slower."""
     return torch.compiler.is_compiling() or not x.is_cpu
 
 
@@ -117,13 +117,13 @@ def can_fuse(layer: Any, dtype: torch.dtype) -> bool:
 
 
 def lora_linear(x: Tensor, weight: Tensor, bias: Tensor | None, layers: Sequence[Any]) -> Tensor:
-    """x W' + bias + x A' B', where `weight` holds the rows of all `layers`, one after the other."""
+    """x W^T + bias + x A^T B^T, where `weight` is the concatenated weights of all `layers`."""
     output = F.linear(x, weight, None if bias is None else bias.to(x.dtype))
     if not any(type(layer) is lora.Linear for layer in layers):
         return output
 
     a, b = joined_adapters(layers, x.dtype)
-    low_rank = F.linear(x, a)  # (tokens, sum of the ranks)
+    low_rank = F.linear(x, a)  # (tokens, sum of the LoRA ranks)
     if torch.compiler.is_compiling() or x.ndim != 2:
         return output + F.linear(low_rank, b)  # the compiler fuses this sum into what follows
     return output.addmm_(low_rank, b.T)

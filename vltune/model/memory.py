@@ -1,4 +1,4 @@
-"""How much of a GPU a run needs, from the model's sizes, and the defaults that fit in it."""
+"""Estimates a run's GPU memory from the model's sizes, and chooses defaults that fit."""
 
 from collections import Counter
 from typing import Any
@@ -11,14 +11,14 @@ from vltune.ranks import all_gather_object, print0, ranks_in_a_node, world_size
 
 PACK_SIZES = (4096, 2048, 1024)
 LARGE_PACK_SIZES = (16384, 8192)
-CAPTURED_PACK_SIZE = 8192  # a graph has no launches to outweigh, and its memory is kept for good
+CAPTURED_PACK_SIZE = 8192  # a CUDA graph has no launch overhead to amortize, and never frees memory
 QUANTISED_BYTES: dict[str | None, float] = {"4bit": 0.5, "8bit": 1.0}
-SCALE_BYTES = 4 / 64  # a 4-bit weight's part of a scale, which every rank keeps whole
-BESIDE_THE_POOL = 3e9  # what the tower and evaluation need, as they cannot use the graphs' memory
+SCALE_BYTES = 4 / 64  # per 4-bit weight: an fp32 scale for each block of 64, which is not sharded
+BESIDE_THE_POOL = 3e9  # for the vision encoder and evaluation, which cannot use the CUDA graph pool
 
 
 def number_size(opts: Options) -> int:
-    """Bytes of a number on a GPU. --mode check runs on a CPU, where fp32 is the default."""
+    """Bytes per element on a GPU. --mode check runs on a CPU, whose fp32 default is ignored."""
     is_chosen = opts.device != "cpu" or "dtype" in opts.given
     return 4 if opts.dtype == "fp32" and is_chosen else 2
 
@@ -26,20 +26,20 @@ def number_size(opts: Options) -> int:
 def adapted(opts: Options, sizes: Sizes) -> list[Linear]:
     if not opts.has_lora:
         return []
-    ends = tuple(f".{target}" for target in opts.lora_targets or ()) or ("",)
-    return [linear for linear in sizes.decoder.linears if linear.name.endswith(ends)]
+    suffixes = tuple(f".{target}" for target in opts.lora_targets or ()) or ("",)
+    return [linear for linear in sizes.decoder.linears if linear.name.endswith(suffixes)]
 
 
 def weight_bytes(opts: Options, sizes: Sizes, ranks: int = 1) -> float:
-    """On each of so many ranks: the weights, and for those that train, gradients and moments."""
+    """Bytes per rank for the weights, and for the gradients and AdamW state of those that train."""
     size = number_size(opts)
-    trained = 16.0  # in fp32: itself, its gradient, and two moments
+    trained = 16.0  # bytes in fp32: the weight, its gradient, and AdamW's two moments
 
     in_layers = sizes.decoder.weights + sizes.decoder.experts
     frozen = QUANTISED_BYTES.get(opts.quantize, size)
     layers = in_layers * (trained if opts.tune == "full" else frozen)
     layers += trained * opts.lora_rank * sum(a.inputs + a.outputs for a in adapted(opts, sizes))
-    if opts.shard:  # and two layers are whole at a time, one with its gradient
+    if opts.shard:  # two layers are all-gathered at a time, and one has its full gradient
         layers = layers / ranks + (2 * size + 4) * in_layers / sizes.decoder.depth
 
     if opts.quantize == "4bit":
@@ -55,37 +55,37 @@ def weight_bytes(opts: Options, sizes: Sizes, ranks: int = 1) -> float:
 
 
 def kept_bytes(opts: Options, sizes: Sizes, tokens: int, checkpointing: bool) -> float:
-    """What a forward pass over so many tokens keeps for the backward pass, before the loss."""
+    """Bytes of activations that a forward pass saves for the backward pass, excluding the loss."""
     size = number_size(opts)
 
-    def of(stack: Stack, tokens: float, trains: bool, more: float = 0) -> float:
-        kept = tokens * (stack.kept(size, trains) + more)
+    def of(stack: Stack, tokens: float, trains: bool, extra: float = 0) -> float:
+        kept = tokens * (stack.kept(size, trains) + extra)
         if trains and size == 2:
-            kept += size * stack.weights  # autocast's copies
+            kept += size * stack.weights  # autocast's half-precision copies of the weights
         if not checkpointing:
             return kept
-        # Each layer's input, and the whole of one layer while it is computed again.
+        # Each layer's input, and all the activations of the one layer that is being recomputed.
         return tokens * stack.depth * stack.width * (4 if trains else size) + kept / stack.depth
 
-    # An adapter keeps its input, dropout's mask, and its middle.
+    # A LoRA adapter saves its input, its dropout mask, and its low-rank activation.
     mask = 1 if opts.lora_dropout else 0
-    more = sum(a.inputs * (size + mask) + opts.lora_rank * size for a in adapted(opts, sizes))
-    more += sizes.also_kept
-    kept = of(sizes.decoder, tokens, opts.tune == "full", more)
+    extra = sum(a.inputs * (size + mask) + opts.lora_rank * size for a in adapted(opts, sizes))
+    extra += sizes.also_kept
+    kept = of(sizes.decoder, tokens, opts.tune == "full", extra)
     if not opts.frozen_tower:
-        more = sum(a.inputs * size for a in sizes.tower.linears if opts.lora_vision)
-        kept += of(sizes.tower, tokens * sizes.patches, opts.train_vision, more)
+        extra = sum(a.inputs * size for a in sizes.tower.linears if opts.lora_vision)
+        kept += of(sizes.tower, tokens * sizes.patches, opts.train_vision, extra)
     if sizes.bridge:
         kept += of(*sizes.bridge, trains=opts.train_projector)
     return kept
 
 
 def needed(opts: Options, sizes: Sizes, tokens: int, checkpointing: bool, ranks: int = 1) -> float:
-    """Bytes at the peak of a step."""
+    """The peak memory of a training step, in bytes."""
     tokens = sizes.row_tokens if sizes.is_padded else max(tokens, sizes.row_tokens)
     logits = min(tokens, LOSS_CHUNK) * sizes.vocabulary * 12  # in fp32, and twice in the backward
     kept = kept_bytes(opts, sizes, tokens, checkpointing)
-    if opts.fast and not sizes.is_padded:  # the graphs' pool holds a padded pack, for good
+    if opts.fast and not sizes.is_padded:  # the CUDA graph pool permanently holds a padded pack
         from vltune.tree.static_tree import padded_length
 
         padded = padded_length(tokens)
@@ -94,17 +94,17 @@ def needed(opts: Options, sizes: Sizes, tokens: int, checkpointing: bool, ranks:
 
 
 def choose(opts: Options, sizes: Sizes, free: float, ranks: int = 1) -> tuple[int, bool] | None:
-    """The fastest --pack-tokens and --grad-checkpointing that fit in so many bytes, if any do."""
-    # A fast card computes a small pack in less time than Python takes to launch its kernels.
+    """The fastest --pack-tokens and --grad-checkpointing that fit in `free` bytes, or None."""
+    # Prefer large packs: a fast GPU computes a small one faster than Python launches its kernels.
     is_linear = not sizes.is_padded and opts.attention != "dense"
-    is_fast_card = not opts.device.startswith("mps")
-    if is_linear and is_fast_card and not (opts.grad_checkpointing or opts.pack_tokens):
+    is_fast_gpu = not opts.device.startswith("mps")
+    if is_linear and is_fast_gpu and not (opts.grad_checkpointing or opts.pack_tokens):
         is_captured = opts.fast and not opts.shard
         for tokens in [CAPTURED_PACK_SIZE] if is_captured else LARGE_PACK_SIZES:
             if needed(opts, sizes, tokens, False, ranks) < 0.75 * free:  # only with room to spare
                 return tokens, False
 
-    usable = 0.92 * free  # the allocator leaves gaps
+    usable = 0.92 * free  # allow for fragmentation
     is_fixed = "grad_checkpointing" in opts.given or opts.grad_checkpointing
     for checkpointing in [opts.grad_checkpointing] if is_fixed else [False, True]:
         for tokens in [opts.pack_tokens] if opts.pack_tokens else PACK_SIZES:
@@ -114,9 +114,9 @@ def choose(opts: Options, sizes: Sizes, free: float, ranks: int = 1) -> tuple[in
 
 
 def free_bytes(device: str) -> float | None:
-    """What an accelerator has left, if it is one that can tell."""
+    """An accelerator's free memory in bytes, or None if the device does not report it."""
     if device.startswith("cuda"):
-        torch.cuda.empty_cache()  # of an earlier run in this process
+        torch.cuda.empty_cache()  # an earlier run in this process may have left cached blocks
         return torch.cuda.mem_get_info(device)[0]
     if device.startswith("mps"):
         return torch.mps.recommended_max_memory() - torch.mps.driver_allocated_memory()
@@ -141,7 +141,7 @@ def fit(opts: Options, model_class: Any, prompter: Any, sizes_of: SizesOf) -> No
     )
     opts.pack_tokens, opts.grad_checkpointing = choose(opts, sizes, free, ranks) or smallest
 
-    # A row that is longer than that runs alone, and is checkpointed unless the user said not to.
+    # A longer row than planned runs alone, with gradient checkpointing unless the user disabled it.
     if not opts.grad_checkpointing and "grad_checkpointing" not in opts.given:
         opts.planned_tokens = max(opts.pack_tokens, sizes.row_tokens)
         opts.planned_patches = opts.planned_tokens * sizes.patches
@@ -156,12 +156,12 @@ def fit(opts: Options, model_class: Any, prompter: Any, sizes_of: SizesOf) -> No
 
 
 def summary(opts: Options, sizes: Sizes, longest: int) -> str:
-    """For --mode check, whose longest row has so many tokens."""
+    """The estimate that --mode check prints. `longest` is the longest row's length in tokens."""
     tokens = max(opts.pack_tokens or PACK_SIZES[0], longest)
     least = max(opts.pack_tokens or PACK_SIZES[-1], longest)
     most_gb = needed(opts, sizes, tokens, opts.grad_checkpointing) / 1e9
     least_gb = needed(opts, sizes, least, checkpointing=True) / 1e9
     return (
-        f"GPU memory, estimated for one card: {most_gb:.1f} GB with packs of {tokens} tokens, "
+        f"GPU memory, estimated for one GPU: {most_gb:.1f} GB with packs of {tokens} tokens, "
         f"or {least_gb:.1f} GB with packs of {least} and --grad-checkpointing"
     )

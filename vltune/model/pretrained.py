@@ -1,4 +1,4 @@
-"""Releases coming in: finding their files, and loading them strictly."""
+"""Pretrained checkpoints: finding their files, and loading them strictly."""
 
 import re
 import zipfile
@@ -21,11 +21,11 @@ from vltune.model import quantizing
 from vltune.options import DTYPES, Options
 from vltune.progress import Bar
 
-Statistics = dict[str, list[float]]  # the mean and std of red, green and blue, from 0 to 1
+Statistics = dict[str, list[float]]  # the mean and std of each RGB channel, on a scale of 0 to 1
 HALVES = {"mean": [0.5, 0.5, 0.5], "std": [0.5, 0.5, 0.5]}
 CLIP = {"mean": [0.48145466, 0.4578275, 0.40821073], "std": [0.26862954, 0.26130258, 0.27577711]}
 SMALL_FILES = ("*.json", "*.txt", "*.model", "*.py", "*.jinja", "*.md", "LICEN*", "added_*.pt")
-FAMILIES = {  # by the start of a model's type
+FAMILIES = {  # from a regex for the start of a model_type to the script that trains it
     "smolvlm|idefics3": "smolvlm",
     "qwen3_(vl|5)": "qwen3vl",
     "qwen2(_5)?_vl": "qwen2vl",
@@ -35,13 +35,13 @@ FAMILIES = {  # by the start of a model's type
     "internlmxcomposer2": "xcomposer",
 }
 
-stored_at = WeakTensorKeyDictionary()  # the file and the name of each tensor that is mapped
+stored_at = WeakTensorKeyDictionary()  # the file and name of each memory-mapped tensor
 
 # -------------------------------------------------------------------------------------------- files
 
 
 def model_folder(name: str, revision: str | None = None, weights: bool = False) -> Path:
-    """A local folder as it is, or a hub model's files: the small ones, or the weights too."""
+    """A local folder, or a Hub model's snapshot: its small files, and its weights if requested."""
     folder = Path(name)
     if folder.is_absolute() and not folder.exists():
         fail(f"the model {name} does not exist; if it has moved, give its new folder")
@@ -55,14 +55,14 @@ def model_folder(name: str, revision: str | None = None, weights: bool = False) 
     if not config or "format_version" in config:
         signs = ("config.json", "adapter_config.json", "tensors.json")
         is_run = any((folder / name).exists() for name in signs)
-        cure = "give a run or an adapter as --init" if is_run else "give the release's own folder"
+        cure = "give a run or an adapter as --init" if is_run else "give the checkpoint's folder"
         fail(f"{name} has no config.json of a model; {cure}")
     for part in (config, config.get("text_config") or {}, config.get("llm_config") or {}):
         if stored := part.get("quantization_config"):
             method = str(stored.get("quant_method", "bitsandbytes"))
             fail(
                 f"{name} is stored quantised ({method.upper() if len(method) < 5 else method}), "
-                "so nothing can merge into it; use the unquantised release with --quantize 4bit"
+                "so LoRA cannot be merged into it; use the unquantised model with --quantize 4bit"
             )
     if weights:
         weight_files(folder)
@@ -76,7 +76,7 @@ def weight_files(folder: Path) -> list[Path]:
         shards = read_optional(folder / f"{name}.index.json").get("weight_map", {}).values()
         files = sorted({folder / Path(shard).name for shard in shards})
         missing = [file for file in files if not file.exists()]
-        if len(missing) < len(files):  # a release may list both formats, and hold one
+        if len(missing) < len(files):  # a checkpoint may index both formats, but hold only one
             if missing:
                 fail(f"the shard {missing[0]} is missing; download or copy the model again")
             return files
@@ -87,7 +87,7 @@ def weight_files(folder: Path) -> list[Path]:
 
 
 def read_tensors(*files: Path) -> dict[str, Any]:
-    """Tensors that are mapped from their files, not copied. Pickles may hold nothing but data."""
+    """Memory-map the tensors of these files. Pickles are loaded with `weights_only`."""
     tensors: dict[str, Any] = {}
     for file in files:
         try:
@@ -107,12 +107,12 @@ def read_tensors(*files: Path) -> dict[str, Any]:
 
 
 def stored_tensors(opts: Options) -> dict[str, Tensor]:
-    """The tensors of --model, mapped from its files."""
+    """The memory-mapped tensors of --model."""
     return read_tensors(*weight_files(model_folder(opts.model, opts.revision, weights=True)))
 
 
 def mapped_anew(tensor: Tensor) -> Tensor:
-    """A tensor of `read_tensors` alone. What is read of it then leaves memory when it does."""
+    """Map a tensor of `read_tensors` again on its own, so that freeing it releases its pages."""
     if tensor not in stored_at or tensor._version:  # it is not from a file, or has been changed
         return tensor
     file, name = stored_at[tensor]
@@ -121,20 +121,20 @@ def mapped_anew(tensor: Tensor) -> Tensor:
 
 
 def deferred(shape: Sequence[int], make: Callable[[], Tensor]) -> Tensor:
-    """A stand-in that takes no memory, for a tensor that is made only as it goes to its device."""
+    """A placeholder that takes no memory. `made` computes it when it is moved to its device."""
     stand_in = torch.tensor(torch.nan).expand(*shape)
     vars(stand_in.untyped_storage())["make"] = make
     return stand_in
 
 
 def made(tensor: Tensor) -> Tensor:
-    """What a `deferred` tensor stands for, and any other as it is."""
+    """Materialize a `deferred` tensor. Any other tensor is returned unchanged."""
     make = getattr(tensor.untyped_storage(), "make", None)
     return make() if make else tensor
 
 
 def read_config(folder: Path) -> Any:
-    """transformers' config of a model that it has a class for."""
+    """Read a config with `AutoConfig`, and fail if the model needs remote code."""
     kind = read_mapping(folder / "config.json").get("model_type")
     if kind not in transformers.CONFIG_MAPPING:
         fail(
@@ -144,11 +144,11 @@ def read_config(folder: Path) -> Any:
 
 
 def script_for(model_type: object) -> str:
-    """The cure for a model that was given to the wrong script."""
+    """The advice to print when a model was given to the wrong script."""
     for start, family in FAMILIES.items():
         if re.match(start, str(model_type)):
             return f"use train_{family}.py"
-    return "no script here takes it"
+    return "no script here supports it"
 
 
 def part_config(name: str) -> Any:
@@ -156,14 +156,14 @@ def part_config(name: str) -> Any:
 
 
 def processor_settings(folder: Path, kind: str = "image") -> dict[str, Any]:
-    """How a release prepares pixels. transformers 5 saves that inside processor_config.json."""
+    """The image or video settings, which transformers 5 nests in processor_config.json."""
     file = "preprocessor_config.json" if kind == "image" else f"{kind}_preprocessor_config.json"
     nested = read_optional(folder / "processor_config.json").get(f"{kind}_processor")
     return nested or read_optional(folder / file)
 
 
 def pixel_statistics(folder: Path, usual: Statistics = HALVES) -> Statistics:
-    """A release's own, or else the usual ones."""
+    """The checkpoint's pixel mean and std, or `usual` if it states none."""
     settings = processor_settings(folder)
     return {name: settings.get(f"image_{name}", value) for name, value in usual.items()}
 
@@ -174,7 +174,7 @@ def pixel_statistics(folder: Path, usual: Statistics = HALVES) -> Statistics:
 def require_match(
     source: object, missing: Collection[Any], left_over: Collection[Any], wrong: Collection[Any]
 ) -> None:
-    """Loading is strict."""
+    """Fail if any tensors are missing, unexpected or of the wrong shape."""
     if any(".lora_" in name and ".default." in name for name in left_over):
         fail(f"{source} holds unmerged LoRA weights; merge them with peft's merge_and_unload first")
     problems = {"missing": missing, "left over": left_over, "of the wrong shape": wrong}
@@ -182,12 +182,12 @@ def require_match(
         if names:
             fail(
                 f"{source} does not fit the model: {len(names)} tensors are {problem}, "
-                f"such as {min(names)}; check --model and the options that shape it"
+                f"such as {min(names)}; check --model and the options that change the architecture"
             )
 
 
 def storage(opts: Options) -> tuple[Any, str | None]:
-    """The type of the frozen weights, and how they are quantised."""
+    """The dtype of the frozen weights, and how they are quantised."""
     dtype = DTYPES.get(opts.dtype, "auto")
     if opts.mode == "export":
         return dtype, None  # adapters merge into the unquantised weights
@@ -196,25 +196,25 @@ def storage(opts: Options) -> tuple[Any, str | None]:
     if opts.quantize == "8bit" and opts.shard:
         fail("8-bit weights cannot be sharded; use --quantize 4bit")
     if opts.quantize and opts.shard and torch.__version__ < "2.13":
-        fail("before torch 2.13, --shard takes only floats, and would spoil 4-bit weights; upgrade")
+        fail("--shard would corrupt 4-bit weights before torch 2.13; upgrade torch")
     return dtype, opts.quantize
 
 
 def load_strictly(module: nn.Module, tensors: dict[str, Tensor], source: object) -> None:
-    own = module.state_dict()
-    wrong = [name for name in own.keys() & tensors.keys() if own[name].shape != tensors[name].shape]
-    require_match(source, own.keys() - tensors.keys(), tensors.keys() - own.keys(), wrong)
+    state = module.state_dict()
+    wrong = [key for key in state.keys() & tensors.keys() if state[key].shape != tensors[key].shape]
+    require_match(source, state.keys() - tensors.keys(), tensors.keys() - state.keys(), wrong)
     module.load_state_dict(tensors)
 
 
 def load_weights(model: nn.Module, stored: dict[str, Tensor], opts: Options, spare: str) -> None:
     """Fill a model's meta parameters, strictly. `spare` matches tensors that may go unused."""
-    places = defaultdict(list)  # a tied weight has several
+    aliases = defaultdict(list)  # each weight's names, of which a tied weight has several
     for name, weight in model.named_parameters(remove_duplicate=False):
         if weight.is_meta:  # a module that the script has added is initialised already
-            places[weight].append(name)
-    wanted = {names[0]: weight for weight, names in places.items()}
-    known = {name for names in places.values() for name in names}
+            aliases[weight].append(name)
+    wanted = {names[0]: weight for weight, names in aliases.items()}
+    known = {name for names in aliases.values() for name in names}
     left_over = [name for name in stored.keys() - known if not re.search(spare, name)]
     wrong = [
         name for name in wanted.keys() & stored.keys() if wanted[name].shape != stored[name].shape
@@ -222,12 +222,12 @@ def load_weights(model: nn.Module, stored: dict[str, Tensor], opts: Options, spa
     require_match(opts.model, wanted.keys() - stored.keys(), left_over, wrong)
 
     dtype, _ = storage(opts)
-    device = None if opts.shard else opts.device  # fsdp.apply_fsdp places it later
-    with Bar("loading tensor", len(places)) as bar:
-        for first, *others in places.values():
+    device = None if opts.shard else opts.device  # `fsdp.apply_fsdp` moves the weights later
+    with Bar("loading tensor", len(aliases)) as bar:
+        for first, *others in aliases.values():
             tensor = mapped_anew(stored.pop(first))
             if tensor.ndim < 2:
-                # Norms and biases stay in fp32. Uncopied, each would keep its whole shard mapped.
+                # Norms and biases stay in fp32. Without a copy, each would keep its shard mapped.
                 tensor = tensor.to(torch.float32, copy=True)
             elif not opts.shard:
                 tensor = made(tensor).to(dtype)
@@ -239,7 +239,7 @@ def load_weights(model: nn.Module, stored: dict[str, Tensor], opts: Options, spa
 
 
 def on_meta(model_class: Any, opts: Options) -> Any:
-    """A script's model without weights."""
+    """Build a script's model on the meta device."""
     with torch.device("meta"):
         return model_class(opts)
 
@@ -250,23 +250,23 @@ def tie_head(model: Any, stored: dict[str, Tensor]) -> None:
 
 
 def is_tied(config: Any, stored: dict[str, Tensor], table: str, head: str) -> bool:
-    """Whether the head is the table of embeddings. A stored head that differs from it wins."""
+    """Whether the LM head is tied to the embeddings. A stored head that differs is never tied."""
     parts = config, getattr(config, "text_config", None)
-    says_so = any(getattr(own, "tie_word_embeddings", False) for own in parts)
-    own = stored.get(f"{head}.weight")
-    return says_so and (own is None or torch.equal(own, stored.get(f"{table}.weight", own[:0])))
+    has_flag = any(getattr(part, "tie_word_embeddings", False) for part in parts)
+    out = stored.get(f"{head}.weight")
+    return has_flag and (out is None or torch.equal(out, stored.get(f"{table}.weight", out[:0])))
 
 
 def stack_experts(stored: dict[str, Tensor], model: nn.Module) -> None:
-    """Releases store a layer's experts one by one, or as stacks, which may be transposed."""
+    """Stack MoE weights as the model does. Checkpoints may store them per expert, or transposed."""
     for name, weight in model.named_parameters():
         experts, _, kind = name.rpartition(".")
         if not experts.endswith(".experts"):
             continue
         kinds = ("gate_proj", "up_proj") if kind == "gate_up_proj" else (kind,)
-        apart = [f"{experts}.{n}.{own}.weight" for n in range(len(weight)) for own in kinds]
-        if all(part in stored for part in apart):
-            parts = [stored.pop(part) for part in apart]
+        keys = [f"{experts}.{n}.{proj}.weight" for n in range(len(weight)) for proj in kinds]
+        if all(part in stored for part in keys):
+            parts = [stored.pop(part) for part in keys]
             shape = len(weight), len(kinds) * parts[0].shape[0], parts[0].shape[1]
             stored[name] = deferred(shape, partial(stacked, parts, shape))
         elif name in stored and stored[name].shape != weight.shape:
@@ -282,7 +282,7 @@ def transposed(stack: Tensor) -> Tensor:
 
 
 def resize_position_table(table: Tensor, side: int) -> Tensor:
-    """Interpolate the (1 + patches, width) positions of a square image. The class token's stay."""
+    """Interpolate (1 + patches, width) position embeddings, keeping the class token's row."""
     if len(table) == 1 + side**2:
         return table
     old_side = round((len(table) - 1) ** 0.5)

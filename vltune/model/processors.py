@@ -1,4 +1,4 @@
-"""The files from which other software prepares a model's input: pixel settings and the template."""
+"""Reads and writes transformers' processor files: the image settings and the chat template."""
 
 import json
 import re
@@ -16,7 +16,7 @@ PROCESSOR_FILES = re.compile(
 
 
 class VideoSettings(NamedTuple):
-    rate: float  # frames to take in a second
+    rate: float  # the frames sampled per second
     fewest_frames: int
     most_frames: int
     least_pixels: int  # in all frames together
@@ -24,21 +24,21 @@ class VideoSettings(NamedTuple):
 
 
 def video_settings(folder: Path) -> VideoSettings:
-    """What a release leaves unsaid is as in transformers' processor."""
-    usual: dict[str, Any] = {"fps": 2, "min_frames": 4, "max_frames": 768}
-    usual["size"] = {"shortest_edge": 4096, "longest_edge": 25165824}
+    """A checkpoint's video settings, with transformers' defaults for any that it omits."""
+    defaults: dict[str, Any] = {"fps": 2, "min_frames": 4, "max_frames": 768}
+    defaults["size"] = {"shortest_edge": 4096, "longest_edge": 25165824}
     stated = pretrained.processor_settings(folder, "video")
-    *frames, size = (stated.get(name) or value for name, value in usual.items())
+    *frames, size = (stated.get(name) or value for name, value in defaults.items())
     return VideoSettings._make([*frames, size["shortest_edge"], size["longest_edge"]])
 
 
 def pixel_limits(folder: Path, least: int | None, most: int | None, token: int) -> tuple[int, int]:
-    """The limits on an image's area: those given, or else the release's, up to 1024 tokens."""
+    """An image's min and max pixels: those given, or else the checkpoint's, up to 1024 tokens."""
     stated = pretrained.processor_settings(folder)
     size = stated.get("size") or {}
     if most is None:
-        released = stated.get("max_pixels") or size.get("longest_edge") or 28 * 28 * 1280
-        most = max(min(released, 1024 * token), least or 0)
+        default = stated.get("max_pixels") or size.get("longest_edge") or 28 * 28 * 1280
+        most = max(min(default, 1024 * token), least or 0)
     if least is None:
         least = min(stated.get("min_pixels") or size.get("shortest_edge") or 56 * 56, most)
     if most < max(least, token):
@@ -47,7 +47,7 @@ def pixel_limits(folder: Path, least: int | None, most: int | None, token: int) 
 
 
 def copy_processor(source: Path, out: Path, tokenizer: Any = None) -> None:
-    """A release's tokenizer and processor, without its model."""
+    """Copy a checkpoint's tokenizer and processor files, without its weights or config."""
     for file in source.iterdir():
         if PROCESSOR_FILES.fullmatch(file.name):
             copy_file(file, out / file.name)
@@ -58,7 +58,7 @@ def copy_processor(source: Path, out: Path, tokenizer: Any = None) -> None:
 
 
 def update_processor(out: Path, kind: str = "image", **settings: Any) -> None:
-    """Change how pixels are prepared, in the old place for that and, if it is used, the new."""
+    """Update preprocessor_config.json, and any copy that is nested in processor_config.json."""
     settings = pretrained.processor_settings(out, kind) | settings
     file = "preprocessor_config.json" if kind == "image" else f"{kind}_preprocessor_config.json"
     write_json(out / file, settings)
@@ -67,7 +67,7 @@ def update_processor(out: Path, kind: str = "image", **settings: Any) -> None:
 
 
 def read_template(folder: Path) -> str:
-    """A release's chat template, or nothing."""
+    """A checkpoint's chat template, or "" if it has none."""
     if (folder / "chat_template.jinja").exists():
         return (folder / "chat_template.jinja").read_text("utf-8")
     for name in ("chat_template.json", "tokenizer_config.json"):
@@ -78,7 +78,7 @@ def read_template(folder: Path) -> str:
 
 
 def write_template(out: Path, template: str) -> None:
-    """Put a chat template in each place where one version or another looks for it."""
+    """Write a chat template to each file that some version of transformers reads it from."""
     (out / "chat_template.jinja").write_text(template, "utf-8")
     for name in ("chat_template.json", "tokenizer_config.json", "processor_config.json"):
         if "chat_template" in read_optional(out / name):

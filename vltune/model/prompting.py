@@ -1,4 +1,4 @@
-"""What all scripts' prompters share: from samples to batches, given a way to make a row."""
+"""The collator that all scripts share: it turns samples into batches, given a script's `row`."""
 
 import copy
 import math
@@ -19,18 +19,18 @@ from vltune.tree.packing import Batch, Row
 
 
 class Prompter:
-    """A script adds `row`, `encode` and `decode`. It runs in the loading processes."""
+    """A subclass adds `row`, `encode` and `decode`. It runs in DataLoader workers."""
 
     stops: list[int]  # the tokens that end an answer
-    box_scale: Scale | None = None  # what the model counts boxes in, if it knows them
-    reach: float = math.inf  # the most tokens in a row, with its generated answer
+    box_scale: Scale | None = None  # the range of the model's box coordinates, if it has boxes
+    reach: float = math.inf  # the maximum tokens in a row, including its generated answer
 
     def __init__(self, opts: Options) -> None:
         self.opts: Any = opts
         self.cache = CacheReader()
 
     def but(self, **changes: Any) -> Self:
-        """A copy that decodes with some other options."""
+        """A copy with different decoding options."""
         other = copy.copy(self)
         other.opts = self.opts.but(**changes)
         return other
@@ -45,15 +45,15 @@ class Prompter:
         raise NotImplementedError
 
     def as_written(self, sample: Sample) -> Sample:
-        """A sample with its boxes in the model's words, and its thoughts apart from its answers."""
+        """The sample with boxes in the model's syntax, and reasoning separated from its answers."""
         return sample
 
     def to_score(self, sample: Sample) -> Sample:
-        """A sample whose typed boxes count as its right ones."""
+        """The sample with any boxes written in its answer parsed as the ground truth."""
         return coordinates.with_typed_boxes(sample, self.box_scale) if self.box_scale else sample
 
     def as_scored(self, samples: list[Sample]) -> list[Sample]:
-        """With their references as an evaluation will have them. A bad one is left out."""
+        """The samples with their references as evaluation sees them. Invalid ones are dropped."""
         written = []
         for sample in samples:
             with suppress(BadRow):
@@ -61,7 +61,7 @@ class Prompter:
         return written
 
     def training_rows(self, samples: list[Sample]) -> list[Sample]:
-        """What the samples of --data train as."""
+        """The samples to train on. A script overrides this if one sample is not one row."""
         return samples
 
     def save(self, folder: Path) -> None:
@@ -70,9 +70,9 @@ class Prompter:
     def packed(
         self, rows: list[Row], size: int, to_generate: bool = False, together: int = 1
     ) -> list[Any]:
-        """Forward passes of up to `size` rows, in which each `together` stay in one.
+        """Pack up to `size` rows for each forward pass, never splitting a group of `together`.
 
-        Prompts keep no gradients, so twice as many of their tokens fit.
+        Generation saves no activations, so its packs hold twice as many tokens.
         """
         return packing.pack_rows(rows, self.opts, size, 2 if to_generate else 1, together)
 
@@ -83,13 +83,13 @@ class Prompter:
         shuffle: bool = False,
         has_bar: bool = True,
     ) -> Iterator[Batch]:
-        """This rank's part of some samples, each batch by `prepare` or else by `batch`."""
+        """Yield this rank's share of the samples, collated by `prepare` or else by `batch`."""
         return loader.eval_batches(samples, prepare or self.batch, self.opts, shuffle, has_bar)
 
     def batch(
         self, samples: list[Sample], training: bool, make_row: Callable[[Sample], Row] | None = None
     ) -> Batch:
-        """Samples as packs, and outside training what has to be answered about them."""
+        """Collate samples into packs for the loss, and outside training also into prompts."""
         opts = self.opts
         make_row = make_row or partial(self.row, training=training)
         if training:
@@ -102,21 +102,21 @@ class Prompter:
             row = make_row(sample)
             if opts.labels and row.sample.question not in choices:
                 labelled = [self.row(sample.answered(label)) for label in opts.labels]
-                choices[row.sample.question] = [own.last_answer_only() for own in labelled]
+                choices[row.sample.question] = [choice.last_answer_only() for choice in labelled]
             return row
 
         rows, skipped = packing.encode_rows(samples, encode)
         packs = self.packed(rows, opts.eval_batch_size) if opts.mode in ("train", "eval") else []
-        asking, asked_as = self.distinct(rows)
+        to_answer, asked_as = self.distinct(rows)
         if opts.labels:
-            branches = [own for row in asking for own in choices[row.sample.question]]
+            branches = [choice for row in to_answer for choice in choices[row.sample.question]]
             prompts = self.packed(branches, opts.eval_batch_size * len(opts.labels))
         else:
-            prompts = self.packed([row.prompt() for row in asking], opts.eval_batch_size, True)
+            prompts = self.packed([row.prompt() for row in to_answer], opts.eval_batch_size, True)
         return Batch(packs, prompts, rows, skipped, asked_as)
 
     def distinct(self, rows: list[Row]) -> tuple[list[Row], dict[int, int]]:
-        """The rows to answer, and `Batch.asked_as`. Five captions of an image are one question."""
+        """Deduplicate prompts, as for an image's five captions. Also return `Batch.asked_as`."""
         opts = self.opts
         is_sampled = opts.temperature >= 1e-6 and not opts.labels
         first: dict[object, Row] = {}

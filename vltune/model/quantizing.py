@@ -16,7 +16,7 @@ from vltune.errors import require
 
 @contextmanager
 def hidden(package: str) -> Iterator[None]:
-    """Within this, a package that has not been imported yet seems not to be installed."""
+    """A context in which a package that has not been imported yet appears not to be installed."""
     if package in sys.modules:
         yield
         return
@@ -28,18 +28,18 @@ def hidden(package: str) -> Iterator[None]:
 
 
 def import_bitsandbytes() -> Any:
-    """On some CPUs, importing it downloads a kernel, unless it cannot see the `kernels` package."""
+    """Import it with the `kernels` package hidden, or on some CPUs it would download a kernel."""
     logging.getLogger("bitsandbytes").setLevel(logging.ERROR)  # 8-bit layers warn at every matmul
     with hidden("kernels"):
         return require("bitsandbytes")
 
 
 def keep_trainable(layer: Any) -> None:
-    layer.support_avx512bf16_for_cpu = False  # or one evaluation repacks it for inference only
+    layer.support_avx512bf16_for_cpu = False  # or an evaluation would repack it for inference only
 
 
 def config_for(quantize: str, dtype: torch.dtype, keep: Sequence[str]) -> Any:
-    """The same for from_pretrained. `keep` names the modules to leave as they are."""
+    """The quantization config for `from_pretrained`. `keep` names the modules not to quantise."""
     import_bitsandbytes()
     return transformers.BitsAndBytesConfig(
         load_in_4bit=quantize == "4bit",
@@ -51,18 +51,18 @@ def config_for(quantize: str, dtype: torch.dtype, keep: Sequence[str]) -> Any:
 
 
 def put_weight(module: nn.Module, name: str, tensor: Tensor, device: str | None) -> None:
-    """Set a frozen parameter. A bitsandbytes layer quantises it on its way to a device, if any."""
+    """Set a frozen parameter. A bitsandbytes layer quantises it when it is moved to `device`."""
     old = getattr(module, name)
-    how = {}
+    kwargs = {}
     if type(old).__name__ == "Params4bit":
-        how = {
+        kwargs = {
             "quant_type": "nf4",
             "compress_statistics": old.compress_statistics,
             "module": module,
         }
-        # Left to itself, a layer computes in the type of its first input: fp32, after a norm.
+        # By default a layer computes in the dtype of its first input, which is fp32 after a norm.
         vars(module).update(compute_dtype=tensor.dtype, compute_type_is_set=True)
-    weight = type(old)(tensor, requires_grad=False, **how)
+    weight = type(old)(tensor, requires_grad=False, **kwargs)
     if device:
         weight = weight.to(device)
     if not isinstance(weight, nn.Parameter):
@@ -80,22 +80,22 @@ def linear_layers(model: nn.Module, within: str) -> dict[str, Any]:
 
 
 def replace_layers(model: Any, within: str, quantize: str, nested: bool = False) -> None:
-    """Put quantised layers in, whose weights stay whole until they go to a device.
+    """Swap in bitsandbytes layers. Their weights are quantised only when moved to a device.
 
-    With `nested`, the scales of 4-bit weights are quantised in turn.
+    `nested` turns on double quantization, in which the scales of 4-bit weights are quantised too.
     """
-    kinds = import_bitsandbytes().nn
+    bnb = import_bitsandbytes().nn
     for name, old in linear_layers(model, within).items():
         if not isinstance(old, nn.Linear):
             continue
         sizes = old.in_features, old.out_features
         if quantize == "4bit":
-            new = kinds.Linear4bit(
+            new = bnb.Linear4bit(
                 *sizes, compress_statistics=nested, quant_type="nf4", device="meta"
             )
             keep_trainable(new)
         else:
-            new = kinds.Linear8bitLt(*sizes, has_fp16_weights=False, threshold=6.0, device="meta")
+            new = bnb.Linear8bitLt(*sizes, has_fp16_weights=False, threshold=6.0, device="meta")
         if not old.weight.is_meta:
             put_weight(new, "weight", old.weight.data, None)
         new.bias = old.bias
@@ -105,11 +105,11 @@ def replace_layers(model: Any, within: str, quantize: str, nested: bool = False)
 
 
 def as_quantised(weight: Tensor, quantize: str, nested: bool) -> Tensor:
-    """The numbers that a quantised layer computes with in place of these, in fp32."""
+    """Quantise and dequantise a weight, to get the fp32 values that a quantised layer uses."""
     functional = import_bitsandbytes().functional
     if quantize == "4bit":
-        how = {"quant_type": "nf4", "compress_statistics": nested}
-        packed, state = functional.quantize_4bit(weight.float().contiguous(), **how)
+        kwargs = {"quant_type": "nf4", "compress_statistics": nested}
+        packed, state = functional.quantize_4bit(weight.float().contiguous(), **kwargs)
         return functional.dequantize_4bit(packed, state).view(weight.shape)
-    whole_numbers, largest, _ = functional.int8_vectorwise_quant(weight.half().contiguous())
-    return whole_numbers * (largest.float()[:, None] / 127)
+    int8, absmax, _ = functional.int8_vectorwise_quant(weight.half().contiguous())
+    return int8 * (absmax.float()[:, None] / 127)

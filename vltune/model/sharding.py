@@ -1,4 +1,4 @@
-"""What the loop and the evaluation have to do differently under --shard. fsdp.py shards."""
+"""What training and evaluation do differently under --shard. FSDP itself is set up in fsdp.py."""
 
 import weakref
 from collections.abc import Callable, Sequence
@@ -15,8 +15,8 @@ from vltune.tree.packing import Batch
 
 latest_root: list[weakref.ref[Any]] = []  # the root module of the sharded model
 
-# ---------------------------------------------------------------------------------- keeping in step
-# A layer is gathered by all ranks at once, so they must all run it equally often.
+# ------------------------------------------------------------------------ keeping ranks in lockstep
+# An all-gather needs every rank, so all ranks must run each layer the same number of times.
 
 
 def wait_for_others() -> None:
@@ -34,7 +34,7 @@ def join_all_gathers(layers: Any) -> None:
 
 
 def even_out(batch: Batch, prepare: Callable[..., Batch]) -> Batch:
-    """Give every rank as many packs, by adding short ones that have no supervised token."""
+    """Give all ranks the same number of packs, by adding short ones with no supervised tokens."""
     counts = [len(batch.packs) if other == rank() else 0 for other in range(world_size())]
     missing = max(all_reduce_ints(*counts)) - len(batch.packs)
     if not missing:
@@ -46,7 +46,7 @@ def even_out(batch: Batch, prepare: Callable[..., Batch]) -> Batch:
     return batch._replace(packs=batch.packs + [filler] * missing)
 
 
-# --------------------------------------------------------------------------------------- the update
+# ------------------------------------------------------------------------------- the optimizer step
 
 
 def is_local_shard(parameter: Tensor) -> bool:
@@ -54,21 +54,21 @@ def is_local_shard(parameter: Tensor) -> bool:
 
 
 def gradient_norm(local_shards: Sequence[Any]) -> Tensor:
-    """Of these local shards' whole gradients, over all ranks."""
-    own = [local_shard.grad for local_shard in local_shards if local_shard.is_first_copy]
-    return all_reduce(nn.utils.get_total_norm(own).to(local_shards[0].device) ** 2).sqrt()
+    """The norm of the full gradients that these local shards belong to, over all ranks."""
+    grads = [local_shard.grad for local_shard in local_shards if local_shard.is_first_copy]
+    return all_reduce(nn.utils.get_total_norm(grads).to(local_shards[0].device) ** 2).sqrt()
 
 
 class AgreeingScaler(torch.amp.GradScaler):
-    """An overflow in one rank's slices lowers the scale on all."""
+    """A GradScaler for FSDP: an overflow in one rank's shards lowers the scale on all ranks."""
 
-    def _unscale_grads_(self, *args: Any, **how: Any) -> dict[torch.device, Tensor]:
-        overflows = super()._unscale_grads_(*args, **how)
+    def _unscale_grads_(self, *args: Any, **kwargs: Any) -> dict[torch.device, Tensor]:
+        overflows = super()._unscale_grads_(*args, **kwargs)
         return {device: all_reduce(found) for device, found in overflows.items()}
 
 
 def grad_scaler(opts: Options) -> Any:
-    """fp16's loss scaler, which does nothing in other types."""
-    kind = torch.device(opts.device).type
+    """The loss scaler for fp16, which is disabled for other dtypes."""
+    device_type = torch.device(opts.device).type
     scaler_class = AgreeingScaler if opts.shard else torch.amp.GradScaler
-    return scaler_class(kind, enabled=opts.dtype == "fp16")
+    return scaler_class(device_type, enabled=opts.dtype == "fp16")

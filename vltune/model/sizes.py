@@ -1,4 +1,4 @@
-"""The sizes of a model that its memory depends on, found without loading its weights."""
+"""The model dimensions from which memory is estimated, measured without loading any weights."""
 
 from collections import Counter
 from collections.abc import Callable
@@ -11,8 +11,8 @@ from torch import Tensor, nn
 
 from vltune.model import pretrained
 
-TEXT_TOKENS = 256  # a guess at what a row has besides its image
-LOSS_CHUNK = 1024  # supervised tokens whose logits exist at one time
+TEXT_TOKENS = 256  # a guess at the number of text tokens in a row
+LOSS_CHUNK = 1024  # the number of supervised tokens whose logits are computed at a time
 
 
 class Linear(NamedTuple):
@@ -23,29 +23,29 @@ class Linear(NamedTuple):
 
 @dataclass
 class Stack:
-    """A transformer's layers: the decoder's or the tower's."""
+    """The layers of a transformer: the decoder or the vision encoder."""
 
     depth: int
     linears: list[Linear]  # of all the layers
-    experts: int = 0  # weights in stacks of matrices, of which a token meets only a few
+    experts: int = 0  # the number of MoE expert weights, of which a token uses only a few
 
     @classmethod
     def of(cls, model: nn.Module, is_wanted: Callable[[str], bool]) -> Self:
-        """All lists of layers in one part of a model."""
+        """Measure all the layer lists whose parameter names `is_wanted` accepts."""
         depth = 0
         linears: dict[str, Linear] = {}
         stacks: set[nn.Parameter] = set()
         for name, layers in model.named_modules():
             if not (isinstance(layers, nn.ModuleList) and is_wanted(f"{name}.0.weight")):
                 continue
-            if not any(own.startswith(f"{name}.") for own in linears):  # not a list within a layer
+            if not any(key.startswith(f"{name}.") for key in linears):  # not a list within a layer
                 depth += len(layers)
             stacks.update(weight for weight in layers.parameters() if weight.ndim == 3)
-            for own, module in layers.named_modules(prefix=name):
-                if isinstance(module, nn.Linear) and "lora" not in own.lower():
-                    linears[own] = Linear(own, module.in_features, module.out_features)
-                elif type(module).__name__ == "Conv1D":  # GPT-2's name for the same
-                    linears[own] = Linear(own, *module.weight.shape)  # type: ignore[misc]
+            for key, module in layers.named_modules(prefix=name):
+                if isinstance(module, nn.Linear) and "lora" not in key.lower():
+                    linears[key] = Linear(key, module.in_features, module.out_features)
+                elif type(module).__name__ == "Conv1D":  # GPT-2's linear layer
+                    linears[key] = Linear(key, *module.weight.shape)  # type: ignore[misc]
         experts = sum(weight.numel() for weight in stacks)
         return cls(max(depth, 1), list(linears.values()) or [Linear("", 1, 1)], experts)
 
@@ -58,33 +58,33 @@ class Stack:
         return sum(linear.inputs * linear.outputs for linear in self.linears)
 
     def kept(self, size: int, trains: bool) -> float:
-        """Bytes that one token leaves in all layers for the backward pass, at `size` a number."""
+        """Activation bytes per token that all layers save for backward, at `size` bytes each."""
         inner = max(linear.inputs for linear in self.linears)
         outputs = sum(linear.outputs for linear in self.linears) / self.depth
         is_gated = outputs >= 2 * (inner + self.width)
 
-        # Each product's output is the input of a norm, an activation or attention, which keep it.
+        # Each matmul's output is saved as the input of a norm, an activation function or attention.
         layer = size * (outputs + self.width) + 4 * self.width  # a norm's input is in fp32
         if is_gated:
             layer += size * inner
-        if trains:  # then the products keep their inputs too
+        if trains:  # then the matmuls save their inputs too
             layer += size * (inner + 4 * self.width) + 8 * self.width
         return layer * self.depth
 
 
 @dataclass
 class Sizes:
-    weights: Counter[str]  # in each part of the model
+    weights: Counter[str]  # the number of parameters in each part of the model
     decoder: Stack
     tower: Stack
     vocabulary: int
-    row_tokens: int  # in a row with one large image, which has to fit however small the packs are
-    patches: float  # tokens in the tower for each token in the decoder
-    feature_width: int  # numbers in the cache for each image token
-    also_trained: int = 0  # weights that train besides those that the usual options name
-    also_kept: int = 0  # bytes that a token leaves in the decoder, beyond a usual layer's
-    is_padded: bool = False  # then a pass has `row_tokens`, and --pack-tokens changes nothing
-    bridge: tuple[Stack, int] | None = None  # a Q-Former that trains, and its tokens in a pass
+    row_tokens: int  # the length of a row with one large image, which must fit at any pack size
+    patches: float  # the vision encoder's tokens for each of the decoder's
+    feature_width: int  # the cached elements for each image token
+    also_trained: int = 0  # parameters that train in addition to those that the options select
+    also_kept: int = 0  # activation bytes per token in the decoder, beyond those of standard layers
+    is_padded: bool = False  # if so, a forward pass has `row_tokens`, whatever --pack-tokens is
+    bridge: tuple[Stack, int] | None = None  # a trainable Q-Former, and its tokens per forward pass
 
     @classmethod
     def of(
@@ -95,7 +95,7 @@ class Sizes:
         patches: float = 4,
         feature_width: int | None = None,
     ) -> Self:
-        """From a model on the meta device. `image_tokens` is the most that one image becomes."""
+        """Measure a model on the meta device. `image_tokens` is the maximum for one image."""
         weights = Counter[str]()
         vocabulary = 0
         for name, weight in model.named_parameters():
@@ -123,13 +123,12 @@ class SkippedBlock(nn.Module):
 
 
 def model_sizes(model: Any, prompter: Any) -> Sizes:
-    """The sizes of a model on the meta device. Its vision encoder is run on a large image there."""
+    """Measure a model on the meta device, by running its vision encoder on a large image."""
     pretrained.tie_head(model, {})
     grid = prompter.grid(8192, 8192)
     pixels = prompter.pixels(Image.new("RGB", (64, 64)), grid).to("meta", torch.float32)
 
-    # Ops on the meta device are slow. The blocks all keep the shape of their input, so they are
-    # skipped here.
+    # Ops on the meta device are slow, so skip the blocks, which all preserve their input's shape.
     blocks = model.get_submodule(model.TOWER)
     skipped = [SkippedBlock() for _ in blocks]
     model.set_submodule(model.TOWER, nn.ModuleList(skipped))

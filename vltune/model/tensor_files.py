@@ -16,7 +16,7 @@ from vltune.ranks import rank
 
 
 def type_name(dtype: torch.dtype) -> str:
-    """What safetensors calls a type."""
+    """The name of a dtype in a safetensors header."""
     example = safetensors.torch.save({"x": torch.empty(0, dtype=dtype, device="cpu")}, None)
     return safetensors.deserialize(example)[0][1]["dtype"]
 
@@ -42,12 +42,12 @@ def safetensors_header(layout: dict[str, Tensor], **metadata: str) -> bytes:
 def write_tensors(
     path: Path, layout: dict[str, Tensor], fetch: Callable[[str], Tensor], **metadata: str
 ) -> None:
-    """Write a safetensors file with one tensor in memory at a time, where the library needs all.
+    """Write a safetensors file with one tensor in memory at a time. `save_file` needs them all.
 
-    `layout` has a tensor of the right shape and type for each name, and `fetch` gives the real one.
+    `layout` gives each tensor's name, shape and dtype, and `fetch(name)` returns its values.
     """
     names = in_stored_order(layout)
-    if rank() > 0:  # fetching a sharded tensor takes every rank
+    if rank() > 0:  # all ranks must join the all-gather of a sharded tensor
         for name in names:
             fetch(name)
         return

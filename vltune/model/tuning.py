@@ -1,4 +1,4 @@
-"""What trains in a model: its adapters, and what it has learnt in an earlier run."""
+"""A model's trainable weights: injecting LoRA adapters, and restoring those of an earlier run."""
 
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -21,15 +21,15 @@ Rename = Callable[[str], str]
 
 
 class InitState(NamedTuple):
-    """What --init brings."""
+    """The trained tensors that --init provides."""
 
     tensors: dict[str, Any]
-    adapter: Any  # peft's config for those of them that are LoRA's
+    adapter: Any  # peft's config, if the tensors include LoRA adapters
     source: str | None = None
     is_foreign: bool = False  # another trainer wrote them
 
     def parts_ways(self, table: str, head: str) -> bool:
-        """Whether trained tensors treat tied embeddings and head as two, as peft does."""
+        """Whether the tied embeddings and LM head were trained separately, as peft does."""
         adapted = {adapted_module(name) for name in self.tensors}
         if table in adapted or head in adapted or f"{head}.weight" in self.tensors:
             return True
@@ -37,16 +37,16 @@ class InitState(NamedTuple):
 
 
 class TrainableState(NamedTuple):
-    """What a run has to save: all that trains or has trained, in fp32."""
+    """What a run has to save: all weights that this run or an earlier one trains, in fp32."""
 
     weights: dict[str, nn.Parameter]
     adapter: Any
     part_of: Callable[[str], str]
-    peft_name: Callable[[str], str | None] = str  # in the class that peft would load it into
+    peft_name: Callable[[str], str | None] = str  # a weight's name in transformers' class
 
 
 def plain_name(name: str) -> str:
-    """A tensor's name without the words that peft's wrappers put in."""
+    """A tensor's name without the components that peft's wrappers insert."""
     name = re.sub(r"\.(default|base_layer)(?=\.|$)", "", name.removeprefix(PEFT_PREFIX))
     return re.sub(r"(\.lora_magnitude_vector)$", r"\1.weight", name)
 
@@ -57,7 +57,7 @@ def adapted_module(name: str) -> str | None:
 
 
 def named_weights(model: nn.Module, tied: bool = False) -> dict[str, nn.Parameter]:
-    """Parameters by the names they are saved under. With `tied`, a shared one is under each."""
+    """Parameters by their saved names. With `tied`, a tied one is listed under each name."""
     parameters = model.named_parameters(remove_duplicate=not tied)
     return {plain_name(name): parameter for name, parameter in parameters}
 
@@ -65,7 +65,7 @@ def named_weights(model: nn.Module, tied: bool = False) -> dict[str, nn.Paramete
 def trainable_weights(
     model: nn.Module, tensors: dict[str, Tensor], source: object
 ) -> dict[str, nn.Parameter]:
-    """All of a model that trains or is among `tensors`, after checking that those fit."""
+    """The weights that are trainable or are in `tensors`. Fails if `tensors` do not fit."""
     weights = named_weights(model)
     missing = set()
     if any(map(adapted_module, tensors)):
@@ -75,19 +75,20 @@ def trainable_weights(
         if weights[name].shape != tensors[name].shape or not weights[name].is_floating_point():
             wrong.append(name)
     require_match(source, missing, tensors.keys() - weights.keys(), wrong)
-    return {name: own for name, own in weights.items() if own.requires_grad or name in tensors}
+    return {name: p for name, p in weights.items() if p.requires_grad or name in tensors}
 
 
 def require_trainable(model: nn.Module, part_of: Callable[[str], str], opts: Options) -> None:
-    parts = {part_of(name) for name, own in model.named_parameters() if own.requires_grad}
+    parts = {part_of(name) for name, p in model.named_parameters() if p.requires_grad}
     if not parts:
         fail("nothing would train; add --train-projector, or choose another --tune")
     if opts.lora_vision and "vision adapter" not in parts:
-        fail(f"the adapter of {opts.init} leaves the tower alone; export it, then --lora-vision")
+        cure = "export it, and use --lora-vision on the export"
+        fail(f"the adapter of {opts.init} does not cover the vision encoder; {cure}")
 
 
 def restore(model: nn.Module, init_state: InitState) -> dict[str, nn.Parameter]:
-    """Put trained tensors into a model. Returns all that trains or has trained, kept in fp32."""
+    """Load trained tensors into a model. Return them and all trainable weights, cast to fp32."""
     trainable = trainable_weights(model, init_state.tensors, init_state.source)
     for name, weight in trainable.items():
         value = init_state.tensors.get(name, weight.data)
@@ -96,7 +97,7 @@ def restore(model: nn.Module, init_state: InitState) -> dict[str, nn.Parameter]:
 
 
 def match_layers(model: nn.Module, within: str, targets: Sequence[str]) -> str:
-    """A pattern for peft: the linear layers under `within` that have these short names, or all."""
+    """A regex for peft's target_modules: the linear layers in `within` named `targets`, or all."""
     layers = []
     for name, module in model.named_modules():
         if re.match(within, name) and re.search("Linear|Conv1D", type(module).__name__):
@@ -114,7 +115,7 @@ def match_layers(model: nn.Module, within: str, targets: Sequence[str]) -> str:
 
 @contextmanager
 def weights_shown_as(dtype: torch.dtype, model: nn.Module) -> Iterator[None]:
-    """Within this, each matrix is a stand-in of this dtype that takes no memory."""
+    """A context in which each matrix is replaced by a placeholder of `dtype` with no memory."""
     matrices = [p for p in model.parameters() if p.ndim > 1 and p.is_floating_point()]
     stored = {weight: weight.data for weight in matrices if weight.dtype != dtype}
     for weight in stored:
@@ -127,14 +128,14 @@ def weights_shown_as(dtype: torch.dtype, model: nn.Module) -> Iterator[None]:
 
 
 class AdapterHost(nn.ModuleDict):
-    """What peft is given in place of a model: its modules, without its config.
+    """The module that peft is given in place of a model: the same children, but no config.
 
-    From a config, peft would rewrite the targets to suit transformers' own class of the model.
+    Given a config, peft would rewrite the targets to suit transformers' class for the model.
     """
 
     def __init__(self, model: nn.Module, quantize: str | None) -> None:
         super().__init__(dict(model.named_children()))
-        self.is_loaded_in_4bit = quantize == "4bit"  # peft chooses its layers by these two
+        self.is_loaded_in_4bit = quantize == "4bit"  # peft picks its layer classes by these two
         self.is_loaded_in_8bit = quantize == "8bit"
 
 
@@ -145,7 +146,7 @@ def inject(adapter: Any, model: Any, opts: Options) -> None:
     if isinstance(targets, str) and not any(re.fullmatch(targets, name) for name in names):
         fail(f"the adapter of {opts.init} is for layers that this model lacks; check --model")
 
-    # peft rounds a new adapter to its layer's dtype. Under --shard, that is still the stored one.
+    # peft casts a new adapter to its layer's dtype, which under --shard is still the stored dtype.
     reads_weights = adapter.use_dora or adapter.init_lora_weights not in (True, "gaussian")
     host = AdapterHost(model, opts.quantize)
     with ExitStack() as stack:
@@ -162,15 +163,13 @@ def inject(adapter: Any, model: Any, opts: Options) -> None:
 
     for layer in model.modules():
         if isinstance(layer, peft.tuners.lora.LoraLayer) and opts.dtype in ("bf16", "fp16"):
-            layer.cast_input_dtype_enabled = False  # or an input goes to fp32, and autocast back
+            layer.cast_input_dtype_enabled = False  # avoids casting each input to fp32 and back
 
 
 def untie(model: Any, init_state: InitState, table: str, head: str) -> None:
-    """Give a tied head a weight of its own, if --init trained it or the embeddings apart."""
+    """Untie the LM head from the embeddings, if --init trained either of them separately."""
     embeddings, output = model.get_submodule(table), model.get_submodule(head)
     if output.weight is embeddings.weight and init_state.parts_ways(table, head):
         output.weight = nn.Parameter(embeddings.weight.detach().clone())
-        if (
-            f"{table}.weight" in init_state.tensors
-        ):  # so that a run which starts from here stays untied
+        if f"{table}.weight" in init_state.tensors:  # save the head too, so later runs stay untied
             init_state.tensors.setdefault(f"{head}.weight", output.weight.data)

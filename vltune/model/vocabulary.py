@@ -1,4 +1,4 @@
-"""Tokenizers: loading them strictly, and keeping what users type apart from control tokens."""
+"""Loads tokenizers strictly, and keeps users' text from being encoded as control tokens."""
 
 import re
 from collections.abc import Callable
@@ -22,9 +22,9 @@ def require_rows(folder: Path, tokens: int, rows: int | None) -> None:
         )
 
 
-def load_tokenizer(folder: Path, rows: int | None = None, **how: Any) -> Any:
-    """transformers' tokenizer, for embeddings with so many rows."""
-    # Without its files, transformers makes an empty tokenizer and says nothing.
+def load_tokenizer(folder: Path, rows: int | None = None, **kwargs: Any) -> Any:
+    """Load transformers' tokenizer, and check that it fits embeddings with `rows` rows."""
+    # If the files are missing, transformers silently returns an empty tokenizer.
     missing = not any((folder / name).exists() for name in TOKENIZER_FILES)
     if (folder / "vocab.json").exists() and not (folder / "tokenizer.json").exists():
         missing = not (folder / "merges.txt").exists()
@@ -32,25 +32,24 @@ def load_tokenizer(folder: Path, rows: int | None = None, **how: Any) -> Any:
         fail(f"{folder} has no tokenizer files, such as tokenizer.json; copy them from the release")
     try:
         tokenizer = transformers.AutoTokenizer.from_pretrained(
-            folder, trust_remote_code=False, **how
+            folder, trust_remote_code=False, **kwargs
         )
     except Exception as error:  # each format has its own errors
         reason = " ".join(str(error).split())[:150]
         fail(f"cannot load the tokenizer in {folder} ({reason}); copy its files again")
     if tokenizer.get_vocab().keys() <= tokenizer.get_added_vocab().keys():
-        fail(
-            f"the tokenizer in {folder} loads without its words; copy the release's tokenizer.json"
-        )
+        cure = "copy tokenizer.json from the original model"
+        fail(f"the tokenizer in {folder} has an empty vocabulary; {cure}")
     require_rows(folder, len(tokenizer), rows)
     return tokenizer
 
 
 def sentence_pieces(file: Path) -> Any:
-    """A sentencepiece tokenizer."""
+    """Load a sentencepiece tokenizer."""
     try:
         model = file.read_bytes()
-        # Version 0.2.2 refuses a piece that is a NUL, as InternLM2 has. Renaming it to a byte that
-        # no UTF-8 text holds keeps every id. These bytes start a piece of one character.
+        # sentencepiece 0.2.2 rejects a NUL piece, which InternLM2 has. Renaming it to 0xFF, which
+        # never occurs in UTF-8, keeps all ids. The regex matches a one-byte piece in the protobuf.
         model = re.sub(rb"(\n[\x08\x0a]\n\x01)\x00(?=\x15)", b"\\1\xff", model, count=1)
         return sentencepiece.SentencePieceProcessor(model_proto=model or b"\0")
     except (OSError, RuntimeError):
@@ -59,7 +58,7 @@ def sentence_pieces(file: Path) -> Any:
 
 def text_of(pieces: Any, ids: list[int]) -> str:
     """Decode with `sentence_pieces`. A model may have more embeddings than there are pieces."""
-    known = [number for number in ids if number < pieces.vocab_size()]
+    known = [i for i in ids if i < pieces.vocab_size()]
     return pieces.decode(known, out_type=bytes).replace(b"\xff", b"\0").decode() if known else ""
 
 
@@ -67,27 +66,27 @@ def added_to_pieces(folder: Path) -> dict[str, int]:
     """The tokens that a folder's JSON files add to its sentencepiece model."""
     listed = read_optional(folder / "tokenizer_config.json").get("added_tokens_decoder")
     if listed:
-        return {token["content"]: int(number) for number, token in listed.items()}
+        return {token["content"]: int(i) for i, token in listed.items()}
     return read_optional(folder / "added_tokens.json")
 
 
 def special_tokens(tokenizer: Any) -> dict[str, int]:
-    """The added tokens that transformers splits up when it is told to keep text as text."""
+    """The added tokens that transformers encodes as plain text under `split_special_tokens`."""
     added = tokenizer.added_tokens_decoder.items()
-    return {token.content: number for number, token in added if token.special}
+    return {token.content: i for i, token in added if token.special}
 
 
 class Added:
     """A vocabulary's added tokens.
 
-    Those that match `control` mark roles, ends and images. Typed by a user they stay text, and they
-    are hidden in answers. The others, such as box tokens and the user's own, are whole in both.
+    Those that match `control` mark roles, turn ends and images. They are plain text in a user's
+    input, and dropped from answers. The rest, such as box or custom tokens, are kept in both.
     """
 
     def __init__(self, tokens: dict[str, int], control: str) -> None:
-        self.hidden = {number for name, number in tokens.items() if re.fullmatch(control, name)}
-        self.ids = {name: number for name, number in tokens.items() if number not in self.hidden}
-        self.names = {number: name for name, number in tokens.items()}
+        self.hidden = {i for name, i in tokens.items() if re.fullmatch(control, name)}
+        self.ids = {name: i for name, i in tokens.items() if i not in self.hidden}
+        self.names = {i: name for name, i in tokens.items()}
         longest_first = sorted(self.ids, key=len, reverse=True)
         self.pattern = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
 
@@ -102,20 +101,20 @@ class Added:
         """`plain` decodes the ids between the added tokens."""
         text = ""
         run: list[int] = []
-        for number in ids:
-            if number in self.names:
-                text += plain(run) + self.names[number]
+        for i in ids:
+            if i in self.names:
+                text += plain(run) + self.names[i]
                 run = []
             else:
-                run.append(number)
+                run.append(i)
         return text + plain(run)
 
     def shown(self, ids: list[int]) -> list[int]:
-        return [number for number in ids if number not in self.hidden]
+        return [i for i in ids if i not in self.hidden]
 
 
 def load_pieces(file: Path, control: str, rows: int) -> tuple[Any, Added]:
-    """A sentencepiece tokenizer and the tokens added to it, for embeddings with so many rows."""
+    """Load a sentencepiece tokenizer and its added tokens, which must fit `rows` embeddings."""
     tokenizer = sentence_pieces(file)
     added = Added(added_to_pieces(file.parent), control)
     highest = max([tokenizer.vocab_size() - 1, *added.ids.values()])
