@@ -1,1 +1,1 @@
-"""From the files that people bring to samples: chats about some images."""
+"""Reading datasets into samples, splitting them, and loading their images, videos and batches."""

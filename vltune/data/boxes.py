@@ -1,6 +1,6 @@
-"""A row's boxes and points, from the pixels of its upright image to a model's own words.
+"""Validates a row's bounding boxes, and converts them from pixels to a model's text format.
 
-Wherever this says box, two numbers in place of four are a point.
+Pixels are those of the image after EXIF rotation. A "box" with two numbers is a point.
 """
 
 import json
@@ -14,18 +14,18 @@ from vltune.data.images import upright_size
 from vltune.data.samples import Box, Objects, Sample
 from vltune.errors import BadRow
 
-Scale = Callable[[int, int], tuple[int, int]]  # from an image's size to the range of its boxes
+Scale = Callable[[int, int], tuple[int, int]]  # maps an image's size to the coordinate range
 Group = tuple[str | None, list[list[int]]]  # a name, if there is one, and the boxes that follow it
 
-RUN = "(?:<ref-object>|<bbox>)++"  # of placeholders
-IN_JSON = re.compile(rf'"<bbox>"|{RUN}|\\[^<]|["{{}}\[\]]')  # and all that JSON is made of
+RUN = "(?:<ref-object>|<bbox>)++"  # consecutive placeholders
+IN_JSON = re.compile(rf'"<bbox>"|{RUN}|\\[^<]|["{{}}\[\]]')  # placeholders and JSON syntax
 OPENS_JSON = re.compile(r'[{\[]\s*+"')
 SHAPE = '`objects` must be {"ref": [names], "bbox": [[x1, y1, x2, y2], ...]}'
-OVERSHOOT = 0.02  # a box may pass an edge by this fraction of the side, as exported floats do
+OVERSHOOT = 0.02  # the fraction of a side by which a box may cross the edge, as in rounded exports
 
 
 def thousandths(width: int, height: int) -> tuple[int, int]:
-    """The scale of most models: 0 to 1000 on each axis, whatever the image's size."""
+    """The coordinate range of most models: 0 to 1000 on each axis, for any image size."""
     return 1000, 1000
 
 
@@ -50,14 +50,14 @@ def as_corners(box: Sequence[float], box_format: str | None) -> Box:
 
 
 def count_placeholders(text: str) -> tuple[int, int]:
-    """Of names and of boxes. A <bbox> that is closed again is a tag that the user typed."""
+    """Count <ref-object> and <bbox>. If the text has a </bbox>, its <bbox> tags are literal."""
     return text.count("<ref-object>"), 0 if "</bbox>" in text else text.count("<bbox>")
 
 
 def texts_of(sample: Sample) -> list[str]:
-    """All that may hold placeholders, in the order in which they are filled."""
-    nothing = [""] * len(sample.turns)
-    turns = zip(sample.thoughts or nothing, sample.turns, sample.calls or nothing, strict=True)
+    """All texts that may contain placeholders, in the order in which they are filled."""
+    blanks = [""] * len(sample.turns)
+    turns = zip(sample.thoughts or blanks, sample.turns, sample.calls or blanks, strict=True)
     return [text for thought, turn, calls in turns for text in (thought, turn.content, calls)]
 
 
@@ -66,7 +66,7 @@ def has_placeholders(sample: Sample) -> bool:
 
 
 def inside(box: Box, size: tuple[int, int]) -> Box:
-    """A box, clipped if it passes an edge only slightly."""
+    """Validate a box, and clip it to the image if it crosses an edge only slightly."""
     if len(box) not in (2, 4) or not all(map(math.isfinite, box)):
         raise BadRow(SHAPE)
     sides = [size[axis % 2] for axis in range(len(box))]
@@ -77,14 +77,14 @@ def inside(box: Box, size: tuple[int, int]) -> Box:
     is_empty = len(box) == 4 and not (clipped[0] < clipped[2] and clipped[1] < clipped[3])
     if is_outside or is_empty:
         raise BadRow(
-            f"a box of `objects` is empty or outside its image: {list(box)} in {size[0]} x "
-            f"{size[1]}; give left, top, right and bottom in pixels, or see --box-format"
+            f"a box in `objects` is empty or outside its image: {list(box)} in {size[0]} x "
+            f"{size[1]}; use [left, top, right, bottom] in pixels, or set --box-format"
         )
     return clipped
 
 
 def in_pixels(box: Box, stated: Any, size: tuple[int, int]) -> Box:
-    """From the size that its file states for an image, which may have been resized since."""
+    """Rescale a box from the image size that the annotations state to the actual image size."""
     if not stated:
         return box
     if stated == "fractions":
@@ -92,8 +92,8 @@ def in_pixels(box: Box, stated: Any, size: tuple[int, int]) -> Box:
     width, height = (round(float(side)) for side in stated)
     if not math.isclose(width / height, size[0] / size[1], rel_tol=0.02):
         raise BadRow(
-            f"its boxes are for an image of {width} x {height}, and upright this one is "
-            f"{size[0]} x {size[1]}; label it as it is shown"
+            f"the boxes are for a {width} x {height} image, but after EXIF rotation this one is "
+            f"{size[0]} x {size[1]}; annotate the image as it is displayed"
         )
     return box if (width, height) == size else tuple(rescaled(box, (width, height), size))
 
@@ -103,7 +103,7 @@ def read_objects(value: Any, sample: Sample, box_format: str | None = None) -> O
     if not isinstance(value, dict):
         raise BadRow(f"{SHAPE}, to fill <ref-object> and <bbox>")
     if value.get("bbox_type", "real") != "real":
-        raise BadRow("`objects` has a bbox_type; give its boxes in pixels, and remove that")
+        raise BadRow("`objects` has an unsupported bbox_type; remove it and write boxes in pixels")
     names = value.get("ref") or []
     names = (names,) if isinstance(names, str) else tuple(map(str, names))
     try:
@@ -112,29 +112,29 @@ def read_objects(value: Any, sample: Sample, box_format: str | None = None) -> O
     except (TypeError, ValueError):
         raise BadRow(SHAPE) from None
 
-    # A row that is yet to be answered may have some to spare: those of the right answer.
+    # A row with no answer yet may have extra names and boxes, which are its ground truth.
     counts = [count_placeholders(text) for text in texts_of(sample)]
-    name_places, box_places = map(sum, zip(*counts, strict=True))
-    too_few = len(names) < name_places or len(boxes) < box_places
-    too_many = len(names) > name_places or len(boxes) > box_places
+    name_slots, box_slots = map(sum, zip(*counts, strict=True))
+    too_few = len(names) < name_slots or len(boxes) < box_slots
+    too_many = len(names) > name_slots or len(boxes) > box_slots
     if too_few or (too_many and any(texts_of(sample)[-2:])):
         raise BadRow(
             f"`objects` has {len(names)} names and {len(boxes)} boxes, "
-            f"for {name_places} <ref-object> and {box_places} <bbox>"
+            f"for {name_slots} <ref-object> and {box_slots} <bbox>"
         )
     if len(sample.images) > 1 and boxes and not value.get("image_id"):
         raise BadRow("`objects` must say which image each box is on; add image_id, counted from 0")
     if len(images) != len(boxes) or not set(images) <= set(range(len(sample.images))):
-        raise BadRow("`objects` has a box on an image that the row does not have; see its image_id")
+        raise BadRow("a box in `objects` refers to an image that the row lacks; check its image_id")
 
-    # They count in the upright image's pixels, unless the file gives another size or fractions.
+    # Coordinates are in the image's pixels, unless they are normalised or `size` is stated.
     box_format = value.get("format") or box_format
     stated = value.get("size")
     numbers = [number for box in boxes for number in box]
     if not stated and numbers and max(numbers) <= 1 and any(number % 1 for number in numbers):
         if not box_format:
-            cure = "give its boxes in pixels, or say what they are with --box-format"
-            raise BadRow(f"`objects` has fractions of the image, from 0 to 1; {cure}")
+            fix = "write the boxes in pixels, or state their format with --box-format"
+            raise BadRow(f"`objects` has coordinates that are normalised to [0, 1]; {fix}")
         stated = "fractions"
 
     sizes = tuple(upright_size(path) for path in sample.images)
@@ -142,12 +142,12 @@ def read_objects(value: Any, sample: Sample, box_format: str | None = None) -> O
         inside(in_pixels(as_corners(box, box_format), stated, sizes[image]), sizes[image])
         for box, image in zip(boxes, images, strict=True)
     )
-    before_last_answer = sum(of_boxes for _, of_boxes in counts[:-2])
+    before_last_answer = sum(count for _, count in counts[:-2])
     return Objects(names, kept, images, sizes, len(boxes) - before_last_answer)
 
 
 def read_crowds(value: dict[str, Any], sample: Sample) -> tuple[tuple[str, Box], ...]:
-    """The `crowds` of a row's `objects`, each a label and a box on its last image."""
+    """The `crowds` in a row's `objects`, each a label and a box on the row's last image."""
     size = upright_size(sample.images[-1])
     crowds = []
     for label, box in value["crowds"]:
@@ -156,58 +156,57 @@ def read_crowds(value: dict[str, Any], sample: Sample) -> tuple[tuple[str, Box],
     return tuple(crowds)
 
 
-# ------------------------------------------------------------------------------------- writing them
+# ------------------------------------------------------------------------------------ writing boxes
 
 
 def as_qwen_json(groups: list[Group]) -> str:
-    """The form that Qwen2.5-VL and its successors were trained on."""
-    if not any(own_boxes for _, own_boxes in groups):
+    """The JSON format that Qwen2.5-VL and later models were trained on."""
+    if not any(boxes for _, boxes in groups):
         return ", ".join(str(name) for name, _ in groups)  # names alone, as in a question
     objects = []
-    for name, own_boxes in groups:
+    for name, boxes in groups:
         label = {} if name is None else {"label": name}
-        objects += [{"bbox_2d" if len(box) == 4 else "point_2d": box, **label} for box in own_boxes]
+        objects += [{"bbox_2d" if len(box) == 4 else "point_2d": box, **label} for box in boxes]
     return json.dumps(objects, ensure_ascii=False)
 
 
 def fill_text(
     text: str, take: Callable[[str], list[Group]], write: Callable[[list[Group]], str]
 ) -> str:
-    """Inside JSON that the user laid out, one placeholder stands for the bare value."""
-    has_own_tags = "</bbox>" in text
+    """Fill the placeholders in a text. Inside JSON, a single one becomes a bare JSON value."""
+    has_literal_tags = "</bbox>" in text
     depth, is_quoted = 0, False
 
     def spell(match: re.Match[str]) -> str:
         nonlocal depth, is_quoted
-        found = match[0]
-        if "<" not in found:
-            if depth and found == '"':
+        token = match[0]
+        if "<" not in token:
+            if depth and token == '"':
                 is_quoted = not is_quoted
-            elif found in "{[" and not is_quoted:
+            elif token in "{[" and not is_quoted:
                 depth += bool(depth or OPENS_JSON.match(text, match.start()))
-            elif found in "}]" and not is_quoted:
+            elif token in "}]" and not is_quoted:
                 depth = max(0, depth - 1)
-            return found
-        if has_own_tags and "<bbox>" in found:
-            return found
+            return token
+        if has_literal_tags and "<bbox>" in token:
+            return token
 
-        groups = take(found)
+        groups = take(token)
         name, boxes = groups[0]
-        is_a_value = depth or text[max(0, match.start() - 9) : match.start()].rstrip().endswith(
-            '":'
-        )
-        if is_a_value and found.strip('"') == "<bbox>":
+        preceding = text[max(0, match.start() - 9) : match.start()]
+        is_a_value = depth or preceding.rstrip().endswith('":')
+        if is_a_value and token.strip('"') == "<bbox>":
             return json.dumps(boxes[0])
-        words = name if depth and found == "<ref-object>" else write(groups)
+        written = name if depth and token == "<ref-object>" else write(groups)
         if is_quoted:
-            return json.dumps(words, ensure_ascii=False)[1:-1]
-        return f'"{words}"' if found.startswith('"') else str(words)
+            return json.dumps(written, ensure_ascii=False)[1:-1]
+        return f'"{written}"' if token.startswith('"') else str(written)
 
     return IN_JSON.sub(spell, text) if any(count_placeholders(text)) else text
 
 
 def fill(sample: Sample, write: Callable[[list[Group]], str], scale: Scale) -> Sample:
-    """Put a sample's objects into its text. `write` spells a run of them the model's way."""
+    """Fill a sample's placeholders. `write` formats consecutive ones in the model's syntax."""
     if not sample.objects:
         return sample
     objects = sample.objects
@@ -227,9 +226,8 @@ def fill(sample: Sample, write: Callable[[list[Group]], str], scale: Scale) -> S
         return groups
 
     texts = [fill_text(text, take, write) for text in texts_of(sample)]
-    turns = [
-        turn._replace(content=own) for turn, own in zip(sample.turns, texts[1::3], strict=True)
-    ]
+    contents = zip(sample.turns, texts[1::3], strict=True)
+    turns = [turn._replace(content=content) for turn, content in contents]
     thoughts = tuple(texts[0::3]) if sample.thoughts else ()
     calls = tuple(texts[2::3]) if sample.calls else ()
     return replace(sample, turns=tuple(turns), thoughts=thoughts, calls=calls)

@@ -1,4 +1,4 @@
-"""Boxes and points in text: those that a model writes, and those that a user has typed."""
+"""Parses bounding boxes and points from text, whether a model generated it or the data has it."""
 
 import itertools
 import json
@@ -25,7 +25,7 @@ MENTION = re.compile(f"{NAME}|({BOX})|({POINT})")
 LABEL = re.compile(r'"(?:label|name|class|category)"\s*:\s*("(?:[^"\\]|\\.)*")')
 SPEAKS_OF_BOXES = re.compile(r"<\|box_start\|>|<box>|<point>|bbox_2d|point_2d")
 
-# Coordinates in JSON of the user's own layout, which in a call may be inside a string.
+# Coordinates in the user's own JSON schema. In a tool call, that JSON may be inside a string.
 UNDER_A_KEY = re.compile(
     r'(?:box(?:es)?|points?|coordinates?|coords?|polygons?|quad|position)\\?"\s*+:\s*+'
     r"(\[[-\d\s.,\[\]]*+)",
@@ -61,7 +61,7 @@ class Detections(NamedTuple):
         return [thing.label for thing in self.things if len(thing.box) == 2]
 
     def as_record(self, prefix: str = "") -> dict[str, Any]:
-        """Its keys in a line of predictions.jsonl."""
+        """The boxes and points as fields for a line of predictions.jsonl."""
         record: dict[str, Any] = {}
         if self.boxes:
             record |= {"boxes": self.boxes, "box_labels": self.box_labels}
@@ -71,10 +71,10 @@ class Detections(NamedTuple):
 
 
 def things_in(text: str) -> list[Detection]:
-    """In any model's form, and in the text's own scale."""
-    things = []
+    """Parse the boxes and points in a text, in any model's syntax, without rescaling them."""
+    detections = []
     name = None
-    for part in re.split(r"(?=\{)|(?<=\})", text):  # a JSON object's label is that of its boxes
+    for part in re.split(r"(?=\{)|(?<=\})", text):  # a JSON object's label applies to its boxes
         label = None
         if part.startswith("{") and (stated := LABEL.search(part)):
             with suppress(ValueError):
@@ -82,10 +82,10 @@ def things_in(text: str) -> list[Detection]:
 
         for match in MENTION.finditer(part):
             if numbers := match[3] or match[4]:
-                things.append(Detection(label or name, numbers_in(numbers)))
+                detections.append(Detection(label or name, numbers_in(numbers)))
             else:
                 name = match[1] or match[2]
-    return things
+    return detections
 
 
 def numbers_in(text: str) -> list[float]:
@@ -93,52 +93,52 @@ def numbers_in(text: str) -> list[float]:
 
 
 def find(text: str, sample: Sample, scale: Scale, is_expected: bool) -> Detections:
-    """What a model's answer locates, in the pixels of the image that it is about."""
+    """The boxes and points in a model's answer, converted to pixels of the original image."""
     objects = sample.objects
     if not (sample.images and (objects or is_expected or SPEAKS_OF_BOXES.search(text))):
         return Detections()
 
-    # Among several images, the k-th box is on that of the right answer's k-th, or else the last.
+    # With several images, box k is on the same image as ground-truth box k, or else on the last.
     on_images = [len(sample.images) - 1]
     if objects and objects.images:
         on_images = list(objects.images[-max(1, objects.in_last_answer) :])
 
-    # With shuffled images, these are still the sizes that the right boxes count in.
+    # Even if the images were shuffled, these are the sizes that the ground-truth boxes refer to.
     sizes = objects.sizes if objects else [upright_size(path) for path in sample.images]
 
-    things = []
-    for place, (label, box) in enumerate(things_in(text)):
-        size = sizes[on_images[min(place, len(on_images) - 1)]]
+    detections = []
+    for index, (label, box) in enumerate(things_in(text)):
+        size = sizes[on_images[min(index, len(on_images) - 1)]]
         box = [round(number, 2) for number in boxes.rescaled(box, scale(*size), size)]
         if len(box) == 4:
             (left, right), (top, bottom) = sorted(box[0::2]), sorted(box[1::2])
             box = [left, top, right, bottom]
-        things.append(Detection(label, box))
-    return Detections(tuple(things))
+        detections.append(Detection(label, box))
+    return Detections(tuple(detections))
 
 
 def right_answer(sample: Sample) -> Detections | None:
-    """What a filled sample's last answer locates, or None if it is not about locating."""
+    """The ground-truth boxes of a filled sample's last answer, or None if it is no box task."""
     objects = sample.objects
     if not objects or (objects.boxes and not objects.in_last_answer):
         return None
     exact = [list(box) for box in objects.boxes[len(objects.boxes) - objects.in_last_answer :]]
     labels = [thing.label for thing in things_in(sample.turns[-1].content)]
-    if 0 < len(labels) < len(exact):  # the others were in its thoughts
+    if 0 < len(labels) < len(exact):  # the other boxes are in the reasoning
         exact = exact[-len(labels) :]
     if len(labels) != len(exact):
         labels = [None] * len(exact)
     return Detections(tuple(map(Detection, labels, exact)))
 
 
-# -------------------------------------------------------------------------------- typed coordinates
+# ------------------------------------------------------------------------------ literal coordinates
 
 
 def coordinates_in(text: str, is_a_call: bool) -> list[list[float]]:
-    """Each box or point. A flat polygon is taken as its points."""
+    """The boxes and points in a text. A flat list of polygon vertices is split into points."""
     if SPEAKS_OF_BOXES.search(text):
         return [thing.box for thing in things_in(text)]
-    lists = [own for found in UNDER_A_KEY.findall(text) for own in found.split("]")]
+    lists = [part for found in UNDER_A_KEY.findall(text) for part in found.split("]")]
     lists += map(",".join, X_AND_Y.findall(text) if is_a_call or '"coordinates"' in text else [])
 
     found = []
@@ -150,7 +150,7 @@ def coordinates_in(text: str, is_a_call: bool) -> list[list[float]]:
 
 
 def typed_in(samples: Iterable[Sample]) -> Iterator[tuple[Sample, list[float], tuple[int, int]]]:
-    """Each box that is typed into a row whose images have one size, with that size."""
+    """Yield each literal box in a row's text, with the image size, if the row has only one size."""
     for sample in samples:
         texts = [turn.content for turn in sample.turns if turn.role != "tool"]
         found = [box for text in texts if "," in text for box in coordinates_in(text, False)]
@@ -162,7 +162,7 @@ def typed_in(samples: Iterable[Sample]) -> Iterator[tuple[Sample, list[float], t
 
 
 def with_typed_boxes(sample: Sample, scale: Scale) -> Sample:
-    """With the boxes that are typed into its last answer as `objects`, so that they are scored."""
+    """Copy the literal boxes in the last answer into `objects`, so that they are scored."""
     if sample.objects:
         return sample
     with suppress(BadRow):  # its row will be skipped
@@ -175,7 +175,7 @@ def with_typed_boxes(sample: Sample, scale: Scale) -> Sample:
 
 
 def require_scale(samples: Iterable[Sample], scale: Scale) -> None:
-    """Typed coordinates are never changed, so they have to be in the model's scale already."""
+    """Literal coordinates are never rescaled, so check that they fit the model's range."""
     typed = list(itertools.islice(typed_in(samples), 2000))
     if not typed:
         return
@@ -183,32 +183,32 @@ def require_scale(samples: Iterable[Sample], scale: Scale) -> None:
     def reach(box: list[float], size: tuple[int, int]) -> float:
         return max(boxes.rescaled(box, size, (1, 1)))
 
-    def refuse(sample: Sample, box: list[float], size: tuple[int, int], why: str) -> NoReturn:
+    def refuse(sample: Sample, box: list[float], size: tuple[int, int], problem: str) -> NoReturn:
         width, height = scale(*size)
         fail(
-            f"{sample.file}, row {sample.row}: the typed coordinates {box} {why}, but on this "
-            f"image the model counts up to {width} and {height}.\nWrite <bbox>, with the pixels "
-            "under `objects`; or if they are right, give --no-check-coordinates"
+            f"{sample.file}, row {sample.row}: the coordinates {box} in the text {problem}. For "
+            f"this image, the model uses x up to {width} and y up to {height}.\nWrite <bbox>, "
+            "with pixel values in `objects`; or if they are correct, pass --no-check-coordinates"
         )
 
     for sample, box, size in typed:
         if reach(box, scale(*size)) > 1 + boxes.OVERSHOOT:
             refuse(sample, box, size, "are too large")
     if all(max(box) <= 1 for _, box, _ in typed) and any(n % 1 for _, b, _ in typed for n in b):
-        refuse(*typed[0], "are fractions")
+        refuse(*typed[0], "are normalised to [0, 1]")
 
-    # In a larger scale than the pixels', it would be a rare chance if all stayed within those.
-    chance = 1.0
+    # If the model's range exceeds the image size, correct boxes are unlikely to all fit that size.
+    probability = 1.0
     for _, _, size in typed:
-        chance *= math.prod(
+        probability *= math.prod(
             min(1, fraction) for fraction in boxes.rescaled(size, scale(*size), (1, 1))
         )
     furthest = max(reach(box, size) for _, box, size in typed)
-    if chance < 0.05 and 0.5 < furthest <= 1 + boxes.OVERSHOOT:
-        refuse(*typed[0], "and all others look like pixels")
+    if probability < 0.05 and 0.5 < furthest <= 1 + boxes.OVERSHOOT:
+        refuse(*typed[0], "look like pixels, as do all the others")
 
     if any(scale(*size) not in (size, (1000, 1000)) for _, _, size in typed):
         warn_once(
-            "an image with coordinates in its text is resized, and this model counts in pixels "
-            "of the resized image; give the boxes as `objects`, which are scaled with it"
+            "a row has coordinates in its text, but this model uses pixels of the resized image; "
+            "put the boxes in `objects`, so that they are rescaled with the image"
         )

@@ -1,4 +1,4 @@
-"""Image files: what their headers tell, and their pixels."""
+"""Reads image files: their headers, and their pixels as RGB."""
 
 import importlib.util
 import io
@@ -30,7 +30,7 @@ def is_image_name(name: str) -> bool:
 
 
 def has_more_pages(file: Image.Image) -> bool:
-    """Whether the file holds further pictures, and not just smaller copies of its first."""
+    """Whether the file has more pages or frames, not counting thumbnails of the first."""
     if file.format not in ("TIFF", "GIF", "PNG", "WEBP") or not getattr(file, "is_animated", False):
         return False
     if file.format != "TIFF":
@@ -42,7 +42,7 @@ def has_more_pages(file: Image.Image) -> bool:
 
 
 def open_any(stream: io.BufferedReader) -> Image.Image:
-    """Pillow reads a phone's HEIC photos only with an extra."""
+    """Open an image. HEIC photos from phones need the optional pillow-heif plugin."""
     if stream.peek(12)[4:11] in (b"ftyphei", b"ftyphev"):
         if not importlib.util.find_spec("pillow_heif"):
             raise ValueError("it is a HEIC photo, which needs: pip install pillow-heif")
@@ -51,15 +51,15 @@ def open_any(stream: io.BufferedReader) -> Image.Image:
 
 
 def is_base64(text: str) -> bool:
-    """Whether a cell holds an image itself, with no data: before it."""
+    """Whether the text is a base64-encoded image without a `data:` prefix."""
     return len(text) > 60 and bool(BASE64_IMAGE.fullmatch(text))
 
 
 @contextmanager
 def open_header(path: str) -> Iterator[Image.Image]:
-    """An image whose pixels are not read yet. Whatever goes wrong with it makes a bad row."""
+    """Open an image without decoding its pixels. An error in reading it is raised as `BadRow`."""
     try:
-        # Given a name, Pillow maps some TIFFs into memory, and scrambles those that are rotated.
+        # Given a path instead of a stream, Pillow memory-maps some TIFFs and garbles rotated ones.
         with (
             open(path, "rb") as stream,
             warnings.catch_warnings(action="ignore"),
@@ -69,21 +69,19 @@ def open_header(path: str) -> Iterator[Image.Image]:
                 size = f"{file.width} x {file.height}"
                 raise ValueError(f"{size} is over the limit of {MAX_PIXELS:,} pixels")
             if has_more_pages(file):
-                raise ValueError("it has several pages or frames; save each as an image of its own")
+                raise ValueError("it has several pages or frames; save each as a separate image")
             yield file
     except MemoryError:
-        raise  # the machine's fault, not the image's
-    except Image.DecompressionBombError:  # Pillow's own guard, which stays as the host has set it
+        raise  # running out of memory does not mean that the image is bad
+    except Image.DecompressionBombError:  # Pillow's global limit, which we leave unchanged
         limit = min(MAX_PIXELS, 2 * int(Image.MAX_IMAGE_PIXELS or 0))
-        raise BadRow(
-            f"cannot read image {path}: it is over the limit of {limit:,} pixels"
-        ) from None
+        problem = f"it is over the limit of {limit:,} pixels"
+        raise BadRow(f"cannot read image {path}: {problem}") from None
     except Image.UnidentifiedImageError:
         if path.lower().endswith(VIDEO_TYPES):
-            raise BadRow(
-                f"{path} is a video and no image; only train_qwen3vl.py takes a `video`"
-            ) from None
-        raise BadRow(f"cannot read image {path}: it is damaged, or no kind of image") from None
+            hint = "only train_qwen3vl.py supports videos"
+            raise BadRow(f"{path} is a video, not an image; {hint}") from None
+        raise BadRow(f"cannot read image {path}: it is corrupt or in an unknown format") from None
     except Exception as error:  # each decoder has its own errors
         if "out of memory" in str(error):
             raise MemoryError from None
@@ -91,16 +89,16 @@ def open_header(path: str) -> Iterator[Image.Image]:
 
 
 def upright_size(path: str) -> tuple[int, int]:
-    """Width and height, once the image is turned as its EXIF says."""
+    """The image's width and height after EXIF rotation."""
     with open_header(path) as file:
         is_on_its_side = file.getexif().get(ORIENTATION, 1) in (5, 6, 7, 8)
-        if is_on_its_side and file.format != "TIFF":  # Pillow gives those their upright size
+        if is_on_its_side and file.format != "TIFF":  # Pillow already swaps a TIFF's sides
             return file.height, file.width
         return file.size
 
 
 def some_sizes(paths: Sequence[str], most: int) -> list[tuple[int, int]]:
-    """The stored sizes of a fixed sample of the images. A bad one is left for its row to report."""
+    """The header sizes of a fixed random subset of images. Unreadable ones are reported later."""
     distinct = list(dict.fromkeys(paths))
     sizes = []
     for path in random.Random(0).sample(distinct, min(most, len(distinct))):
@@ -110,7 +108,7 @@ def some_sizes(paths: Sequence[str], most: int) -> list[tuple[int, int]]:
 
 
 def open_image(path: str, blend: bool = True, at_least: int = 0) -> Image.Image:
-    """An upright RGB image. With `at_least`, a JPEG is decoded faster, at that side or more."""
+    """Load as RGB with EXIF rotation. `at_least` lets a JPEG decode faster, down to that size."""
     with open_header(path) as file:
         if at_least:
             file.draft(None, (at_least, at_least))
@@ -119,11 +117,11 @@ def open_image(path: str, blend: bool = True, at_least: int = 0) -> Image.Image:
 
 
 def as_rgb(image: Image.Image, blend: bool = True) -> Image.Image:
-    """With any transparency on white, or on black if that would hide the image.
+    """Convert to RGB, compositing transparency onto white, or black if white would hide the image.
 
-    Without `blend` only wholly transparent pixels turn white, and the others keep their colour.
+    Without `blend`, only fully transparent pixels turn white, and the others keep their colour.
     """
-    # Scans with more than 8 bits are stretched over 0 to 255.
+    # Images with more than 8 bits per pixel, such as scans, are min-max scaled to 0-255.
     if image.mode.startswith(("I", "F")):
         values = np.nan_to_num(np.asarray(image, dtype=np.float32))
         low, high = values.min(), values.max()
@@ -139,14 +137,13 @@ def as_rgb(image: Image.Image, blend: bool = True) -> Image.Image:
             alpha = alpha.point(lambda value: 255 if value else 0)
         on_white = Image.composite(image, Image.new("RGBA", image.size, "white"), alpha)
         if on_white.convert("L").getextrema()[0] == 255 and alpha.getbbox():  # a white icon
-            return Image.composite(image, Image.new("RGBA", image.size, "black"), alpha).convert(
-                "RGB"
-            )
+            on_black = Image.composite(image, Image.new("RGBA", image.size, "black"), alpha)
+            return on_black.convert("RGB")
         image = on_white
     return image if image.mode == "RGB" else image.convert("RGB")
 
 
 def standardise(pixels: Tensor, mean: Sequence[float], std: Sequence[float]) -> Tensor:
-    """From bytes of shape (..., 3, height, width) to what a tower expects."""
+    """Normalise uint8 pixels of shape (..., 3, height, width) for the vision encoder."""
     channels = zip(pixels.unbind(-3), mean, std, strict=True)
     return torch.stack([(channel / 255 - m) / s for channel, m, s in channels], dim=-3)

@@ -1,4 +1,4 @@
-"""The order of the rows, and preparing them as batches in worker processes."""
+"""Orders the samples, and prepares their batches in DataLoader workers."""
 
 import atexit
 import itertools
@@ -22,17 +22,17 @@ from vltune.progress import Bar
 from vltune.ranks import rank, world_size
 from vltune.transfers import Parcel
 
-MOST_WAITING = 1.5e9  # bytes. A batch of Qwen3-VL's cached features can have half a gigabyte
+MOST_WAITING = 1.5e9  # bytes of prefetched batches; one of Qwen3-VL's cached features can be 0.5 GB
 
 
 def ignore_signals(_worker: int) -> None:
-    """The training process has to finish its step and save before its workers go."""
+    """Workers ignore Ctrl-C and SIGTERM, so that training can finish its step and save first."""
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.SIG_IGN)
 
 
 class Step(list[int]):
-    """The places of a step's samples, with the numbers that seed their augmentation."""
+    """The sample indices of one step, with the seed for their data augmentation."""
 
     def __init__(self, places: list[int], *numbers: int) -> None:
         super().__init__(places)
@@ -40,34 +40,34 @@ class Step(list[int]):
 
 
 class Seeded(list[Any]):
-    """Samples whose every step draws the same random numbers, in whichever process prepares it."""
+    """A dataset that reseeds the RNGs for each step, so results do not depend on the worker."""
 
     def __getitems__(self, step: Step) -> list[Any]:
         random.seed(step.seed)
         np.random.seed(step.seed)
         torch.default_generator.manual_seed(step.seed)
-        return [self[place] for place in step]
+        return [self[index] for index in step]
 
 
 def room_for_batches() -> float:
-    """Bytes of prepared batches that may wait for this rank. They pass through /dev/shm."""
+    """How many bytes of batches this rank may prefetch. They pass through /dev/shm."""
     if not os.path.isdir("/dev/shm"):
         return MOST_WAITING
-    ranks_here = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-    return min(MOST_WAITING, 0.8 * shutil.disk_usage("/dev/shm").free / ranks_here)
+    local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    return min(MOST_WAITING, 0.8 * shutil.disk_usage("/dev/shm").free / local_ranks)
 
 
 def as_parcel(prepare: Callable[[list[Any]], Any], samples: list[Any]) -> Parcel:
     try:
         return Parcel(prepare(samples))
-    except StopIteration as error:  # the DataLoader would take it for the end of the data
+    except StopIteration as error:  # the DataLoader would treat it as the end of the data
         raise RuntimeError("an iterator ran out while a batch was being prepared") from error
 
 
 def load(
     samples: Any, order: Iterable[list[int]], prepare: Callable[[list[Any]], Any], opts: Options
 ) -> Iterator[Any]:
-    """Yield `prepare` of each batch of samples, from worker processes if there are any."""
+    """Yield `prepare(batch)` for each batch of samples, in DataLoader workers if there are any."""
 
     def parcels(batches: Iterable[list[int]], waiting: int) -> Iterator[Parcel]:
         workers = min(opts.workers or 0, waiting)
@@ -79,12 +79,12 @@ def load(
             prefetch_factor=min(2, waiting // workers) if workers else None,
             pin_memory=opts.device.startswith("cuda"),
             worker_init_fn=ignore_signals,
-            generator=torch.Generator(),  # or the loader would draw from training's random numbers
+            generator=torch.Generator(),  # so that the loader does not advance the global RNG
         )
         return iter(loader)
 
     def contents() -> Generator[Any]:
-        # The first batch is prepared here. Its size says how many of the others may wait.
+        # The first batch is prepared in this process. Its size sets how many can be prefetched.
         rest = iter(order)
         first = next(parcels(itertools.islice(rest, 1), waiting=0), None)
         if first is None:
@@ -95,8 +95,8 @@ def load(
         for parcel in others:
             yield parcel.content
 
-    # An error elsewhere keeps this loader alive in its traceback. Python's exit would then send the
-    # workers the SIGTERM that they ignore, and wait for them for ever.
+    # An exception elsewhere keeps this loader alive through its traceback. At exit, Python would
+    # then send the workers a SIGTERM, which they ignore, and wait for them forever.
     prepared = contents()
     atexit.register(prepared.close)
     try:
@@ -111,19 +111,19 @@ def load(
 def step_order(
     samples: Sequence[Sample], opts: Options, rows: int, steps: range
 ) -> Iterator[list[int]]:
-    """This rank's samples in each step of so many rows. The steps depend on the seed alone."""
+    """This rank's sample indices for each step of `rows` rows. The seed determines each step."""
     groups = group_by_image(samples)
     per_epoch = math.ceil(len(samples) / rows)
     for step in steps:
-        epoch, at = divmod(step, per_epoch)
-        if step == steps.start or at == 0:
+        epoch, step_in_epoch = divmod(step, per_epoch)
+        if step == steps.start or step_in_epoch == 0:
             order = shuffled(groups, opts.group_size, random.Random(f"{opts.seed} {epoch}"))
-        in_step = order[at * rows : (at + 1) * rows]
+        in_step = order[step_in_epoch * rows : (step_in_epoch + 1) * rows]
         yield np.array_split(in_step, world_size())[rank()].tolist()
 
 
 def shuffled(groups: list[list[int]], size: int, rng: random.Random) -> list[int]:
-    """Up to `size` rows about one image stay together, so that they can share its tokens."""
+    """Shuffle, keeping up to `size` rows of an image together so that they share its tokens."""
     parts = []
     for group in groups:
         mixed = rng.sample(group, len(group)) if len(group) > 1 else group
@@ -145,22 +145,22 @@ def eval_order(samples: Sequence[Sample], opts: Options, shuffle: bool = False) 
 def train_batches(
     samples: Sequence[Sample], prepare: Any, opts: Options, rows: int, steps: range
 ) -> Iterator[Any]:
-    """`prepare` of this rank's samples in each step."""
+    """Yield this rank's prepared batch for each training step."""
     order = zip(steps, step_order(samples, opts, rows, steps), strict=True)
-    seeded = (Step(places, opts.seed, step, rank()) for step, places in order)
+    seeded = (Step(indices, opts.seed, step, rank()) for step, indices in order)
     return load(Seeded(samples), seeded, partial(prepare, training=True), opts)
 
 
 def eval_batches(
     samples: Sequence[Sample], prepare: Any, opts: Options, shuffle: bool, has_bar: bool
 ) -> Iterator[Any]:
-    """`prepare` of each of this rank's batches. A bar moves on as their packs are taken."""
+    """Yield this rank's prepared evaluation batches. The progress bar advances with each pack."""
     order = eval_order(samples, opts, shuffle)
-    few_workers = opts.but(workers=min(opts.workers or 0, len(order) - 1) if order else 0)
-    batches = load(samples, order, partial(prepare, training=False), few_workers)
+    loader_opts = opts.but(workers=min(opts.workers or 0, len(order) - 1) if order else 0)
+    batches = load(samples, order, partial(prepare, training=False), loader_opts)
     if not has_bar:
         yield from batches
         return
     with Bar("evaluating row", sum(map(len, order))) as bar:
-        for batch, places in zip(batches, order, strict=True):
-            yield batch._replace(packs=bar.over(batch.packs, len(places)))
+        for batch, indices in zip(batches, order, strict=True):
+            yield batch._replace(packs=bar.over(batch.packs, len(indices)))

@@ -1,4 +1,4 @@
-"""Keeping validation apart from training. Copies of an image count as that image."""
+"""Splits the data into training and validation sets, keeping near-duplicate images together."""
 
 import hashlib
 import math
@@ -17,13 +17,13 @@ from vltune.data.samples import Sample, Skip
 from vltune.errors import BadRow, fail
 from vltune.ranks import print0
 
-LARGE = 2**24  # a larger video is known by its size and its two ends
-GROUP = "-"  # starts the digest of a value of --split-by, which so sorts before any image's
+LARGE = 2**24  # bytes; a larger video is identified by its size and its first and last bytes
+GROUP = "-"  # the prefix of a --split-by value's digest, which makes it sort before any image's
 Identities = dict[str, str]  # from a file's path to a short digest of its contents
 
 
 def identity(path: str, reads_large_images: bool = True) -> str:
-    """Of a file's bytes."""
+    """A short digest of a file's contents."""
     try:
         is_read = reads_large_images and not path.lower().endswith(VIDEO_TYPES)
         if is_read or os.path.getsize(path) < LARGE:
@@ -38,20 +38,20 @@ def digest_of(value: object) -> str:
 
 
 def identities(paths: Iterable[str], digests: Identities | None = None) -> Identities:
-    """The copies of an image all get the least of their `digests`, which are of their bytes."""
+    """Map each path to the smallest content digest in its cluster of near-duplicate images."""
     digests = digests or files.of_each_file(identity, paths)
     distinct = {digest: path for path, digest in digests.items()}
     images = [distinct[digest] for digest in sorted(distinct)]
     images = [path for path in images if not path.lower().endswith(VIDEO_TYPES)]
 
-    same = copies.Clusters()
+    clusters = copies.Clusters()
     for a, b in copies.find(images) if len(images) > 1 else ():
-        same.join(digests[a], digests[b])
-    return {path: same.root(digest) for path, digest in digests.items()}
+        clusters.join(digests[a], digests[b])
+    return {path: clusters.root(digest) for path, digest in digests.items()}
 
 
 def column_value(sample: Sample, column: str) -> str:
-    """Whatever the case and the spacing of the column's name and of its value."""
+    """A sample's value in a column, ignoring case and whitespace in both the name and the value."""
 
     def plain(text: object) -> str:
         return " ".join(unicodedata.normalize("NFC", str(text)).casefold().split())
@@ -63,10 +63,10 @@ def column_value(sample: Sample, column: str) -> str:
 
 
 class Subjects:
-    """What each row is about, which has to stay on one side of the split.
+    """Groups rows by subject, so that no subject is in both the training and validation sets.
 
-    That is its images, or its words if it has none. With --split-by, all rows that have one value
-    in that column are about one subject, together with any other row that shows their images.
+    A row's subjects are its images, or its prompt if it has none. With --split-by, rows with equal
+    values in that column share one subject, as does any other row that has one of their images.
     """
 
     def __init__(self, samples: Sequence[Sample], column: str | None, known: Any = None) -> None:
@@ -85,8 +85,8 @@ class Subjects:
         if blank := sum(not self.column_marks(sample) for sample in samples):
             if blank == len(samples):
                 names = list({name: None for sample in samples for name in sample.columns or ()})
-                fail(f"--split-by {column} is not among the rows' other columns, {names[:20]}")
-            print0(f"{blank} rows have no {column!r}, and are split by their images alone")
+                fail(f"--split-by {column} is not one of the data's extra columns, {names[:20]}")
+            print0(f"{blank} rows have no value for {column!r}, so they are split by image only")
 
     def shown(self, sample: Sample) -> list[str]:
         return [self.known[path] for path in sample.media] or [digest_of(sample.turns[:-1])]
@@ -96,35 +96,35 @@ class Subjects:
         return [GROUP + digest_of(value)] if value else []
 
     def of(self, sample: Sample) -> list[str]:
-        """Digests, which are random numbers that stay with their images or values."""
+        """The digests of a sample's subjects, which also serve as stable random numbers."""
         return [self.groups.root(name).removeprefix(GROUP) for name in self.shown(sample)]
 
     def marks(self, samples: Iterable[Sample]) -> set[str]:
         """The digests by which a later run recognises these rows' files and values."""
-        found: set[str] = set()
+        digests: set[str] = set()
         for sample in samples:
-            found.update(self.digests[path] for path in sample.media)
-            found.update(self.shown(sample), self.column_marks(sample))
-        return found
+            digests.update(self.digests[path] for path in sample.media)
+            digests.update(self.shown(sample), self.column_marks(sample))
+        return digests
 
     def marked(self, samples: Iterable[Sample], marks: set[str]) -> set[str]:
         """The subjects of these rows that an earlier run's `marks` belong to."""
-        found: set[str] = set()
+        subjects: set[str] = set()
         for sample in samples if marks else ():
             for path, subject in zip(sample.media or [""], self.of(sample), strict=True):
                 names = [self.digests.get(path), self.known.get(path), *self.column_marks(sample)]
                 if subject in marks or not marks.isdisjoint(names):
-                    found.add(subject)
-        return found
+                    subjects.add(subject)
+        return subjects
 
 
 class Quota(NamedTuple):
     """How much to hold out."""
 
-    fraction: float  # of the subjects, by their digests
-    fewest: int  # subjects, even if that is more than the fraction
-    most_rows: float  # that the fraction may come to
-    limit: float = math.inf  # rows, which nothing may exceed
+    fraction: float  # the fraction of subjects, selected by digest
+    fewest: int  # the minimum number of subjects, even if that exceeds the fraction
+    most_rows: float  # the most rows that the fraction may select
+    limit: float = math.inf  # a hard limit on the number of rows
 
 
 def held_subjects(
@@ -135,27 +135,27 @@ def held_subjects(
     to_validate: Iterable[set[str]] = (),
     to_train: Iterable[set[str]] = (),
 ) -> set[str]:
-    """Which subjects to hold out, given the number of `rows` about each.
+    """Choose the subjects to hold out. `rows` is the number of rows of each subject.
 
     Each class in `to_validate` gets one if it can spare one, and each in `to_train` keeps one.
-    The least digests are taken, so an image tends to keep its side when the data changes.
+    The smallest digests are chosen, so an image tends to stay in its split when the data changes.
     """
     held = set(held_before)
     count = sum(rows[subject] for subject in held)
     classes_of = defaultdict(list)
     for members in to_train:
-        left = members - held
-        for subject in left:
-            classes_of[subject].append(left)
+        remaining = members - held
+        for subject in remaining:
+            classes_of[subject].append(remaining)
 
     def hold(subject: str) -> None:
         nonlocal count
-        is_the_last = any(len(left) == 1 for left in classes_of[subject])
+        is_the_last = any(len(remaining) == 1 for remaining in classes_of[subject])
         if subject not in held and not is_the_last and count + rows[subject] <= quota.limit:
             held.add(subject)
             count += rows[subject]
-            for left in classes_of[subject]:
-                left.remove(subject)
+            for remaining in classes_of[subject]:
+                remaining.remove(subject)
 
     lacking = [members for members in to_validate if len(members) > 1 and not members & held]
     for subject in sorted(min(members & candidates) for members in lacking if members & candidates):
@@ -174,35 +174,35 @@ def held_subjects(
 def hold_out(
     samples: list[Sample], about: Callable[[Sample], Iterable[object]], held: Collection[object]
 ) -> tuple[list[Sample], list[Sample], list[Skip]]:
-    """The rows to train on, those `about` a held subject, and those that would tie the two."""
+    """Returns the training rows, the validation rows, and the rows skipped to prevent leakage."""
     val = [sample for sample in samples if any(subject in held for subject in about(sample))]
 
-    # A held-out row may show further images. Those cannot be trained on either.
+    # A held-out row may contain other images too, which must not be trained on either.
     shown = {subject for sample in val for subject in about(sample)}
-    train, between = [], []
+    train, skipped = [], []
     for sample in samples:
         if shown.isdisjoint(about(sample)):
             train.append(sample)
         elif not any(subject in held for subject in about(sample)):
             reason = "it shares an image with a row that --val-fraction holds out"
-            between.append(Skip(sample.file, sample.row, reason))
-    return train, val, between
+            skipped.append(Skip(sample.file, sample.row, reason))
+    return train, val, skipped
 
 
 def unseen_rows(val: list[Sample], train: list[Sample], known: Identities) -> list[Sample]:
     """The validation rows that are not also training rows."""
 
     def essence(sample: Sample) -> object:
-        said = [" ".join(turn.content.split()) for turn in sample.turns if turn.role != "system"]
-        more = sample.objects, sample.spans, sample.calls
-        return *(known[path] for path in sample.media), *said, *more
+        texts = [" ".join(turn.content.split()) for turn in sample.turns if turn.role != "system"]
+        extras = sample.objects, sample.spans, sample.calls
+        return *(known[path] for path in sample.media), *texts, *extras
 
-    doubles = set(map(essence, val)).intersection(map(essence, train))
-    return [sample for sample in val if essence(sample) not in doubles]
+    duplicates = set(map(essence, val)).intersection(map(essence, train))
+    return [sample for sample in val if essence(sample) not in duplicates]
 
 
 def fixed_sample(samples: list[Sample], size: int, seed: int) -> list[Sample]:
-    """So many samples, with all the captions of an image together where that fits."""
+    """A seeded subset of `size` samples, which keeps an image's captions together if they fit."""
     groups = defaultdict(list)
     for sample in samples:
         groups[sample.question].append(sample)
@@ -214,24 +214,24 @@ def fixed_sample(samples: list[Sample], size: int, seed: int) -> list[Sample]:
 def with_wrong_images(
     samples: list[Sample], known: Identities, seed: int, spare: Sequence[Sample] = ()
 ) -> list[Sample]:
-    """The control: each image and video is swapped for another. A lone one gets a `spare` row's."""
+    """Shuffle images and videos between samples, as a control. With only one, use `spare` too."""
     images = (path for sample in samples for path in sample.images)
     thumbnails = files.of_each_file(copies.thumbnail_of, images)
     damaged = [path for path, thumbnail in thumbnails.items() if not thumbnail]
-    other = {known[path]: path for path in damaged}  # their rows are skipped, and no others
+    swaps = {known[path]: path for path in damaged}  # unswapped, so the same rows are skipped
     for kind in ("images", "videos"):
         paths = {known[path]: path for sample in samples for path in getattr(sample, kind)}
-        paths = {name: path for name, path in paths.items() if name not in other}
+        paths = {name: path for name, path in paths.items() if name not in swaps}
         for path in (path for sample in spare for path in getattr(sample, kind)):
             if len(paths) != 1:
                 break
             paths.setdefault(known[path], path)
         names = list(paths)
         random.Random(seed).shuffle(names)
-        for name, after in zip(names, names[1:] + names[:1], strict=True):
-            other[name] = paths[after]
+        for name, next_name in zip(names, names[1:] + names[:1], strict=True):
+            swaps[name] = paths[next_name]
 
     def swapped(paths: tuple[str, ...]) -> tuple[str, ...]:
-        return tuple(other[known[path]] for path in paths)
+        return tuple(swaps[known[path]] for path in paths)
 
-    return [replace(own, images=swapped(own.images), videos=swapped(own.videos)) for own in samples]
+    return [replace(row, images=swapped(row.images), videos=swapped(row.videos)) for row in samples]

@@ -1,4 +1,4 @@
-"""Parquet files, with their images inside. Each is converted once, to JSONL and image files."""
+"""Parquet files with embedded images. Each is converted once, to JSONL and image files."""
 
 import hashlib
 import io
@@ -20,14 +20,14 @@ from vltune.ranks import print0
 
 
 def write_embedded(content: bytes, folder: Path, suffix: str = "") -> str:
-    """Equal images become one file. Its suffix shows it for one, whatever its column is called."""
-    with suppress(Exception), Image.open(io.BytesIO(content)) as image:  # else training says why
+    """Save an image under its content hash, with an extension that identifies it as an image."""
+    with suppress(Exception), Image.open(io.BytesIO(content)) as image:  # errors surface later
         suffix = ".jpg" if image.format in ("JPEG", "MPO") else f".{str(image.format).lower()}"
     return write_by_content(content, folder, suffix[:8])
 
 
 def extract(value: Any, folder: Path) -> Any:
-    """Write embedded images to files, and put their paths in their place."""
+    """Write embedded images to files, and replace them with their paths."""
     if isinstance(value, list):
         return [extract(item, folder) for item in value]
     if isinstance(value, dict) and value.keys() in ({"bytes"}, {"bytes", "path"}):
@@ -46,7 +46,7 @@ def damaged(file: Path, error: Exception) -> NoReturn:
 
 
 def is_parquet(file: Path) -> bool:
-    """By its name, or else by its first bytes."""
+    """Check the file extension, and then the magic bytes."""
     if file.suffix.lower() == ".parquet":
         return True
     with file.open("rb") as opened:
@@ -71,7 +71,7 @@ def batches_of(table: Any, file: Path) -> Iterator[list[dict[str, Any]]]:
 
 
 def as_typed(value: Any, kind: Any) -> Any:
-    """A value of an Arrow type as it was before it was stored: 19.99, and not 19.989999771."""
+    """Decode Arrow's JSON values, and restore short floats: 19.99 rather than 19.989999771."""
     if value is None:
         return None
     if getattr(kind, "extension_name", None) == "arrow.json":
@@ -86,7 +86,7 @@ def as_typed(value: Any, kind: Any) -> Any:
 
 
 def with_class_names(value: Any, feature: Any) -> Any:
-    """Numbers become names wherever a feature of `datasets` says that they are classes."""
+    """Replace class indices with names wherever the `datasets` feature is a ClassLabel."""
     if isinstance(value, int) and hasattr(feature, "int2str"):
         return feature.int2str(value) if 0 <= value < feature.num_classes else None
     if isinstance(value, list):
@@ -98,7 +98,7 @@ def with_class_names(value: Any, feature: Any) -> Any:
 
 
 def parquet_rows(file: Path, images: Path) -> Iterator[dict[str, Any]]:
-    """A file's rows, with their images in the folder `images`."""
+    """Yield a file's rows, writing their images to the folder `images`."""
     table = open_parquet(file)
     schema = table.schema_arrow
     features = None
@@ -110,7 +110,7 @@ def parquet_rows(file: Path, images: Path) -> Iterator[dict[str, Any]]:
 
 
 def as_jsonl(file: Path) -> Path:
-    """A Parquet file's rows as JSONL. They are converted once, and kept in the hub's cache."""
+    """Convert a Parquet file to JSONL once, and keep the result in the Hugging Face cache."""
     cache = Path(huggingface_hub.constants.HF_ASSETS_CACHE, "vltune/tables").absolute()
     identity = (str(file.resolve()), file.stat().st_mtime_ns, fingerprint(file), str(cache))
     folder = cache / hashlib.sha1(repr(identity).encode()).hexdigest()[:16]
@@ -125,7 +125,7 @@ def as_jsonl(file: Path) -> Path:
 
 
 def require_all_shards(names: Iterable[str], folder: Path) -> None:
-    """A shard's name, such as train-00001-of-00003.parquet, says how many there have to be."""
+    """Exit if shards are missing, judging by names such as train-00001-of-00003.parquet."""
     found = Counter[tuple[str, int]]()
     for name in names:
         if match := re.fullmatch(r"(.*)-\d+-of-(\d+)(-\w+)?\.parquet", name):
@@ -134,5 +134,5 @@ def require_all_shards(names: Iterable[str], folder: Path) -> None:
         if count < wanted:
             fail(
                 f"{wanted - count} of the {wanted} shards of {start} are missing in {folder}; "
-                "finish the download, or give the files that you have by name"
+                "finish the download, or pass the files that you have to --data"
             )

@@ -1,4 +1,4 @@
-"""JSON as a file has it: numbers stay the text that they were written as."""
+"""JSON parsing that keeps each number exactly as it was written."""
 
 import json
 from typing import Any
@@ -10,7 +10,7 @@ A_ROW = '{"image": "a.jpg", "question": "What is it?", "answer": "A cat."}'  # f
 
 
 class Described(dict[str, Any]):
-    """A record that a reader has put together, and in words what from."""
+    """A record that an importer assembled. `how` describes the source format, for messages."""
 
     def __init__(self, how: str, *record: Any, **fields: Any) -> None:
         super().__init__(*record, **fields)
@@ -18,13 +18,13 @@ class Described(dict[str, Any]):
 
 
 class Number(str):
-    """A number in a JSON file. It stays the text it was written as, so 3.50 is not 3.5."""
+    """A JSON number that is kept as its source text, so that 3.50 does not become 3.5."""
 
     __slots__ = ()
 
 
 def as_json(value: Any) -> str:
-    """The JSON text of a value, with its keys in order, and numbers and accents as written."""
+    """Serialise a value, preserving its key order, number formatting and non-ASCII characters."""
     if isinstance(value, BadRow):
         raise value
     if isinstance(value, dict):
@@ -37,7 +37,7 @@ def as_json(value: Any) -> str:
 
 def unique_keys(pairs: list[tuple[str, Any]]) -> Any:
     record = dict(pairs)
-    return record if len(record) == len(pairs) else BadRow("a key is given twice")
+    return record if len(record) == len(pairs) else BadRow("a JSON key appears twice")
 
 
 DECODER = json.JSONDecoder(
@@ -50,7 +50,7 @@ DECODER = json.JSONDecoder(
 
 
 def as_whole(value: Any) -> int | None:
-    """A whole number, also as a spreadsheet or pandas writes it: 1.0."""
+    """Parse an integer, including the form 1.0 that spreadsheets and pandas write."""
     try:
         number = float(str(value))
     except ValueError:
@@ -59,7 +59,7 @@ def as_whole(value: Any) -> int | None:
 
 
 def filled(value: dict[str, Any]) -> dict[str, Any]:
-    """Arrow gives every object all the keys that any has, with nulls where it had none."""
+    """Drop null values, since Arrow pads every object with the keys that other objects have."""
     return {key: item for key, item in value.items() if item is not None}
 
 
@@ -68,6 +68,6 @@ def is_list_of_objects(value: Any) -> bool:
 
 
 def is_list_of_turns(value: Any) -> bool:
-    """A chat that has no key, such as `messages`, around it."""
-    keys = ({"role", "content"}, {"from", "value"})
-    return is_list_of_objects(value) and all(any(own <= v.keys() for own in keys) for v in value)
+    """Whether the value is a bare list of chat messages, without a key such as `messages`."""
+    schemas = ({"role", "content"}, {"from", "value"})
+    return is_list_of_objects(value) and all(any(s <= v.keys() for s in schemas) for v in value)
