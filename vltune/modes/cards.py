@@ -1,4 +1,4 @@
-"""An export's README.md: what it is, how to prompt and serve it, and what it scored."""
+"""The model card (README.md) of an export: how to prompt and serve it, and its scores."""
 
 import html
 import json
@@ -17,28 +17,28 @@ from vltune.run import runs, summary, validation, weights
 
 
 class Card(NamedTuple):
-    """What a script has to say of its export."""
+    """What a script adds to the model card of its export."""
 
-    limits: Sequence[str] = ()  # what other software gets wrong about it. They are printed too
+    limits: Sequence[str] = ()  # known problems in other software, which are also printed
     is_served: bool = False  # whether transformers and vLLM have a class for it
     vllm_flags: Sequence[str] = ()
 
 
 def as_text(words: str) -> str:
-    """On one line, and so that neither HTML nor Markdown finds a meaning in it."""
+    """Return text on one line, escaped for both HTML and Markdown."""
     line = html.escape(" ".join(words.split()), quote=False)
     return re.sub(r"[\\`*\[\]|~$]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", line)
 
 
 def write_card(out: Path, opts: Options, card: Card) -> None:
-    """Record the options that shape the input, for vltune and in a model card for people."""
-    chosen = {name: getattr(opts, name) for name in opts.tagged(Tag.SAVED)}
-    update_json(out / "config.json", vltune_options=chosen, vltune_format=runs.FORMAT_VERSION)
+    """Record the preprocessing and prompt options in config.json, and write the model card."""
+    saved = {name: getattr(opts, name) for name in opts.tagged(Tag.SAVED)}
+    update_json(out / "config.json", vltune_options=saved, vltune_format=runs.FORMAT_VERSION)
     update_json(out / "config.json", vltune_step=weights.step_of(opts))
 
-    # Values of --split-by, such as patients' ids, could be guessed from their digests.
+    # Leave out --split-by values, such as patient ids, which could be guessed from their digests.
     sides = [
-        {mark for mark in side if not mark.startswith(GROUP)}
+        {digest for digest in side if not digest.startswith(GROUP)}
         for side in validation.earlier_split(opts)
     ]
     runs.list_images(out, *sides)
@@ -55,14 +55,14 @@ def write_card(out: Path, opts: Options, card: Card) -> None:
 
     script = shlex.quote(" ".join(opts.script.split()))
     ask = f"python {script} --mode ask --model THIS_FOLDER --image photo.jpg"
-    introduction = "It was trained with this prompt and these settings, which are its defaults:"
+    introduction = "The model was trained with this prompt and these settings, now its defaults:"
     if opts.prompt_needed:
         ask += ' --prompt "YOUR QUESTION"'
-        introduction = "It was trained on many questions, with these settings as its defaults:"
-        del chosen["prompt"]
-    del chosen["prompt_needed"]
+        introduction = "The model was trained on many questions, and has these default settings:"
+        del saved["prompt"]
+    del saved["prompt_needed"]
 
-    # Indented lines are shown as they are, whatever a prompt holds.
+    # Indented lines are Markdown code blocks, so a prompt in one needs no escaping.
     lines = [
         "---",
         f"base_model: {json.dumps(on_the_hub)}",
@@ -75,22 +75,22 @@ def write_card(out: Path, opts: Options, card: Card) -> None:
         f"    {ask}\n",
         f"{introduction}\n",
     ]
-    for name, value in chosen.items():
+    for name, value in saved.items():
         lines.append(f"    {flag(name)} {json.dumps(value, ensure_ascii=False)}")
     if card.is_served:
         serving = serving_commands(out, opts, card.vllm_flags)
         lines += ["\n## Serving it\n", *(f"    {command}" for command in serving)]
-        lines += ["\nEither answers OpenAI's client:\n", *client_lines(opts)]
+        lines += ["\nBoth serve an OpenAI-compatible API:\n", *client_lines(opts)]
     lines += ["\n## Sharing it\n", "    hf upload YOUR_NAME/MODEL_NAME THIS_FOLDER"]
     if card.limits:
-        lines += ["\n## Limits\n", *(f"- {limit}" for limit in card.limits)]
-    lines += ["\n## Scores\n", describe_scores(opts.init)]
+        lines += ["\n## Limitations\n", *(f"- {limit}" for limit in card.limits)]
+    lines += ["\n## Evaluation results\n", describe_scores(opts.init)]
     (out / "README.md").write_text("\n".join(lines) + "\n", "utf-8")
 
 
 def serving_commands(out: Path, opts: Options, vllm_flags: Sequence[str]) -> list[str]:
-    """For the export in `out`."""
-    # Unless told, vLLM wants a cache for the model's longest context. It refuses a longer one.
+    """Return the commands that serve the export in `out` with transformers and with vLLM."""
+    # By default vLLM needs a KV cache for the model's full context. It refuses a longer length.
     config = read_mapping(out / "config.json")
     text = config.get("text_config") or config.get("llm_config") or config
     length = opts.max_length + opts.max_new_tokens
@@ -123,14 +123,14 @@ print(reply.choices[0].message.content)"""
 
 
 def describe_scores(init: str | None) -> str:
-    """The run's scores, if they are of the very weights that are exported."""
+    """Return the run's scores as Markdown, if they are from the step that is exported."""
     run = weights.run_of(init) if init else None
-    found = summary.read_summary(run) if run else None
-    if not found or found.step != weights.trained_step(init):
-        return "These weights were not evaluated in their run."
-    lines = [f"On {as_text(found.rows)}:\n", "| " + " | ".join(found.header) + " |"]
-    lines.append("|---" * len(found.header) + "|")
-    lines += ["| " + " | ".join(cells) + " |" for cells in found.table]
+    scores = summary.read_summary(run) if run else None
+    if not scores or scores.step != weights.trained_step(init):
+        return "These weights were not evaluated during training."
+    lines = [f"On {as_text(scores.rows)}:\n", "| " + " | ".join(scores.header) + " |"]
+    lines.append("|---" * len(scores.header) + "|")
+    lines += ["| " + " | ".join(cells) + " |" for cells in scores.table]
     return "\n".join(
-        [*lines, *(f"\n{as_text(note)}" for note in (*found.notes, *found.comparisons))]
+        [*lines, *(f"\n{as_text(note)}" for note in (*scores.notes, *scores.comparisons))]
     )

@@ -39,12 +39,12 @@ mark { background: #d3f9d8 }
 
 @dataclass
 class Tried:
-    """What is worth remembering of some rows. Their pixels are not."""
+    """Statistics of the rows that were encoded. Their pixels are not kept."""
 
     usable: list[Sample] = field(default_factory=list)
     lengths: list[int] = field(default_factory=list)
     supervised: int = 0
-    stretched: int = 0  # images of more than 8 bits
+    stretched: int = 0  # images with more than 8 bits per channel
     pictures: dict[str, tuple[str, int]] = field(default_factory=dict)  # size and tokens, by key
 
 
@@ -59,7 +59,7 @@ def size_of(picture: Picture) -> str:
 
 
 def try_rows(samples: Sequence[Sample], encode: Encode, skips: Skips) -> Tried:
-    """Open and tokenise each row, and list those that fail."""
+    """Load and tokenize each row, and record those that fail."""
     tried = Tried()
     skipped: list[Skip] = []
     usable = set()
@@ -69,19 +69,19 @@ def try_rows(samples: Sequence[Sample], encode: Encode, skips: Skips) -> Tried:
         usable.add(id(sample))  # the row's own sample may be a copy, with its boxes filled in
         return row
 
-    # Rows that are encoded together share their image.
+    # Encode the rows about one image together, so that it is loaded only once.
     groups = group_by_image(samples)
-    parts = [group[start : start + 64] for group in groups for start in range(0, len(group), 64)]
+    chunks = [group[start : start + 64] for group in groups for start in range(0, len(group), 64)]
     with Bar("checking row", len(samples)) as bar:
-        for part in parts:
-            rows, bad = packing.encode_rows([samples[place] for place in part], attempt)
+        for chunk in chunks:
+            rows, bad = packing.encode_rows([samples[index] for index in chunk], attempt)
             skipped += bad
             for row in rows:
                 tried.lengths.append(len(row.ids))
                 tried.supervised += sum(label != IGNORE for label in row.labels[1:])
                 for picture in row.pictures:
                     tried.pictures[picture.key] = size_of(picture), picture.tokens
-            bar.update(len(part))
+            bar.update(len(chunk))
 
     for path in {path for sample in samples if id(sample) in usable for path in sample.images}:
         with open_header(path) as file:
@@ -93,7 +93,7 @@ def try_rows(samples: Sequence[Sample], encode: Encode, skips: Skips) -> Tried:
 
 
 def write_samples(path: Path, samples: Sequence[Sample], inputs: set[str]) -> str:
-    """Write rows that are valid --data themselves. Returns where they are, in words."""
+    """Write the rows in a form that --data accepts, and return a message that says where."""
     if path.exists() and any(Path(file).exists() and path.samefile(file) for file in inputs):
         return f"{path} is the input, and is left as it was"
     with atomic(path) as file:
@@ -105,29 +105,29 @@ def write_samples(path: Path, samples: Sequence[Sample], inputs: set[str]) -> st
 
 
 def plan_steps(opts: Options, rows: int, tried: Tried) -> Iterator[str]:
-    """`rows` counts the bad ones too, as training only finds them when it gets to them."""
+    """Describe the tokens and steps. `rows` includes bad rows, which training skips only later."""
     tokens = sum(tried.lengths)
-    yield f"tokens: {tokens:,} in an epoch, of which {tried.supervised:,} are supervised"
+    yield f"tokens: {tokens:,} per epoch, of which {tried.supervised:,} are supervised"
 
     lengths = sorted(tried.lengths)
     median = lengths[len(lengths) // 2]
-    most = lengths[math.ceil(0.95 * len(lengths)) - 1]
+    p95 = lengths[math.ceil(0.95 * len(lengths)) - 1]
     shortest, longest = lengths[0], lengths[-1]
-    yield f"lengths: shortest {shortest}, median {median}, 95% up to {most}, longest {longest}"
+    yield f"lengths: shortest {shortest}, median {median}, 95th percentile {p95}, longest {longest}"
 
     per_step = (opts.batch_size or 1) * opts.grad_accum
     per_epoch = math.ceil(rows / per_step)
     steps = opts.max_steps or math.ceil((opts.epochs or 1) * per_epoch)
     epochs = steps / per_epoch
     yield (
-        f"steps: {steps:,} of {per_step} rows on one device, at {per_epoch:,} to an epoch; "
+        f"steps: {steps:,} of {per_step} rows on one device, {per_epoch:,} per epoch; "
         f"{round(epochs * tokens):,} tokens in all"
     )
 
 
 def plan_defaults(opts: Options) -> Iterator[str]:
-    """What the data has settled."""
-    asked = "many" if opts.prompt_needed else repr(opts.question)
+    """Describe the defaults that were inferred from the data."""
+    asked = "varies by row" if opts.prompt_needed else repr(opts.question)
     yield f"question: {asked}; answers get up to {opts.max_new_tokens} new tokens"
     if opts.labels:
         yield f"labels, which validation chooses among: {', '.join(opts.labels)}"
@@ -148,13 +148,13 @@ def plan_images(opts: Options, tried: Sequence[Tried], sizes: memory.Sizes) -> I
         yield f"  and {len(counts) - 5} other sizes; the largest of all is {largest}"
 
     if stretched := sum(part.stretched for part in tried):
-        yield f"  {stretched:,} have more than 8 bits, and are each stretched from black to white"
+        yield f"  {stretched:,} have more than 8 bits per channel, and are min-max scaled per image"
 
     if not (opts.cache_gb and sizes.feature_width) or not opts.frozen_tower:
         yield "cache: none"
         return
-    numbers = sizes.feature_width * sum(tokens for _, tokens in pictures.values())
-    gigabytes = 2 * numbers / 1e9
+    numel = sizes.feature_width * sum(tokens for _, tokens in pictures.values())
+    gigabytes = 2 * numel / 1e9
     line = f"cache: {gigabytes:.3g} GB in half precision, and twice that in fp32"
     if gigabytes > opts.cache_gb:
         line += f"; --cache-gb {opts.cache_gb:g} holds {opts.cache_gb / gigabytes:.0%} of it"
@@ -165,7 +165,7 @@ def plan_images(opts: Options, tried: Sequence[Tried], sizes: memory.Sizes) -> I
 
 
 def pieces(row: Row, decode: Decode) -> Iterator[tuple[str, bool]]:
-    """A row's text in runs, each with whether it is supervised."""
+    """Yield a row's text as spans, each with whether it is supervised."""
 
     def kind(pair: tuple[int, int]) -> tuple[bool, bool]:
         token, label = pair
@@ -178,7 +178,7 @@ def pieces(row: Row, decode: Decode) -> Iterator[tuple[str, bool]]:
 
 
 def show_picture(row: Row, number: int) -> str:
-    """The very pixels that the tower will get, with the row's boxes."""
+    """Return HTML that shows the exact pixels that the vision encoder gets, with any boxes."""
     picture, sample = row.pictures[number], row.sample
     if picture.pixels is None:
         return f"<p><small>{size_of(picture)}</small></p>"
@@ -188,8 +188,8 @@ def show_picture(row: Row, number: int) -> str:
     rectangles = ""
     if sample.objects and len(row.pictures) == len(sample.images):
         on_images = zip(sample.objects.boxes, sample.objects.images, strict=True)
-        own = [box for box, image in on_images if image == number]
-        rectangles = pages.outlines(own, sample.objects.sizes[number], pages.REFERENCE)
+        boxes = [box for box, image in on_images if image == number]
+        rectangles = pages.outlines(boxes, sample.objects.sizes[number], pages.REFERENCE)
 
     if len(images) == 1:
         html = pages.picture(images[0], "the resized image", rectangles)
@@ -216,7 +216,7 @@ def show_row(row: Row, decode: Decode) -> str:
 
 def write_page(path: Path, plan: str, rows: Sequence[Row], decode: Decode) -> None:
     body = f"<h1>vltune check</h1><pre>{escape(plan)}</pre>"
-    body += "<p>Some rows as the model will see them. <mark>This</mark> is supervised.</p>"
+    body += "<p>Rows as the model sees them. The loss is on <mark>highlighted</mark> tokens.</p>"
     body += "".join(show_row(row, decode) for row in rows)
     with atomic(path) as file:
         file.write(pages.document("vltune check", STYLE, body).encode(errors="replace"))
@@ -247,7 +247,7 @@ def check(opts: Options, data: Data, encode: Encode, decode: Decode, sizes: memo
     plan = "\n".join(lines)
     print0(plan)
 
-    # Rows from all over the data, and so from each of its larger sets.
+    # Take evenly spaced rows, so that each of the larger datasets is represented.
     shown = train.usable[:: math.ceil(len(train.usable) / ROWS_SHOWN)]
     rows, _ = packing.encode_rows(shown, encode)
     write_page(out / "check.html", plan, rows, decode)
@@ -256,7 +256,7 @@ def check(opts: Options, data: Data, encode: Encode, decode: Decode, sizes: memo
     print0("".join(f"[[{text}]]" if marked else text for text, marked in pieces(rows[0], decode)))
     print0(f"{out / 'check.html'} shows {len(rows)} rows with their images")
     if len(data.train) > len(samples):
-        print0(f"these chats train as {len(data.train)} rows, one for each answer, in more steps")
+        print0(f"these chats train as {len(data.train)} rows, one per answer, which adds steps")
 
     # The plan is shown first, but a check must not pass what training would refuse.
     if skips.all:

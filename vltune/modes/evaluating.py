@@ -1,4 +1,4 @@
-"""Losses and answers of many rows, from a script's model."""
+"""Computes losses and generates answers for many rows, with a script's model."""
 
 import math
 from collections import Counter, deque
@@ -18,11 +18,11 @@ from vltune.scores.scoring import Evaluation, Result
 from vltune.tree.answers import Completion
 from vltune.tree.packing import Batch
 
-TokenLosses = Callable[[Any, Any], Tensor]  # a script's, of its model and a pack
+TokenLosses = Callable[[Any, Any], Tensor]  # a script's `token_losses(model, pack)`
 
 
 class Answered(NamedTuple):
-    """A batch, less its pixels, which may have to wait for a long answer in an earlier one."""
+    """A batch and its answers. It holds no pixels, as it may have to wait for an earlier batch."""
 
     samples: list[Sample]
     skipped: list[Skip]
@@ -33,7 +33,7 @@ class Answered(NamedTuple):
 def answer(
     model: Any, prompter: Any, packs: Iterable[Any], rows: int
 ) -> Iterator[tuple[Sample, Completion]]:
-    """Generate the answers to about so many prompts. The short ones come first."""
+    """Generate answers to about `rows` prompts, and yield each as soon as it finishes."""
     with devices.inference(prompter.opts):
         for sample, ids in model.generate(prompter, packs, rows):
             yield sample, prompter.reply(sample, ids)
@@ -42,7 +42,7 @@ def answer(
 def choose_labels(
     model: Any, prompter: Prompter, packs: Iterable[Any], token_losses: TokenLosses
 ) -> Iterator[tuple[Sample, Completion]]:
-    """Each question has a row for each label, and the one with the least loss is its answer."""
+    """Classify: each question has one row per label, and the label with the lowest loss wins."""
     opts = prompter.opts
     losses: list[float] = []
     for pack in packs:
@@ -69,7 +69,7 @@ def answer_batches(
     token_losses: TokenLosses,
     label: str = "",
 ) -> Iterator[Answered]:
-    """Answer a stream of about so many rows. The batches come back in their order.
+    """Answer a stream of about `rows` rows, and yield the batches in their original order.
 
     With a `label`, a progress bar counts the answered rows.
     """
@@ -88,7 +88,7 @@ def answer_batches(
     def finished() -> Iterator[Answered]:
         while waiting and all(index in replies for index in waiting[0].asked_as.values()):
             first = waiting.popleft()
-            first.replies.update({own: replies[index] for own, index in first.asked_as.items()})
+            first.replies.update({i: replies[index] for i, index in first.asked_as.items()})
             for index in set(first.asked_as.values()):
                 del replies[index]
             yield first
@@ -113,14 +113,14 @@ def evaluate(
     prepare: Any = None,
     pack_losses: TokenLosses | None = None,
 ) -> Evaluation:
-    """The loss and the answer of each sample in this rank's part of `samples`.
+    """Return the loss and the generated answer of each sample in this rank's part of `samples`.
 
     A recipe that has its own packs makes them with `prepare`, and scores them with `pack_losses`.
     """
     model.eval()
     opts = prompter.opts
 
-    # Generation takes most of the time, so if there is any, it is the answers that are counted.
+    # Generation takes most of the time, so the progress bar counts answers if there are any.
     label = "evaluating row" if opts.max_new_tokens else ""
     scored = list(map(prompter.to_score, samples))
     batches = prompter.eval_batches(scored, prepare, has_bar=not label)
@@ -128,19 +128,19 @@ def evaluate(
 
     def after_their_losses() -> Iterator[Batch]:
         for batch in batches:
-            with model.cache.one_batch():  # which lasts until its prompts have been read
+            with model.cache.one_batch():  # keeps the features until the prompts are prefilled
                 for pack in batch.packs:
                     heartbeat()
                     with devices.inference(opts):
                         losses = (pack_losses or token_losses)(model, pack.to(opts.device))
                     for result in scoring.results(pack, losses):
-                        results.setdefault(result.sample.index, result)  # a pair's first is chosen
+                        results.setdefault(result.sample.index, result)  # DPO: keep the chosen one
                 yield batch
 
     skipped = []
-    own_rows = math.ceil(len(samples) / world_size())
+    rank_rows = math.ceil(len(samples) / world_size())
     for answered in answer_batches(
-        model, prompter, after_their_losses(), own_rows, token_losses, label
+        model, prompter, after_their_losses(), rank_rows, token_losses, label
     ):
         skipped += answered.skipped
         for index, reply in answered.replies.items():

@@ -1,4 +1,4 @@
-"""Exports: a release's layout with what trained merged in, a tensor at a time."""
+"""Merges the trained weights into a copy of the pretrained checkpoint, one tensor at a time."""
 
 import math
 import re
@@ -29,22 +29,22 @@ WEIGHT_FILES = re.compile(r"\.(safetensors|bin|pth?|h5|msgpack|gguf|onnx|index\.
 
 Change = Callable[[str, Tensor], Tensor]  # from a stored tensor's name and value to its new value
 
-# ------------------------------------------------------------------------------ whole or not at all
+# ------------------------------------------------------------------------------------ atomic export
 
 
 @contextmanager
 def staged(out: str) -> Iterator[Path]:
-    """A folder to export into, whose files come to `out` only once they are all whole."""
+    """Yield a temporary folder whose files move to `out` only once the export is complete."""
     target = Path(out).resolve()
 
     # A folder that is already there may be a mounted volume, which cannot be renamed over.
     is_inside = target.is_dir()
     folder = target / PARTIAL if is_inside else target.with_name(target.name + PARTIAL)
-    shutil.rmtree(folder, ignore_errors=True)  # what a killed export left
+    shutil.rmtree(folder, ignore_errors=True)  # left over from a killed export
     try:
         folder.mkdir(parents=True)
         yield folder
-        if is_inside:  # without config.json nothing loads the folder, so that comes last
+        if is_inside:  # config.json moves last, since nothing loads the folder without it
             for file in sorted(folder.iterdir(), key=lambda file: file.name == "config.json"):
                 file.replace(target / file.name)
         else:
@@ -62,7 +62,7 @@ def staged(out: str) -> Iterator[Path]:
 
 
 def write_shard(file: Path, layout: dict[str, Tensor], fetch: Callable[[str], Tensor]) -> None:
-    """`layout` has a tensor of the right shape and type for each name; `fetch` has the real one."""
+    """Write one shard. `layout` gives each tensor's shape and dtype, and `fetch` its value."""
     if file.suffix == ".safetensors":
         write_tensors(file, layout, fetch)
         return
@@ -78,7 +78,7 @@ def copy_release(
 ) -> None:
     """Copy --model to `out` a shard at a time, putting each tensor through `change`.
 
-    `added` are stored as if the release had them, in place of any that it has under their names.
+    The tensors in `added` are written too, and replace any of the same name in the checkpoint.
     """
     source = pretrained.model_folder(opts.model, opts.revision, weights=True)
     for file in source.iterdir():
@@ -87,41 +87,41 @@ def copy_release(
 
     files = pretrained.weight_files(source)
     added = dict(added or {})
-    places: dict[str, str] = {}
+    weight_map: dict[str, str] = {}
     size = 0
     for file in files:
         stored = pretrained.read_tensors(file)
-        types = {name: tensor.dtype for name, tensor in stored.items()}
-        usual_type = max(stored.values(), key=Tensor.numel).dtype
+        dtypes = {name: tensor.dtype for name, tensor in stored.items()}
+        main_dtype = max(stored.values(), key=Tensor.numel).dtype
         for name in list(added):
             if name in stored or file == files[-1]:
                 stored[name] = added.pop(name)
 
         layout = {}
         for name, tensor in stored.items():
-            dtype = types.get(name, usual_type)
+            dtype = dtypes.get(name, main_dtype)
             if dtype.is_floating_point:
                 dtype = DTYPES.get(opts.dtype, dtype)
             layout[name] = torch.empty(tensor.shape, dtype=dtype, device="meta")
         write_shard(out / file.name, layout, partial(changed, change, stored))
-        places |= dict.fromkeys(layout, file.name)
+        weight_map |= dict.fromkeys(layout, file.name)
         size += sum(tensor.nbytes for tensor in layout.values())
 
-    whole = "model.safetensors" if files[0].suffix == ".safetensors" else "pytorch_model.bin"
-    if files[0].name != whole:
-        index = {"metadata": {"total_size": size}, "weight_map": places}
-        write_json(out / f"{whole}.index.json", index)
+    unsharded = "model.safetensors" if files[0].suffix == ".safetensors" else "pytorch_model.bin"
+    if files[0].name != unsharded:
+        index = {"metadata": {"total_size": size}, "weight_map": weight_map}
+        write_json(out / f"{unsharded}.index.json", index)
     if opts.dtype in DTYPES:
-        stated = rf'\1"{str(DTYPES[opts.dtype]).removeprefix("torch.")}"'
+        replacement = rf'\1"{str(DTYPES[opts.dtype]).removeprefix("torch.")}"'
         config = (out / "config.json").read_text("utf-8-sig")
-        config = re.sub(r'("(?:torch_)?dtype":\s*)"\w+"', stated, config)
+        config = re.sub(r'("(?:torch_)?dtype":\s*)"\w+"', replacement, config)
         (out / "config.json").write_text(config, "utf-8")
 
 
 def write_joined(
     out: Path, tensors: dict[str, Tensor], config: dict[str, Any], dtype: Any = None
 ) -> None:
-    """A model that was made of parts has no release to follow. A tied tensor is stored once."""
+    """Write a model that was assembled from separate checkpoints. Tied tensors are stored once."""
     first_names = {id(tensor): name for name, tensor in reversed(tensors.items())}
     layout = {name: tensors[name].to("meta", dtype) for name in first_names.values()}
     write_tensors(out / "model.safetensors", layout, tensors.__getitem__)
@@ -132,7 +132,7 @@ def changed(change: Change, stored: dict[str, Tensor], name: str) -> Tensor:
     return change(name, stored[name])
 
 
-# ---------------------------------------------------------------------------- the files around them
+# ------------------------------------------------------------------------------------------ configs
 
 
 def untie_config(out: Path) -> None:
@@ -144,21 +144,21 @@ def untie_config(out: Path) -> None:
 
 
 def write_generation_config(out: Path, stops: Sequence[int]) -> None:
-    """Make other software stop where training taught, and answer greedily, as evaluation does."""
+    """Write the stop tokens used in training, and select greedy decoding, as in evaluation."""
     settings = read_optional(out / "generation_config.json")
     for name in ("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "max_length"):
         settings.pop(name, None)
     settings.pop("_from_model_config", None)
 
-    # Sampling with a top_k of 1 would still draw among tokens that tie, as they do in bf16.
+    # Sampling with top_k=1 is not greedy: it still samples among ties, which occur in bf16.
     settings |= {"do_sample": False, "eos_token_id": list(stops)}
     write_json(out / "generation_config.json", settings)
 
 
 def rounded(exact: Tensor, dtype: torch.dtype, seed: str) -> Tensor:
-    """Round up or down at random, the likelier the nearer.
+    """Cast to `dtype` with stochastic rounding.
 
-    Most updates are smaller than a step of bf16, and rounding to the nearest would drop them all.
+    Most updates are smaller than one bf16 ULP, so rounding to nearest would drop them.
     """
     if dtype.itemsize >= exact.itemsize:
         return exact
@@ -174,10 +174,10 @@ def rounded(exact: Tensor, dtype: torch.dtype, seed: str) -> Tensor:
 
 
 class LoraMerger:
-    """The tensors of a run or an adapter. It knows which of them have gone into an export."""
+    """Merges a run's or an adapter's tensors into base weights, and tracks which are unused."""
 
     def __init__(self, model: Any, tensors: dict[str, Tensor] | None = None) -> None:
-        """The `tensors` are by default those that --init brings."""
+        """`tensors` defaults to those loaded from --init."""
         self.source = model.init_state
         self.tensors = self.source.tensors if tensors is None else tensors
         self.adapter = self.source.adapter
@@ -191,7 +191,7 @@ class LoraMerger:
         self.same_as: dict[str, str] = {}
 
     def tie(self, table: str, head: str) -> bool:
-        """For a release with tied embeddings. Returns whether they are still tied."""
+        """Tie the LM head to the embeddings and return True, unless they trained separately."""
         if self.source.parts_ways(table, head):
             return False
         self.same_as[f"{head}.weight"] = f"{table}.weight"
@@ -202,7 +202,7 @@ class LoraMerger:
         return mapped_anew(self.tensors[name]).float()
 
     def merged(self, name: str, stored: Tensor) -> Tensor:
-        """The tensor that the model calls `name` after training, given the release's own."""
+        """Return the trained value of the tensor `name`, given its pretrained value `stored`."""
         name = self.same_as.get(name, name)
         exact = self.exact(name, stored)
         if exact is stored:
@@ -212,9 +212,9 @@ class LoraMerger:
     def merged_model(
         self, model: Any, stored: dict[str, Tensor] | None = None
     ) -> dict[str, Tensor]:
-        """All tensors of a loaded model after training, in the types of any that are `stored`.
+        """Return a loaded model's merged state dict, in the dtypes of any tensors in `stored`.
 
-        Tied ones stay one tensor.
+        Tied tensors stay tied.
         """
         merged = {}
         for name, weight in model.named_parameters():
@@ -222,19 +222,19 @@ class LoraMerger:
             merged[weight] = self.merged(name, weight.detach().to(dtype))
         self.require_all_used()
         tensors = model.state_dict(keep_vars=True).items()
-        return {name: merged.get(own, own) for name, own in tensors if not is_added(model, name)}
+        return {name: merged.get(t, t) for name, t in tensors if not is_added(model, name)}
 
     def as_trained_on(self, module: str, stored: Tensor) -> Tensor:
-        """A QLoRA run has adapted the quantised weights, errors and all."""
+        """Quantize and dequantize a weight, as QLoRA's adapters were trained on that value."""
         if self.init and (run := weights.run_of(self.init)):
             stored = stored.to(DTYPES[read_mapping(run / "config.json")["dtype"]])
-        is_turned = type(self.quantised[module]).__name__ == "Conv1D"
-        weight = stored.T if is_turned else stored
+        is_transposed = type(self.quantised[module]).__name__ == "Conv1D"
+        weight = stored.T if is_transposed else stored
         weight = quantizing.as_quantised(weight, str(self.opts.quantize), self.nested)
-        return weight.T if is_turned else weight
+        return weight.T if is_transposed else weight
 
     def exact(self, name: str, stored: Tensor) -> Tensor:
-        """The same in fp32, or `stored` itself if training left it alone."""
+        """Return the merged tensor in fp32, or `stored` itself if training did not change it."""
         module, _, kind = name.rpartition(".")
         tensor = stored
         if name in self.tensors:
@@ -256,7 +256,7 @@ class LoraMerger:
         return alpha / (math.sqrt(rank) if self.adapter.use_rslora else rank)
 
     def update(self, module: str, stored: Tensor) -> Tensor | None:
-        """What LoRA adds to a module's weight, if it adapts that module."""
+        """Return LoRA's update to a module's weight, or None if the module has no adapter."""
         if f"{module}.lora_embedding_A" in self.tensors:
             down, up = (self.take(f"{module}.lora_embedding_{half}") for half in "AB")
             return (down.T @ up.T).mul_(self.scale(module, len(down)))
@@ -264,30 +264,30 @@ class LoraMerger:
             return None
         down, up = (self.take(f"{module}.lora_{half}.weight") for half in "AB")
         update = (up.flatten(1) @ down.flatten(1)).mul_(self.scale(module, len(down)))
-        if self.adapter.fan_in_fan_out:  # GPT-2 stores its matrices the other way round
+        if self.adapter.fan_in_fan_out:  # GPT-2 stores its weights transposed
             return update.T
         return update.unflatten(1, down.shape[1:])  # a convolution has more axes
 
     def with_magnitudes(self, module: str, weight: Tensor) -> Tensor:
-        """DoRA learns the length of each output's weights apart from their direction."""
+        """Apply DoRA's magnitude vector, which sets the norm of each output's weights."""
         name = f"{module}.lora_magnitude_vector.weight"
         if name not in self.tensors:
             return weight
-        is_turned = self.adapter.fan_in_fan_out or f"{module}.lora_embedding_A" in self.tensors
-        axes = [0] if is_turned else list(range(1, weight.ndim))
-        lengths = torch.linalg.vector_norm(weight, dim=axes, keepdim=True)
-        return weight * (self.take(name).view_as(lengths) / lengths)
+        transposed = self.adapter.fan_in_fan_out or f"{module}.lora_embedding_A" in self.tensors
+        axes = [0] if transposed else list(range(1, weight.ndim))
+        norms = torch.linalg.vector_norm(weight, dim=axes, keepdim=True)
+        return weight * (self.take(name).view_as(norms) / norms)
 
     def require_shape(self, name: str, tensor: Tensor, stored: Tensor) -> None:
         if tensor.shape != stored.shape:
             require_match(self.init, [], [], [name])
 
     def require_all_used(self) -> None:
-        """An export is strict."""
+        """Fail if any trained tensor was left out of the export."""
         if self.unused:
             fail(
                 f"{len(self.unused)} trained tensors of {self.init} have no place in the export, "
-                f"such as {min(self.unused)}; check --model, or go on using the run with --init"
+                f"such as {min(self.unused)}; check --model, or keep using the run with --init"
             )
 
 
@@ -301,14 +301,14 @@ def write_merged(
     added: dict[str, Tensor] | None = None,
     fused_places: Places | None = None,
 ) -> None:
-    """Copy --model to `out` with all that trained merged in.
+    """Copy --model to `out` with all trained weights merged in.
 
-    `added` are finished tensors, by the model's names, that the checkpoint lacks or has at another
-    size. `fused_places` is for a checkpoint in which one tensor holds several of the model's.
+    `added` are final tensors, under the model's names, that the checkpoint lacks or has in another
+    shape. `fused_places` is for a checkpoint in which one tensor holds several of the model's.
     """
     lora = merger or LoraMerger(model)
     stored = pretrained.stored_tensors(model.opts)
-    is_tied = model.is_tied({model.current_name(name): own for name, own in stored.items()})
+    is_tied = model.is_tied({model.current_name(name): t for name, t in stored.items()})
 
     def places(name: str, tensor: Tensor) -> dict[str, Any]:
         return (
@@ -326,7 +326,7 @@ def write_merged(
             fused[rows] = lora.merged(ours, tensor[rows]).float()
         return fused
 
-    # Another trainer's adapter may have changed tied embeddings and head apart.
+    # Another trainer's adapter may have trained the tied embeddings and LM head separately.
     finished = dict(added or {})
     is_untied = is_tied and not lora.tie(model.EMBEDDINGS, model.HEAD)
     if is_untied:
@@ -344,7 +344,7 @@ def write_merged(
 
 
 def export(model: Any, prompter: Any, out: Path, merger: LoraMerger | None = None) -> Card:
-    """A script's usual export: the merged weights, the processor, and greedy decoding."""
+    """The default export: write the merged weights, the processor and the generation config."""
     write_merged(model, out, merger)
     prompter.save(out)
     write_generation_config(out, prompter.stops)

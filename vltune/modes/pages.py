@@ -1,4 +1,4 @@
-"""Pieces of HTML for the check's page and the report. A page needs no other file."""
+"""HTML helpers for check.html and the report. Each page is a self-contained file."""
 
 import base64
 import io
@@ -20,10 +20,10 @@ small { color: #57606a }
 """
 
 
-def outlines(own: Sequence[Sequence[float]], size: tuple[int, int], colour: str) -> str:
-    """Boxes in an image's pixels, as rectangles over its picture. A point is a small one."""
+def outlines(pixel_boxes: Sequence[Sequence[float]], size: tuple[int, int], colour: str) -> str:
+    """Return SVG rectangles for boxes in pixel coordinates. A point becomes a small square."""
     shapes = []
-    for box in own:
+    for box in pixel_boxes:
         left, top, *rest = boxes.to_model(box, size, boxes.thousandths)
         right, bottom = rest or (left + 8, top + 8)
         place = f'x="{left}" y="{top}" width="{right - left}" height="{bottom - top}"'

@@ -1,8 +1,8 @@
-"""Saving a run so that it can go on exactly.
+"""Saves and restores checkpoints, so that a run can resume exactly.
 
-weights/ is written first, since it is what users came for. checkpoint/state.pt is written last, and
-a save counts once it is there. It holds the weights and the optimiser's state; or, under --shard,
-it names a folder with a file from each rank.
+weights/ is written first, since it matters most to the user. checkpoint/state.pt is written last,
+and a save is complete once it exists. It holds the weights and the optimizer state or, under
+--shard, the names of the files that hold them, one per rank.
 """
 
 import shutil
@@ -33,16 +33,14 @@ def write_state(file: Path, state: dict[str, Any]) -> None:
 
 
 def read_state(file: Path, out: str) -> dict[str, Any]:
-    """A checkpoint's file, mapped, after a look at its checksums."""
+    """Verify a checkpoint file's checksums, and load it memory-mapped."""
     try:
         with zipfile.ZipFile(file) as archive:
             if archive.testzip() is None:
                 return torch.load(file, map_location="cpu", weights_only=True, mmap=True)
-    except Exception:  # each kind of damage has its own error
+    except Exception:  # each kind of corruption raises a different exception
         pass
-    fail(
-        f"{file} is damaged or missing; train on from the weights with --init {out} and a new --out"
-    )
+    fail(f"{file} is damaged or missing; start from the weights with --init {out} and a new --out")
 
 
 def parameters_of(optimizer: Any) -> list[Any]:
@@ -50,14 +48,14 @@ def parameters_of(optimizer: Any) -> list[Any]:
 
 
 def own_rows(pieces: Sequence[Any], weight: Any) -> Any:
-    """This rank's part of what was saved whole, or as slices in the order of the ranks."""
-    whole = getattr(weight, "whole", weight)
+    """Return this rank's shard of a tensor that was saved unsharded or as shards in rank order."""
+    full = getattr(weight, "whole", weight)
     first = pieces[0]
-    is_a_number = isinstance(first, int | float) or getattr(first, "ndim", 1) == 0
-    if is_a_number or (len(pieces) == 1 and not sharding.is_local_shard(weight)):
-        return first.clone() if isinstance(first, Tensor) else first  # or its file stays mapped
-    if not isinstance(first, Tensor) or (sum(map(len, pieces)), *first.shape[1:]) != whole.shape:
-        fail("this optimiser's state cannot be split anew; resume on the same ranks as before")
+    is_scalar = isinstance(first, int | float) or getattr(first, "ndim", 1) == 0
+    if is_scalar or (len(pieces) == 1 and not sharding.is_local_shard(weight)):
+        return first.clone() if isinstance(first, Tensor) else first  # clone releases the mmap
+    if not isinstance(first, Tensor) or (sum(map(len, pieces)), *first.shape[1:]) != full.shape:
+        fail("this optimizer's state cannot be resharded; resume with the same ranks as before")
 
     start = getattr(weight, "first_row", 0)
     stop = start + len(weight)
@@ -70,25 +68,23 @@ def own_rows(pieces: Sequence[Any], weight: Any) -> Any:
 
 
 def own_state(states: list[dict[str, Any]], weight: Any) -> dict[str, Any]:
-    """This rank's part of the optimiser's state for one weight."""
-    if (
-        sharding.is_local_shard(weight) and len(states) == weight.ranks
-    ):  # the slices are as they were
+    """Return this rank's shard of the optimizer state of one parameter."""
+    if sharding.is_local_shard(weight) and len(states) == weight.ranks:  # no resharding needed
         states, weight = [states[rank() % weight.ranks]], weight.data
     return {key: own_rows([state[key] for state in states], weight) for key in states[0]}
 
 
 def save_size(trainable: TrainableState, opts: Options) -> int:
-    """Bytes of a save: the weights twice or three times, and two moments."""
-    numbers = sum(getattr(weight, "whole", weight).numel() for weight in trainable.weights.values())
-    return 4 * numbers * (5 if opts.best else 4)
+    """Return the bytes of a save: two copies of the weights (three with --best) and two moments."""
+    numel = sum(getattr(weight, "whole", weight).numel() for weight in trainable.weights.values())
+    return 4 * numel * (5 if opts.best else 4)
 
 
-# ------------------------------------------------------------------------------------------ a run's
+# ------------------------------------------------------------------------------ saving and resuming
 
 
 class Saver:
-    """Saves and restores a run's weights, optimiser and loss scaler, by the weights' names."""
+    """Saves and restores the weights, optimizer state and gradient scaler, by parameter name."""
 
     def __init__(
         self, prompter: Prompter, trainable: TrainableState, optimizer: Any, scaler: Any
@@ -102,7 +98,7 @@ class Saver:
         self.saved_step = 0
         self.with_processor: set[Path] = set()
 
-        # The optimiser numbers its parameters in the order of its groups.
+        # The optimizer indexes its state by position in its parameter groups.
         names = {weight: name for name, weight in trainable.weights.items()}
         self.names = [names[parameter] for parameter in parameters_of(optimizer)]
 
@@ -119,22 +115,22 @@ class Saver:
             migrations().name_the_moments(parts, self.out, self.trainable)
 
         saved = {name for part in parts for name in part["weights"]}
-        wanted = self.trainable.weights
-        pretrained.require_match(self.out, wanted.keys() - saved, saved - wanted.keys(), [])
-        for name, weight in wanted.items():
+        parameters = self.trainable.weights
+        pretrained.require_match(self.out, parameters.keys() - saved, saved - parameters.keys(), [])
+        for name, weight in parameters.items():
             pieces = [part["weights"][name] for part in parts if name in part["weights"]]
             weight.data.copy_(own_rows(pieces, weight))
 
         moments = {}
-        for number, name in enumerate(self.names):
+        for index, name in enumerate(self.names):
             if states := [part["optimizer"][name] for part in parts if name in part["optimizer"]]:
-                moments[number] = own_state(states, wanted[name])
+                moments[index] = own_state(states, parameters[name])
         self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": moments})
         self.scaler.load_state_dict(state["scaler"])
 
         self.saved_step = state["step"]
         if not (self.out / "weights").exists() or self.weights_step() != self.saved_step:
-            self.write_weights(self.out / "weights", self.saved_step)  # it died in a later save
+            self.write_weights(self.out / "weights", self.saved_step)  # a later save was cut off
         return self.saved_step
 
     def weights_step(self) -> int | None:
@@ -153,13 +149,13 @@ class Saver:
         self.saved_step = step
 
     def save_as_best(self, step: int) -> None:
-        """best/ is a run folder without a checkpoint, so --init takes it."""
+        """Write best/, a run folder without a checkpoint, which --init accepts."""
         self.with_room(lambda: self.write_weights(self.out / "best/weights", step))
         for name in ("config.json", "predictions.jsonl", "metrics.json") if rank() == 0 else ():
             copy_file(self.out / name, self.out / "best" / name)
 
     def with_room(self, write: Callable[[], None]) -> None:
-        """Under a quota the free space cannot be seen. Then the cache gives way after a failure."""
+        """Free the feature cache and retry if the disk is full, as a quota hides the free space."""
         try:
             write()
         except OSError as error:
@@ -192,15 +188,15 @@ class Saver:
                 shutil.rmtree(earlier)
 
     def own_part(self) -> dict[str, Any]:
-        """What this rank has to write. Of whatever several hold, the first does."""
-        own = {}
+        """Return the state that this rank writes. Only one rank writes a replicated tensor."""
+        tensors = {}
         for name, weight in self.trainable.weights.items():
             if getattr(weight, "is_first_copy", rank() == 0):
-                own[name] = weight.detach()
+                tensors[name] = weight.detach()
         moments = {
             self.names[n]: state for n, state in self.optimizer.state_dict()["state"].items()
         }
         return {
-            "weights": own,
-            "optimizer": {name: moments[name] for name in own if name in moments},
+            "weights": tensors,
+            "optimizer": {name: moments[name] for name in tensors if name in moments},
         }

@@ -1,4 +1,4 @@
-"""A command's options, merged once: defaults, an export's, --init's, --resume's, and the user's."""
+"""Merges options. By rising priority: defaults, an export's, --init's, --resume's, the user's."""
 
 import os
 from dataclasses import fields
@@ -16,50 +16,50 @@ from vltune.scores import scoring
 
 
 def passed_on(saved: dict[str, Any], names: list[str]) -> dict[str, Any]:
-    """A run that only took the loss passes no limit of 0 tokens on."""
-    found = {name: saved[name] for name in names if name in saved}
-    if found.get("max_new_tokens") == 0:
-        del found["max_new_tokens"]
-    return found
+    """Return the named options, without the --max-new-tokens 0 of a loss-only run."""
+    inherited = {name: saved[name] for name in names if name in saved}
+    if inherited.get("max_new_tokens") == 0:
+        del inherited["max_new_tokens"]
+    return inherited
 
 
 def from_export(opts: Options) -> dict[str, Any]:
-    """What --model brings, if it is an export."""
+    """Return the options that are stored in --model, if it is a vltune export."""
     if not opts.base_model:
         return {}
     config = read_mapping(pretrained.model_folder(opts.base_model, opts.revision) / "config.json")
     if "vltune_options" not in config:
         return {}
     if config.get("vltune_format", 0) > runs.FORMAT_VERSION:
-        fail("--model was exported by a newer vltune; update this one")
+        fail("--model was exported by a newer vltune; upgrade vltune")
     return passed_on(runs.migrations().upgrade_export(config, opts.family), opts.tagged(Tag.SAVED))
 
 
 def saved_with(init: Path, cls: type[Options]) -> dict[str, Any]:
-    """The options of the run that some weights are from, as far as they are known."""
-    weights.weights_file(init)  # for what it refuses
+    """Return the options of the run that trained the --init weights, as far as they are known."""
+    weights.weights_file(init)  # fails if there are no weights
     if run := weights.run_of(init):
         return runs.read_config(run, cls)
-    saved = read_optional(weights.weights_folder(init) / weights.OPTIONS)  # of a copied weights/
+    saved = read_optional(weights.weights_folder(init) / weights.OPTIONS)  # weights/ was copied
     if saved.get("family", cls.family) != cls.family:
         fail(f"{init} is not a run of this script; use train_{saved['family']}.py")
     return saved
 
 
 def recipe_of(saved: dict[str, Any], cls: type[Options], given: dict[str, Any]) -> dict[str, Any]:
-    """The rates and metrics of an earlier run. They suit only its objective and what it tuned."""
-    ways = [name for name in cls.tagged(Tag.FROM_INIT) if name != "model"]
-    is_other = any(given[name] != saved.get(name) for name in ways if name in given)
-    if is_other or saved.get("objective") != cls.objective:
+    """Return an earlier run's learning rates and metrics, unless the training setup differs."""
+    setup = [name for name in cls.tagged(Tag.FROM_INIT) if name != "model"]
+    setup_differs = any(given[name] != saved.get(name) for name in setup if name in given)
+    if setup_differs or saved.get("objective") != cls.objective:
         return {}
     recipe = passed_on(saved, cls.tagged(Tag.RECIPE))
     if given.get("max_new_tokens") == 0 or "auc" in recipe.get("metrics", ()):
-        recipe.pop("metrics", None)  # there are no answers, or not its --labels
+        recipe.pop("metrics", None)  # they need generated answers, or that run's --labels
     return recipe
 
 
 def scoring_of(saved: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
-    """--mode eval scores by the metrics of the run, with its primary metric first."""
+    """Return the --metrics (primary metric first) and --split-by that --mode eval inherits."""
     names = [saved.get("best"), *saved.get("metrics", ())]
     known = [*scoring.ALWAYS, *scoring.OF_A_WHOLE_SET, *scoring.OF_ONE_ANSWER, "iou"]
     if labels := given.get("labels"):
@@ -73,59 +73,59 @@ def scoring_of(saved: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
 def from_init(
     init: Path, saved: dict[str, Any], cls: type[Options], given: dict[str, Any]
 ) -> dict[str, Any]:
-    """What --init brings with it: its model, the options that shaped it, and LoRA's sizes."""
-    recalled = passed_on(saved, cls.tagged(Tag.SAVED, Tag.FROM_INIT))
+    """Return the options inherited from --init: the model, its settings and the LoRA config."""
+    inherited = passed_on(saved, cls.tagged(Tag.SAVED, Tag.FROM_INIT))
     if given.get("mode", "train") in ("train", "check"):
-        recalled |= recipe_of(saved, cls, given)
+        inherited |= recipe_of(saved, cls, given)
     elif given.get("mode") == "eval":
-        recalled |= scoring_of(saved, given)
+        inherited |= scoring_of(saved, given)
 
     if adapter := weights.adapter_settings(weights.weights_folder(init)):
-        recalled |= {name: value for name, value in saved.items() if name.startswith("lora_")}
-        recalled |= {"lora_rank": adapter["r"], "lora_alpha": adapter["lora_alpha"]}
-        for name in recalled.keys() & given.keys() - {"lora_dropout"}:
-            if name.startswith("lora_") and given[name] != recalled[name]:
+        inherited |= {name: value for name, value in saved.items() if name.startswith("lora_")}
+        inherited |= {"lora_rank": adapter["r"], "lora_alpha": adapter["lora_alpha"]}
+        for name in inherited.keys() & given.keys() - {"lora_dropout"}:
+            if name.startswith("lora_") and given[name] != inherited[name]:
                 fail(
-                    f"the adapter of {init} has {flag(name)} {recalled[name]}; "
-                    "keep that, or export it first"
+                    f"the adapter of {init} has {flag(name)} {inherited[name]}; "
+                    "keep that value, or export the adapter first"
                 )
 
-        # Another trainer's adapter has only its own word for which model it belongs to.
+        # For an adapter from another trainer, only its peft config names the base model.
         if not saved and adapter.get("base_model_name_or_path"):
-            recalled["model"] = adapter["base_model_name_or_path"]
-    return convert_options(cls, recalled)
+            inherited["model"] = adapter["base_model_name_or_path"]
+    return convert_options(cls, inherited)
 
 
 def record_to_resume(out: Path, cls: type[Options], given: dict[str, Any]) -> dict[str, Any]:
-    """The config.json or predict.json of whatever --resume goes on with."""
+    """Return the config.json or predict.json of the job that --resume continues."""
     mode, holds = given.get("mode", "train"), runs.kind_of(out)
     if mode == "predict" and holds is Holds.ANSWERS:
         return runs.read_config(out, cls, runs.PREDICTION)
 
-    # A run that failed before its first step is not worth inheriting from, unless asked to.
-    is_worth_it = holds in runs.RUNS and (holds is not Holds.START or "data" not in given)
-    if mode == "train" and is_worth_it and (out / "config.json").exists():
+    # A run that failed before its first step is ignored if the command gives its own --data.
+    inherits = holds in runs.RUNS and (holds is not Holds.START or "data" not in given)
+    if mode == "train" and inherits and (out / "config.json").exists():
         record = runs.read_config(out, cls)
         if holds in runs.SAVED_RUNS:
             return record
 
-        # It starts afresh, perhaps on other data, so only what the user chose is kept.
+        # With no checkpoint it restarts, perhaps on other data, so keep only explicit options.
         return {name: record[name] for name in ("given", *record["given"]) if name in record}
     return {}
 
 
 def from_record(record: dict[str, Any], cls: type[Options]) -> dict[str, Any]:
-    """What --resume brings. So a default that has since changed stays as it was for this run."""
+    """Return the options that --resume restores, including defaults that have since changed."""
     names = {option.name for option in fields(cls)}.difference(cls.tagged(Tag.LOCAL))
 
-    # The rows are read with the prompt, so one that was learnt from them is learnt again.
+    # Reading the data depends on the prompt, so a prompt inferred from it is inferred again.
     if "prompt" not in record.get("given", ()):
         names.remove("prompt")
     return convert_options(cls, {name: record[name] for name in names & record.keys()})
 
 
 def output_folder(cls: type[Options], given: dict[str, Any]) -> str:
-    """Modes that do not train write beside a run's files or a folder's answers, not over them."""
+    """Return --out, or a subfolder where eval, check or predict would overwrite earlier results."""
     out, mode = given.get("out", cls.out), given.get("mode", "train")
     if mode in ("eval", "predict") and "out" not in given:
         run = weights.run_of(given["init"]) if given.get("init") else None
@@ -143,7 +143,7 @@ def output_folder(cls: type[Options], given: dict[str, Any]) -> str:
 
 
 def resolve(cls: type[OptionsT], given: dict[str, Any]) -> OptionsT:
-    """The options of a command, from those that the user gave."""
+    """Return a command's final options, given those that the user set."""
     given = given | {"out": output_folder(cls, given)}
     typed = given.pop("typed", ())
     out, mode = Path(given["out"]), given.get("mode", "train")
@@ -155,22 +155,22 @@ def resolve(cls: type[OptionsT], given: dict[str, Any]) -> OptionsT:
         given.setdefault("prompt_needed", False)
     given |= {name: [] for name in ("labels", "metrics") if given.get(name) == ["none"]}
 
-    # Each layer wins over those before it, and names where to find them.
+    # Each source of options takes priority over the one read after it, and says where that is.
     record = record_to_resume(out, cls, given) if given.get("resume") else {}
-    own = from_record(record, cls) | given
-    if mode in ("train", "eval", "predict", "check") and not own.get("data"):
+    chosen = from_record(record, cls) | given
+    if mode in ("train", "eval", "predict", "check") and not chosen.get("data"):
         fail("give the annotations as --data FILE_OR_FOLDER; see --help")
-    saved = saved_with(Path(own["init"]), cls) if own.get("init") else {}
-    inherited = from_init(Path(own["init"]), saved, cls, own) if own.get("init") else {}
-    inherited = from_export(cls(**inherited | own)) | inherited
+    saved = saved_with(Path(chosen["init"]), cls) if chosen.get("init") else {}
+    inherited = from_init(Path(chosen["init"]), saved, cls, chosen) if chosen.get("init") else {}
+    inherited = from_export(cls(**inherited | chosen)) | inherited
 
-    # The question that earlier rows asked is not that of new captions.
-    learns_answers = mode in ("train", "check") and cls.objective == "supervised"
-    is_older = 0 < record.get("began_in_format", 0) < 4
-    had_own_prompt = saved.get("format_version", 0) >= 4 and "prompt" in saved["given"]
-    if learns_answers and not (is_older or had_own_prompt):
+    # A prompt that was inferred from an earlier dataset does not apply to new training data.
+    is_supervised = mode in ("train", "check") and cls.objective == "supervised"
+    is_old_format = 0 < record.get("began_in_format", 0) < 4
+    prompt_was_given = saved.get("format_version", 0) >= 4 and "prompt" in saved["given"]
+    if is_supervised and not (is_old_format or prompt_was_given):
         inherited.pop("prompt", None)
-    opts = cls(**inherited | own)
+    opts = cls(**inherited | chosen)
 
     given_before = set(record.get("given", ())).difference(cls.tagged(Tag.LOCAL))
     opts.given = frozenset(given_before | given.keys())
@@ -180,5 +180,5 @@ def resolve(cls: type[OptionsT], given: dict[str, Any]) -> OptionsT:
 
     trained_by = (record or saved).get("script", opts.script)
     if trained_by != opts.script:
-        warn_once(f"that run is of {trained_by}; if that has another prompt or model, use it")
+        warn_once(f"that run is of {trained_by}; use that script if its prompt or model differs")
     return opts

@@ -1,4 +1,4 @@
-"""--continual: several tasks in turn, each a plain run, with all of them scored after each."""
+"""--continual: trains on a sequence of tasks, and evaluates all of them after each one."""
 
 import gc
 import random
@@ -24,7 +24,7 @@ from vltune.scores import scoring
 def train_in_turn(
     opts: Any, names: list[str], script: Any, train: Callable[[Any, Data], None]
 ) -> None:
-    """Each task is a plain run in a folder of its own, from the weights of the one before."""
+    """Train each task as an ordinary run in its own folder, from the previous task's weights."""
     out = Path(opts.out)
     data = preparing.read_data(opts, script.Prompter(opts))
     config = runs.record(opts, **data.identity)
@@ -41,22 +41,24 @@ def train_in_turn(
     for finished in range(len(rows), len(names) + 1):
         if finished:
             task = finished - 1
-            own = [sample for sample in data.train if sample.task == task]
+            samples = [sample for sample in data.train if sample.task == task]
             earlier = [sample for sample in data.train if sample.task < task]
-            replayed = min(len(earlier), round(opts.replay * len(own)))
-            own += random.Random(opts.seed + task).sample(earlier, replayed)
-            print0(f"task {task}, {names[task]}: {len(own)} rows")
+            replayed = min(len(earlier), round(opts.replay * len(samples)))
+            samples += random.Random(opts.seed + task).sample(earlier, replayed)
+            print0(f"task {task}, {names[task]}: {len(samples)} rows")
 
             cache_dir = opts.cache_dir or str(out / "cache")
-            one = opts.but(init=starts[task], out=folders[task], cache_dir=cache_dir)
+            task_opts = opts.but(init=starts[task], out=folders[task], cache_dir=cache_dir)
             devices.seed_new_weights(opts)
-            skips = Skips(Path(one.out))
-            identity = runs.begin(one, own, preparing.rows_per_step(one))
-            unvalidated = Data(own, Scored(), skips, trained_on=data.trained_on, identity=identity)
-            train(one, replace(unvalidated, is_one_task=True))
+            skips = Skips(Path(task_opts.out))
+            identity = runs.begin(task_opts, samples, preparing.rows_per_step(task_opts))
+            task_data = Data(
+                samples, Scored(), skips, trained_on=data.trained_on, identity=identity
+            )
+            train(task_opts, replace(task_data, is_one_task=True))
             data.skips.add(list(skips.all))
 
-        gc.collect()  # one model at a time
+        gc.collect()  # free the previous model before loading the next
         steps = sum(weights.trained_step(folder) or 0 for folder in folders[:finished])
         rows.append(score_tasks(opts.but(init=starts[finished]), script, data, steps))
         gc.collect()
@@ -72,15 +74,15 @@ def score_tasks(opts: Options, script: Any, data: Data, step: int) -> list[Any]:
     results, _ = RunLog(opts, data.skips).scores(evaluation, data.val, step, Path(opts.out))
     metrics = []
     for task, path in enumerate(opts.data):
-        own = [result for result in results if result.sample.task == task]
-        if not own:
+        task_results = [result for result in results if result.sample.task == task]
+        if not task_results:
             fail(f"the task of {path} has no usable validation row; see {data.skips.file}")
-        metrics.append(scoring.summarise(own, opts))
+        metrics.append(scoring.summarise(task_results, opts))
     return metrics
 
 
 def continual_scores(rows: list[list[dict[str, float]]]) -> dict[str, Any]:
-    """From the metrics on every task, before training and after each task."""
+    """Compute average scores, backward transfer and forgetting from the per-task metrics."""
     scores: dict[str, Any] = {"before": {}, "final_average": {}}
     scores |= {"backward_transfer": {}, "forgetting": {}}
     for name in rows[0][0]:
@@ -92,13 +94,13 @@ def continual_scores(rows: list[list[dict[str, float]]]) -> dict[str, Any]:
         scores["before"][name] = table[0].tolist()
         scores["final_average"][name] = table[-1, : len(after) or None].mean()
 
-        # For each earlier task: the change since it was learnt, and the fall from its best.
+        # For each earlier task: the change since it was trained, and the drop from its best score.
         gains = -after if scoring.lower_is_better(name) else after
         earlier = range(len(after) - 1)
         changes = [after[-1, j] - after[j, j] for j in earlier]
-        falls = [gains[j:-1, j].max() - gains[-1, j] for j in earlier]
+        drops = [gains[j:-1, j].max() - gains[-1, j] for j in earlier]
         scores["backward_transfer"][name] = np.mean(changes or 0)
-        scores["forgetting"][name] = np.mean(falls or 0)
+        scores["forgetting"][name] = np.mean(drops or 0)
     return scores
 
 
@@ -113,7 +115,7 @@ def print_scores(scores: dict[str, Any], names: list[str]) -> None:
 
 
 def record_tasks(out: Path, config: dict[str, Any], names: list[str], rows: list[Any]) -> None:
-    """Make `out` a run folder of the finished tasks: all their logs, and the last weights."""
+    """Make `out` a run folder with the finished tasks' logs and the last task's weights."""
     folders = [out / f"task-{task}" for task in range(len(rows) - 1)]
     lines: list[dict[str, Any]] = []
     steps = 0

@@ -1,4 +1,4 @@
-"""The defaults that come from the data. They are recorded with the run, and travel with it."""
+"""Defaults that depend on the data. They are recorded with the run."""
 
 import heapq
 import math
@@ -17,25 +17,25 @@ from vltune.ranks import world_size
 from vltune.run.validation import Data, classes_of
 from vltune.tree import compiling, packing
 
-ENOUGH_ROWS = 10_000  # for a single epoch
+ENOUGH_ROWS = 10_000  # from this size on, the default is a single epoch
 MOST_EPOCHS = 10
 BATCH_SIZES = (16, 8, 4)
-ENOUGH_STEPS = 100  # in an epoch
+ENOUGH_STEPS = 100  # per epoch; the batch size is lowered to reach this
 LETTERS = string.ascii_letters.encode()
-LONG_ENOUGH = {"train": 150, "predict": 4000}  # steps or rows that repay the fast path's start
+LONG_ENOUGH = {"train": 150, "predict": 4000}  # steps or rows that amortize compilation
 
 
 def epochs_for(rows: int) -> int:
-    """10 for 100 rows, 5 for 500 and 2 for 5,000. docs/results.md has the trials."""
+    """Return 10 epochs for 100 rows, 5 for 500 and 2 for 5,000; see docs/results.md."""
     return min(math.ceil(math.sqrt(ENOUGH_ROWS / rows)), MOST_EPOCHS)
 
 
 def batch_size_for(rows: int, opts: Options) -> int:
-    """A small set learns more from many small steps than from a few large ones."""
+    """Return the default batch size. A small dataset learns more from many small steps."""
     if opts.max_steps or opts.objective != "supervised":
         return BATCH_SIZES[0]
-    most = rows / (ENOUGH_STEPS * opts.grad_accum * world_size())
-    return next((size for size in BATCH_SIZES if size <= most), BATCH_SIZES[-1])
+    limit = rows / (ENOUGH_STEPS * opts.grad_accum * world_size())
+    return next((size for size in BATCH_SIZES if size <= limit), BATCH_SIZES[-1])
 
 
 def is_usable(sample: Sample, prompter: Prompter) -> bool:
@@ -43,7 +43,7 @@ def is_usable(sample: Sample, prompter: Prompter) -> bool:
 
 
 def without_unusable_outliers(train: list[Sample], prompter: Prompter) -> list[Sample]:
-    """Without the few rows that have another prompt than all others, if those will be skipped."""
+    """Drop the few rows whose prompt differs from the majority's, if all of them are unusable."""
     prompts = Counter(sample.turns[:-1] for sample in train)
     usual, count = prompts.most_common(1)[0]
     if not 0 < len(train) - count <= min(count, 50):
@@ -54,7 +54,7 @@ def without_unusable_outliers(train: list[Sample], prompter: Prompter) -> list[S
 
 
 def room_for_answers(samples: Sequence[Sample], prompter: Prompter) -> int:
-    """Tokens for the longest last answer with its reasoning, and a quarter more."""
+    """Return the token count of the longest final answer, with its reasoning, plus 25%."""
 
     def text_of(sample: Sample) -> str:
         return sample.turns[-1].content + "".join(sample.thoughts[-1:] + sample.calls[-1:])
@@ -64,10 +64,10 @@ def room_for_answers(samples: Sequence[Sample], prompter: Prompter) -> int:
         return len(text_of(sample).encode()) + 60 * len(boxes)
 
     def in_other_signs(sample: Sample) -> int:
-        """Digits, spaces and other scripts take far more tokens for their bytes than words do."""
+        """Count the bytes that are not ASCII letters, which take far more tokens per byte."""
         return len(text_of(sample).encode().translate(None, LETTERS))
 
-    # To tokenise every answer of a large set would take a minute.
+    # Tokenizing every answer of a large dataset would take a minute, so shortlist by bytes.
     longest = [
         *heapq.nlargest(200, samples, in_bytes),
         *heapq.nlargest(200, samples, in_other_signs),
@@ -78,7 +78,7 @@ def room_for_answers(samples: Sequence[Sample], prompter: Prompter) -> int:
             return len(prompter.encode(text_of(prompter.as_written(sample))))
         return 0
 
-    # A row that will be skipped sets no default.
+    # A row that will be skipped must not affect the default.
     longest.sort(key=tokens, reverse=True)
     room = next((tokens(sample) for sample in longest if is_usable(sample, prompter)), 0)
     return min(math.ceil(1.25 * room) + 8, prompter.opts.max_length or sys.maxsize)
@@ -91,7 +91,7 @@ def resolve_prompts(opts: Options, train: Sequence[Sample]) -> None:
         return
     question = shared_question(train)
     if "prompt" in opts.inherited and question == opts.question:
-        opts.given |= {"prompt"}  # so that the next run takes it over too
+        opts.given |= {"prompt"}  # so that the next run inherits it too
     if "prompt_needed" not in opts.given:
         opts.prompt_needed = question is None
     if question is not None:
@@ -100,20 +100,20 @@ def resolve_prompts(opts: Options, train: Sequence[Sample]) -> None:
 
 
 def resolve_length(opts: Options, rows: Sequence[Sample], prompter: Prompter) -> None:
-    """A run that was given less than the usual room keeps that, wherever it is used."""
-    usual = type(opts)().max_new_tokens
-    was_chosen = "max_new_tokens" in opts.inherited and opts.max_new_tokens < usual
+    """Raise --max-new-tokens to fit the data, unless given or, in eval, lowered by the run."""
+    default = type(opts)().max_new_tokens
+    was_chosen = "max_new_tokens" in opts.inherited and opts.max_new_tokens < default
     if "max_new_tokens" in opts.given or (was_chosen and opts.mode == "eval"):
         return
-    opts.max_new_tokens = max(usual, opts.max_new_tokens, room_for_answers(rows, prompter))
+    opts.max_new_tokens = max(default, opts.max_new_tokens, room_for_answers(rows, prompter))
 
 
 def resolve_training(opts: Options, data: Data, prompter: Prompter) -> None:
     rows = [*data.train, *data.val.samples]
-    opts.resolve_data_defaults(data.train)  # the prompter needs these to try any row
+    opts.resolve_data_defaults(data.train)  # the prompter needs these to encode any row
     resolve_prompts(opts, without_unusable_outliers(data.train, prompter))
     if "answers_locate" not in opts.given:
-        opts.answers_locate |= any(own.objects and own.objects.in_last_answer for own in rows)
+        opts.answers_locate |= any(row.objects and row.objects.in_last_answer for row in rows)
     if opts.epochs is None:
         opts.epochs = epochs_for(len(data.train))
     if opts.batch_size is None:
@@ -125,6 +125,6 @@ def resolve_training(opts: Options, data: Data, prompter: Prompter) -> None:
 
 
 def resolve_speed(opts: Options, amount: int) -> None:
-    """`amount` is the steps of a run, or the rows to answer."""
+    """Decide whether to compile. `amount` is the number of training steps or of rows to answer."""
     is_long = amount >= LONG_ENOUGH["train" if opts.mode == "train" else "predict"]
     opts.fast = bool(opts.compile) or (is_long and compiling.is_default(opts))

@@ -1,4 +1,4 @@
-"""What a run says at its start: what it trains, and from measured times how long it will take."""
+"""The summary that a run prints at its start, and an estimate of its duration from timings."""
 
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -17,13 +17,13 @@ LONG_ENOUGH_TO_TIME = 5
 
 def image_size(opts: Options) -> str:
     flags = [f"{flag(name)} {getattr(opts, name)}" for name in opts.image_flags]
-    return f"images at {' '.join(flags) or 'the size of the model'}"
+    return f"images at {' '.join(flags) or 'the default size'}"
 
 
 def describe(
     opts: Options, trainable: TrainableState, steps: int, rows_per_step: int, epochs: float
 ) -> str:
-    """The run in one line."""
+    """Describe the run in one line."""
     trained = Counter[str]()
     for name, weight in trainable.weights.items():
         if weight.requires_grad:
@@ -41,7 +41,7 @@ def describe(
 
 
 class RowTime(NamedTuple):
-    """The seconds of a forward pass for one row."""
+    """The seconds that a forward pass takes per row."""
 
     vision: float = 0.0  # in a frozen vision encoder, for an image that is not cached
     rest: float = 0.0
@@ -50,38 +50,38 @@ class RowTime(NamedTuple):
 def time_rows(
     samples: Sequence[Sample], opts: Options, cache: Any, forward: Callable[[list[Sample]], object]
 ) -> RowTime:
-    """Time one image's rows. If that is too quick to tell, it was the warm-up for a whole batch."""
+    """Time one image's rows. If that is too quick to measure, use it as warmup and time a batch."""
     groups = [group[: opts.group_size] for group in group_by_image(samples)]
-    batch = [samples[place] for group in groups[1:] for place in group][: opts.batch_size]
+    batch = [samples[i] for group in groups[1:] for i in group][: opts.batch_size]
 
-    found = RowTime()
-    for rows in filter(None, ([samples[place] for place in groups[0]], batch)):
+    row_time = RowTime()
+    for rows in filter(None, ([samples[i] for i in groups[0]], batch)):
         began, encoded_before = clock(), cache.encoding_seconds
         forward(rows)
         vision = cache.encoding_seconds - encoded_before
         seconds, vision = max(all_gather_object((clock() - began, vision)))
-        found = RowTime(vision / len(rows), (seconds - vision) / len(rows))
+        row_time = RowTime(vision / len(rows), (seconds - vision) / len(rows))
         if seconds > LONG_ENOUGH_TO_TIME:
             break
-    return found
+    return row_time
 
 
 def training_seconds(opts: Options, row: RowTime, rows: int, uncached: float) -> float:
-    """For so many rows, of which the fraction `uncached` has to go through the vision encoder."""
-    # The backward pass costs one forward pass for the activations, and one for any full weights.
+    """Estimate the time to train on `rows` rows, of which a fraction `uncached` must be encoded."""
+    # Activation gradients cost one more forward pass, and full weight gradients cost another.
     passes = 3 if opts.tune == "full" or opts.train_vision else 2
     return rows * (passes * row.rest + uncached * row.vision) / world_size()
 
 
 class Forecast:
-    """Says how long a run will take, and for a run of hours how to shorten it."""
+    """Prints how long a run will take and, if that is hours, how to shorten it."""
 
     def __init__(self, opts: Options) -> None:
         self.opts = opts
         self.threshold: float = WORTH_SAYING
 
     def update(self, seconds: float, steps: int) -> None:
-        """So many steps are left, and they and all else will take so long."""
+        """Print the estimate if it is long. `seconds` covers the remaining `steps` and all else."""
         opts = self.opts
         if seconds < self.threshold:
             return
@@ -91,13 +91,13 @@ class Forecast:
             print0(sentence)
             return
 
-        cures = []
+        suggestions = []
         if opts.image_flags:
             name = opts.image_flags[0]
-            cures.append(f"smaller images than {flag(name)} {getattr(opts, name)}")
+            suggestions.append(f"smaller images than {flag(name)} {getattr(opts, name)}")
         if not opts.frozen_tower:
-            cures.append("--no-train-vision" if opts.train_vision else "--no-lora-vision")
+            suggestions.append("--no-train-vision" if opts.train_vision else "--no-lora-vision")
         if not opts.max_steps and (opts.epochs or 1) > 1:
-            cures.append("--epochs 1")
-        cures.append(f"--max-steps {max(1, round(steps * 3600 / seconds))} for about an hour")
-        print0(f"{sentence} To shorten it, try {', or '.join(cures)}.")
+            suggestions.append("--epochs 1")
+        suggestions.append(f"--max-steps {max(1, round(steps * 3600 / seconds))} for about an hour")
+        print0(f"{sentence} To shorten it, try {', or '.join(suggestions)}.")

@@ -1,8 +1,8 @@
-"""Folders of earlier formats are upgraded here as they are read. It is imported only then.
+"""Upgrades run folders of earlier formats as they are read. It is imported only when needed.
 
 1   vltune 0.1
 2   vltune 0.2: runs record their objective and a digest of their images
-3   the optimiser's state is stored by name, and validation is split by an image's bytes
+3   the optimizer state is stored by name, and validation is split by a hash of the image file
 4   vltune 0.4: a run records which options the user gave, and validation is split by pixels
 5   resized and recompressed copies are one image, and a run lists the images that it holds out
 """
@@ -29,7 +29,7 @@ from vltune.model.tuning import TrainableState
 
 
 def upgrade_config(saved: dict[str, Any], out: str, family: str) -> dict[str, Any]:
-    """A config.json or predict.json, for the script of this family and default --out."""
+    """Upgrade a config.json or predict.json. `out` is the name of the script's default --out."""
     version = saved.get("format_version", 0)
     if version < 3:
         saved = to_format_3(saved, version, out, family)
@@ -38,20 +38,20 @@ def upgrade_config(saved: dict[str, Any], out: str, family: str) -> dict[str, An
 
 def to_format_3(saved: dict[str, Any], version: int, out: str, family: str) -> dict[str, Any]:
     saved = {"objective": "supervised", "began_in_format": max(version, 1)} | saved
-    if saved.get("family") == out:  # an edited copy of 0.1 went by its default --out
+    if saved.get("family") == out:  # in 0.1, an edited script was named by its default --out
         saved["family"] = family
 
-    # What a run did not ask for, it did not get. Today there would be a default.
+    # These features were off unless requested, so today's defaults must not turn them on.
     saved |= {"labels": [], "lora_vision": False, "compile": saved.get("compile") or None}
     return saved | earlier_ways(saved)
 
 
 def to_format_4(saved: dict[str, Any]) -> dict[str, Any]:
-    """Every option counts as given, but for the prompt of rows that ask many questions."""
+    """Mark every option as given, except the prompt of a dataset with many different questions."""
     given = saved.keys() - ({"prompt", "prompt_needed"} if saved.get("prompt_needed") else set())
     saved = saved | {"given": sorted(given)}
 
-    # Training could validate on shuffled images. It goes on with the right ones.
+    # These formats let training validate on shuffled images. Resume with the correct ones.
     if saved.get("shuffle_images"):
         saved["shuffle_images"] = False
         saved.pop("val_digest", None)
@@ -59,7 +59,7 @@ def to_format_4(saved: dict[str, Any]) -> dict[str, Any]:
 
 
 def upgrade_export(config: dict[str, Any], family: str) -> dict[str, Any]:
-    """The options in an export's config.json."""
+    """Return the options in an export's config.json, upgraded to the current format."""
     options = config.get("vltune_options", {})
     if options and "vltune_format" not in config:
         return options | earlier_ways(options | {"family": family})
@@ -67,7 +67,7 @@ def upgrade_export(config: dict[str, Any], family: str) -> dict[str, Any]:
 
 
 def earlier_ways(options: dict[str, Any]) -> dict[str, Any]:
-    """How such a model's rows were written, where that is now an option with another default."""
+    """Return the settings that used to be hard-coded, and are now options with another default."""
     if options.get("family") == "qwen2vl":
         return {"box_style": "tokens"}
     if options.get("family") == "blip2" and not options.get("max_length"):
@@ -76,12 +76,12 @@ def earlier_ways(options: dict[str, Any]) -> dict[str, Any]:
 
 
 def is_joined_export(config: dict[str, Any]) -> bool:
-    """0.1 called its joined InternVL models "internvl", and named no class for them."""
+    """Detect an InternVL model that 0.1 assembled from parts. Its config names no model class."""
     return "llm_config" not in config and "vltune" in config and "architectures" not in config
 
 
 def had_sentence_pieces(folder: Path, template: str) -> bool:
-    """An InternVL export of 0.1 does not say whether sentencepiece itself tokenises."""
+    """Infer whether an InternVL export of 0.1 used sentencepiece, which it did not record."""
     has_files = (folder / "tokenizer.model").exists() and bool(vocabulary.added_to_pieces(folder))
     return has_files and template not in ("chatml", "plain")
 
@@ -102,7 +102,7 @@ def pixel_digest(path: str) -> str:
 
 
 def possible_twins(paths: Collection[str]) -> list[str]:
-    """The images to decode: all of a small set, and else those with one name in several formats."""
+    """Return possible duplicates: all of a small dataset, else names with several extensions."""
     if len(paths) <= 5000:
         size = sum(os.path.getsize(path) for path in paths if os.path.exists(path))
         if size <= 2**28:
@@ -114,16 +114,16 @@ def possible_twins(paths: Collection[str]) -> list[str]:
 
 
 def identities_by_pixels(samples: list[Sample]) -> splits.Identities:
-    """Format 4: files with the same pixels all get the least of their bytes' digests."""
-    known = of_each_file(splits.identity, (path for sample in samples for path in sample.media))
+    """Identify images as format 4 did: files with equal pixels share their smallest file hash."""
+    hashes = of_each_file(splits.identity, (path for sample in samples for path in sample.media))
     images = dict.fromkeys(path for sample in samples for path in sample.images)
     pixels = of_each_file(pixel_digest, possible_twins(images))
 
-    least: dict[str, str] = {}
-    for path in sorted(pixels, key=known.__getitem__):
-        least.setdefault(pixels[path], known[path])
-    twins = {known[path]: least[digest] for path, digest in pixels.items()}
-    return {path: twins.get(name, name) for path, name in known.items()}
+    smallest: dict[str, str] = {}
+    for path in sorted(pixels, key=hashes.__getitem__):
+        smallest.setdefault(pixels[path], hashes[path])
+    duplicates = {hashes[path]: smallest[digest] for path, digest in pixels.items()}
+    return {path: duplicates.get(name, name) for path, name in hashes.items()}
 
 
 def identities(samples: list[Sample], began_in_format: int) -> splits.Identities:
@@ -131,7 +131,7 @@ def identities(samples: list[Sample], began_in_format: int) -> splits.Identities
 
 
 def held_out_by(run: Path) -> set[str]:
-    """Before format 5, only a run's predictions tell which images it held out."""
+    """Return the images that a run held out. Before format 5, only its predictions list them."""
     if not read_optional(run / "metrics.json").get("on", "").startswith("held-out"):
         return set()
     paths = (path for line in stream_log(run / "predictions.jsonl") for path in line["images"])
@@ -139,14 +139,14 @@ def held_out_by(run: Path) -> set[str]:
 
 
 def record_decoding(run: Path, names: Iterable[str]) -> None:
-    """Before format 5, a baseline does not say how it was decoded. The run's config still does."""
+    """Copy the decoding options from a format 4 run's config into its baseline's metrics.json."""
     file, config = run / "before/metrics.json", read_optional(run / "config.json")
     if file.exists() and config.get("format_version") == 4:
         update_json(file, decoding={name: config[name] for name in names})
 
 
 def held_by_bytes(everything: set[str], fraction: float, trained_on: Collection[str]) -> set[str]:
-    """The split of format 3, which a run keeps to its end."""
+    """Return the held-out images of format 3's split, which a resumed run must keep."""
     candidates = sorted(everything.difference(trained_on) or everything)
     held = [subject for subject in candidates if int(subject, 16) < fraction * 16**16]
     if len(held) == len(everything):
@@ -157,7 +157,7 @@ def held_by_bytes(everything: set[str], fraction: float, trained_on: Collection[
 def hold_out_by_name(
     samples: list[Sample], fraction: float, seed: int
 ) -> tuple[list[Sample], list[Sample], list[Skip]]:
-    """The split of formats 1 and 2, which a run keeps to its end."""
+    """Split by file path as formats 1 and 2 did, since a resumed run must keep its split."""
     real_path = cache(os.path.realpath)
 
     def about(sample: Sample) -> tuple[object, ...]:
@@ -172,9 +172,9 @@ def hold_out_by_name(
 
 
 def name_the_moments(parts: list[dict[str, Any]], run: Path, trainable: TrainableState) -> None:
-    """Formats 1 and 2 stored the optimiser's state by number, in an order that only they knew.
+    """Key the optimizer state by parameter name. Formats 1 and 2 stored it by index.
 
-    They saved the weights in their model's order, and grouped them by part and by being a matrix.
+    They saved the weights in model order, and grouped them by model part and by `ndim > 1`.
     """
     saved = {name: weight for part in parts for name, weight in part["weights"].items()}
     order = list(saved)
@@ -189,17 +189,17 @@ def name_the_moments(parts: list[dict[str, Any]], run: Path, trainable: Trainabl
 
     for part in parts:
         if max(part["optimizer"], default=0) >= len(names):
-            fail(f"the checkpoint of {run} is of other weights than train now; give it as --init")
-        part["optimizer"] = {names[number]: own for number, own in part["optimizer"].items()}
+            fail(f"the checkpoint of {run} has different trainable weights; load it with --init")
+        part["optimizer"] = {names[index]: state for index, state in part["optimizer"].items()}
 
-        # They also counted a tower's weights that no loss depends on as trainable.
+        # Those formats also counted vision encoder weights that get no gradient as trainable.
         for name in part["weights"].keys() - trainable.weights.keys():
             if trainable.part_of(name) == "vision":
                 del part["weights"][name]
 
 
 def upgrade_metrics(metrics: dict[str, Any], log: list[dict[str, Any]]) -> dict[str, Any]:
-    """Earlier scores do not name their rows, and --mode eval may have replaced a run's own."""
+    """Add the rows' name and the step to old metrics, which --mode eval may have overwritten."""
     for line in reversed(log):
         if "val_loss" in line and line["val_loss"] == metrics.get("loss"):
             return {"on": "validation rows", "step": line["step"]} | metrics

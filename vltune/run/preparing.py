@@ -1,4 +1,4 @@
-"""From --data to the rows of a run, with all that can be checked before any weights load."""
+"""Turns --data into a run's rows, and runs every check that needs no model weights."""
 
 import math
 from collections.abc import Callable
@@ -32,11 +32,11 @@ def steps_for(opts: Options, rows: int) -> int:
 def read_data(opts: Options, prompter: Prompter, make_row: MakeRow | None = None) -> Data:
     """Read and split --data, and fill in the defaults that depend on it.
 
-    A recipe gives the `make_row` that it uses in place of `prompter.row`.
+    A recipe passes the `make_row` that it uses in place of `prompter.row`.
     """
     data = validation.read_to_train(opts, Skips(Path(opts.out)))
     print0(overview.describe(data.train))
-    if "questions" not in opts.reads and not opts.began_in_format:  # a stored run goes on
+    if "questions" not in opts.reads and not opts.began_in_format:  # not on --resume
         overview.require_variety(data.train)
 
     defaults.resolve_training(opts, data, prompter)
@@ -65,7 +65,7 @@ def plan_memory(
 def require_usable(
     samples: list[Sample], prompter: Prompter, make_row: MakeRow, skips: Skips
 ) -> None:
-    """Fail on the faults that only show once rows are tokenised for this model."""
+    """Fail on data errors that only appear once the rows are tokenized for this model."""
     opts = prompter.opts
     if prompter.box_scale and opts.check_coordinates and not opts.began_in_format:
         coordinates.require_scale(samples, prompter.box_scale)

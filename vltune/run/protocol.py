@@ -28,19 +28,19 @@ from vltune.scores.scoring import Evaluation
 from vltune.tree import packing
 from vltune.tree.packing import Batch, Picture
 
-JUDGED_AFTER = 3  # steps with images. By then every weight that trains must have had a gradient
-WORTH_A_FORECAST = 20  # steps
+JUDGED_AFTER = 3  # steps with images, by which every trainable weight must have had a gradient
+WORTH_A_FORECAST = 20  # a run with fewer steps left gets no initial time estimate
 CURVE_POINTS = 4  # validation losses between the two evaluations of a short run
-CURVE_COST = 0.08  # of the run
+CURVE_COST = 0.08  # the fraction of the run's compute that those may take
 FEWEST_CURVE_ROWS = 8
-EVALUATING = "checkpoint/evaluating.json"  # names the step of the last evaluation that began
+EVALUATING = "checkpoint/evaluating.json"  # records the step of the last evaluation started
 
 Evaluate = Callable[[Any, Any, list[Sample]], Evaluation]  # a script's: (model, prompter, samples)
-Prepare = Callable[..., Batch]  # as `Prompter.batch`
+Prepare = Callable[..., Batch]  # has the signature of `Prompter.batch`
 
 
 def uncached_pictures(prompter: Prompter, samples: list[Sample]) -> list[Picture]:
-    """A bad row is left for its step to report."""
+    """Return the images with no cached features. Bad rows are reported later, in training."""
     rows, _ = packing.encode_rows(samples, prompter.row)
     return [picture for row in rows for picture in row.pictures if picture.features is None]
 
@@ -89,13 +89,13 @@ class Run:
         self.evaluation_seconds = 0.0
         self.val_loss_every, self.curve_samples = self.plan_curve()
 
-        # A checkpoint must name the right step, wherever in its loop a script saves.
+        # A checkpoint must record the right step, wherever in its loop a script saves.
         optimizer.register_step_post_hook(lambda *_: self.count_step())
 
     # -------------------------------------------------------------------------------- feature cache
 
     def cache_features(self, reads_twice: bool = False) -> None:
-        """Encode the images that the run reads more than once, so that the steps need not.
+        """Cache the vision encoder's features for the images that the run reads more than once.
 
         `reads_twice` says that the loop reads each row's images twice, even in a single epoch.
         """
@@ -112,28 +112,28 @@ class Run:
             samples = list({sample.media: sample for sample in samples}.values())
             self.encode_images(samples[rank() :: world_size()], later_seconds)
         feature_cache.flush()
-        all_gather_object(None)  # each rank reads what the others have written
+        all_gather_object(None)  # a barrier, as each rank reads what the others have written
         self.logger.resume_timing()
 
     def samples_to_cache(self) -> list[Sample]:
-        """Those of the validation set and of the steps that are left."""
+        """Return the samples to cache, from the validation set and the remaining steps."""
         opts, train = self.opts, self.data.train
         if self.model.cache.folder is None or self.step == self.steps:
             return []
         rows = rows_per_step(opts)
-        stop = min(self.steps, self.step + 2 * math.ceil(len(train) / rows))  # two epochs have all
+        stop = min(self.steps, self.step + 2 * math.ceil(len(train) / rows))  # covers every row
         order = list(loader.step_order(train, opts, rows, range(self.step, stop)))
-        places = {place for steps in all_gather_object(order) for step in steps for place in step}
-        samples = [*self.data.val.samples, *(train[place] for place in sorted(places))]
+        indices = {index for steps in all_gather_object(order) for step in steps for index in step}
+        samples = [*self.data.val.samples, *(train[index] for index in sorted(indices))]
         return list(filter(self.model.cache.wants, samples))
 
     def encode_images(self, samples: list[Sample], later_seconds: float) -> None:
         opts = self.opts
         size = 1 if opts.device == "cpu" else 8
-        parts = [list(range(len(samples))[i : i + size]) for i in range(0, len(samples), size)]
+        chunks = [list(range(len(samples))[i : i + size]) for i in range(0, len(samples), size)]
         prepare = partial(uncached_pictures, self.prompter)
         with Bar("encoding image", len(samples)) as bar:
-            for pictures in loader.load(samples, parts, prepare, opts):
+            for pictures in loader.load(samples, chunks, prepare, opts):
                 if self.model.cache.is_full:
                     break
                 if not pictures:
@@ -147,9 +147,9 @@ class Run:
         self.forecast.update(later_seconds, self.steps - self.step)
 
     def forecast_training(self, cached: list[Sample]) -> float:
-        """The seconds of the steps and the evaluations, from a timed forward pass on a few rows.
+        """Estimate the seconds of training and evaluation by timing a forward pass on a few rows.
 
-        Caching and the baseline can take long, and a run of hours should say so before them.
+        Caching and the baseline can be slow, so a run of hours should warn before they start.
         """
         opts, train, val = self.opts, self.data.train, self.data.val.samples
         samples, steps = cached or val, self.steps - self.step
@@ -161,14 +161,14 @@ class Run:
         row = forecast.time_rows(samples, opts, self.model.cache, forward)
         uncached = 1 - sum(map(self.model.cache.wants, train)) / len(train)
 
-        # With its generation, an evaluated row costs about as much as a trained one.
+        # Including generation, evaluating a row costs about as much as training on it.
         rows = steps * rows_per_step(opts) + (self.evaluations_left() + 1) * len(val)
         return forecast.training_seconds(opts, row, rows, uncached)
 
     # ---------------------------------------------------------------------------------------- steps
 
     def batches(self, prepare: Prepare | None = None) -> Iterator[tuple[int, Batch]]:
-        """Each step that is left, counted from 0, and this rank's batch for it."""
+        """Yield each remaining step, counted from 0, and this rank's batch for it."""
         prepare = prepare or self.prompter.batch
         steps = range(self.step, self.step if self.out_of_patience() else self.steps)
         for step, batch in zip(steps, self.prepared(prepare, steps), strict=True):
@@ -188,12 +188,12 @@ class Run:
         return loader.train_batches(self.data.train, prepare, self.opts, rows, steps)
 
     def first_epoch(self, prepare: Prepare) -> Iterator[Batch]:
-        """Each row that the run trains on, once."""
+        """Yield the batches of the first epoch, which hold each row that the run trains on once."""
         steps = math.ceil(len(self.data.train) / rows_per_step(self.opts))
         return self.prepared(prepare, range(min(self.steps, steps)))
 
     def computed_once(self, name: str, compute: Callable[[], dict[str, Any]]) -> dict[str, Any]:
-        """Something that is computed before the first step, and read again on --resume."""
+        """Call `compute` before the first step and save its result, which --resume reloads."""
         file = self.out / f"checkpoint/{name}.pt"
         if self.step:
             return checkpoints.read_state(file, self.opts.out)
@@ -207,7 +207,7 @@ class Run:
         self.step = self.batch_step + 1
 
     def log(self, step: int, lr: float, grad_norm: float, **means: Any) -> None:
-        """Log a step's numbers, and count the steps in a row that were not finite."""
+        """Log a step's metrics, and count consecutive steps with a non-finite loss or gradient."""
         self.count_step()
         self.bad_steps = 0 if math.isfinite(means["loss"] + grad_norm) else self.bad_steps + 1
         if self.bad_steps:
@@ -231,7 +231,7 @@ class Run:
         self.logger.add_up()
 
     def should_stop(self) -> bool:
-        """Whether Ctrl-C or SIGTERM has come to any rank, or --patience has run out."""
+        """Whether any rank got Ctrl-C or SIGTERM, or --patience has run out (early stopping)."""
         return self.stop.requested() or self.out_of_patience()
 
     # ----------------------------------------------------------------------------------- evaluation
@@ -243,7 +243,7 @@ class Run:
             self.add_to_curve()
             return
         if self.step == self.first_step and self.step > 0:
-            # On --resume this is no baseline. It only repeats an evaluation that the stop cut off.
+            # On --resume, skip the baseline and only repeat an evaluation that was interrupted.
             was_evaluating = read_optional(self.out / EVALUATING).get("step") == self.step
             if not (was_evaluating or self.is_due(self.opts.eval_every)):
                 if self.is_due(self.val_loss_every):
@@ -267,13 +267,13 @@ class Run:
             self.saver.save_as_best(self.step)
 
     def plan_curve(self) -> tuple[int, list[Sample]]:
-        """For a run with few evaluations: the steps between validation losses, and their rows."""
+        """For a short run, return the period and the rows of the extra validation losses."""
         opts, val = self.opts, self.data.val.samples
         is_wanted = "eval_every" not in opts.given and not opts.trains_on_its_answers
         if not (is_wanted and 2 * CURVE_POINTS <= self.steps < 2 * opts.eval_every):
             return 0, []
 
-        # A row costs a forward pass here, at least two in a step, and two in each full evaluation.
+        # In forward passes per row: 1 here, at least 2 in a step, and about 2 in a full evaluation.
         passes = 2 * self.steps * rows_per_step(opts) + (6 if opts.max_new_tokens else 3) * len(val)
         size = int(CURVE_COST * passes / CURVE_POINTS)
         if size < min(len(val), FEWEST_CURVE_ROWS) or not val:
@@ -288,7 +288,7 @@ class Run:
             self.logger.validation_loss(evaluation, self.step)
 
     def evaluation_of(self, samples: list[Sample]) -> Evaluation:
-        """Each row's loss and answer, and for a dataset of classes the probability of each."""
+        """Return each row's loss and answer and, for classification, its class probabilities."""
         evaluation = self.evaluate_samples(self.prompter, samples)
         if self.opts.classes:
             ranking = self.prompter.but(labels=list(self.opts.classes))
@@ -300,14 +300,14 @@ class Run:
         return evaluation
 
     def evaluations_left(self) -> int:
-        """Those in the loop, the last one, and the one with shuffled images."""
+        """Count the remaining periodic evaluations, the final one and the shuffled control."""
         every = self.opts.eval_every
         return 2 + (
             (self.steps - self.step - 1) // every if every and self.step < self.steps else 0
         )
 
     def costs(self) -> dict[int, float]:
-        """At each evaluated step, the score that --best names or else the loss. Lower is better."""
+        """Return the --best metric (or the loss or reward) by step, signed so lower is better."""
         name = self.opts.best or ("reward" if "reward" in self.opts.own_scores else "loss")
         sign = 1 if scoring.lower_is_better(name) else -1
         costs = {}
@@ -319,7 +319,7 @@ class Run:
         return costs
 
     def best_step(self) -> int | None:
-        """The first evaluated step with the best score. The log has them, also on --resume."""
+        """Return the first step with the best score, including those logged before a --resume."""
         costs = self.costs()
         return min(costs, key=costs.__getitem__, default=None)
 
@@ -332,7 +332,7 @@ class Run:
     # -------------------------------------------------------------------------------------- the end
 
     def report(self) -> None:
-        """Evaluate the last weights, also with shuffled images, and say what came of the run."""
+        """Evaluate the final weights, also on shuffled images, and print the verdict."""
         self.save()
         if self.stop.requested():
             self.stop.leave(self.step, self.stop.number or signal.SIGTERM)
@@ -342,7 +342,7 @@ class Run:
             self.validate()
         if self.evaluates and control.samples:
             with self.stop.at_once(self.step):
-                # A borrowed image is not its row's fault.
+                # Do not list a row as skipped because of an image that was swapped in.
                 evaluation = self.evaluation_of(control.samples)._replace(skipped=[])
                 self.logger.scores(evaluation, control, self.step, self.out / summary.CONTROL)
         self.stop.release(self.step)
@@ -350,7 +350,7 @@ class Run:
 
         self.logger.close()
         if self.out_of_patience():
-            print0(f"stopped early: {self.opts.patience} evaluations in a row brought no gain")
+            print0(f"stopped early: {self.opts.patience} evaluations without an improvement")
         print0(f"trained for {self.step} steps; use the weights with --init {self.out}")
         if rank() == 0 and not self.data.is_one_task:
             commands = summary.next_commands(self.opts, *self.verdict())
@@ -362,10 +362,10 @@ class Run:
         has_exploded = bool(largest) and not torch.stack(largest).max() < 1e6
         last_loss = self.logger.history.get(self.step, {}).get("loss", 0)
         if any(all_gather_object(has_exploded)) or not math.isfinite(last_loss):
-            fail(f"training diverged, and the weights in {self.out} are of no use; lower --lr")
+            fail(f"training diverged, and the weights in {self.out} are unusable; lower --lr")
 
     def verdict(self) -> tuple[Path, bool]:
-        """Show the scores, and say what they mean. Returns the weights, and if they are of use."""
+        """Print the scores and the verdict. Return the best weights, and whether to export them."""
         if self.step not in self.logger.history:
             print0("Nothing was validated, so it is unknown if this worked; see --val-fraction.")
             return self.out, True
@@ -383,47 +383,47 @@ class Run:
         if weights != self.out:
             print0(f"\nStep {best} had the best {self.opts.best}, and is kept in {weights}.")
             summary.show(weights)
-        sentences, is_of_use = summary.verdict(summary.read_metrics(weights))
+        sentences, is_useful = summary.verdict(summary.read_metrics(weights))
         print0(f"\n{sentences}")
-        return weights, is_of_use
+        return weights, is_useful
 
 
 class UnusedParameterCheck:
-    """Stops a run in which a weight is counted as trainable, and no loss depends on it."""
+    """Stops a run in which a trainable parameter never gets a gradient."""
 
     def __init__(self, model: Any, rows: Sequence[Sample]) -> None:
         self.is_added = partial(added.is_added, model)
         self.has_images = any(sample.media for sample in rows)
-        self.steps = 0  # those in which every weight should have had a gradient
+        self.steps = 0  # steps in which every parameter should have had a gradient
         self.hooks = {}
         self.reached: set[str] = set()
         for name, weight in model.trainable.weights.items():
             if weight.requires_grad:
                 note = partial(lambda name, _weight: self.reached.add(name), name)
-                whole = getattr(weight, "whole", weight)
-                self.hooks[name] = whole.register_post_accumulate_grad_hook(note)
+                unsharded = getattr(weight, "whole", weight)
+                self.hooks[name] = unsharded.register_post_accumulate_grad_hook(note)
 
     def note(self, batch: Batch, is_last: bool) -> None:
         if not self.hooks:
             return
-        is_telling = any(row.pictures or not self.has_images for row in batch.rows)
-        by_rank = all_gather_object((self.reached, is_telling))
+        is_informative = any(row.pictures or not self.has_images for row in batch.rows)
+        by_rank = all_gather_object((self.reached, is_informative))
         reached = set().union(*(names for names, _ in by_rank))
-        self.steps += bool(reached) and any(telling for _, telling in by_rank)
+        self.steps += bool(reached) and any(informative for _, informative in by_rank)
 
-        idle = sorted(self.hooks.keys() - reached)
-        if idle and not (self.steps == JUDGED_AFTER or (is_last and self.steps)):
+        unused = sorted(self.hooks.keys() - reached)
+        if unused and not (self.steps == JUDGED_AFTER or (is_last and self.steps)):
             return
         for hook in self.hooks.values():
             hook.remove()
         self.hooks = {}
-        if not idle:
+        if not unused:
             return
-        named = f"{len(idle)} trainable tensors get no gradient: {', '.join(idle[:3])}"
-        if all(map(self.is_added, idle)):
-            print0(f"so far, {named}. That is right only if few rows have labels for them")
+        message = f"{len(unused)} trainable tensors get no gradient: {', '.join(unused[:3])}"
+        if all(map(self.is_added, unused)):
+            print0(f"so far, {message}. This is expected only if few rows have labels for them")
         elif self.has_images:
-            cure = "Freeze them, or have the loss use them; cached features have no gradients"
-            fail(f"{named}.\n{cure}")
+            fix = "Freeze them, or have the loss use them; cached features have no gradients"
+            fail(f"{message}.\n{fix}")
         else:
-            print0(f"{named}. No row has an image")
+            print0(f"{message}. No row has an image")

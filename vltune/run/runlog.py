@@ -1,4 +1,4 @@
-"""The screen and the run folder's text files. It only logs: nothing here changes what is learnt."""
+"""Logging to the console and the run folder. Nothing here affects training."""
 
 import hashlib
 import importlib
@@ -37,11 +37,11 @@ def peak_memory_gb(device: str) -> float:
     return importlib.import_module("resource").getrusage(0).ru_maxrss * unit / 1e9
 
 
-at_the_end = ExitStack()  # what has to be closed when the command ends, in whatever way
+at_the_end = ExitStack()  # closed when the command ends, even after an error
 
 
 class RunLog(ExitStack):
-    """Every rank keeps count, and rank 0 writes."""
+    """A run's log. Every rank counts its rows and tokens, and rank 0 writes."""
 
     def __init__(self, opts: Options, skips: Skips) -> None:
         super().__init__()
@@ -52,7 +52,7 @@ class RunLog(ExitStack):
         self.profiler: Any = None
         self.history: dict[int, dict[str, Any]] = {}  # the metrics at each evaluated step
 
-        # What this rank has trained on since the ranks last added up.
+        # This rank's counts since they were last summed across ranks.
         self.fresh = Counter[str]()
         self.fresh_skips: list[Skip] = []
         self.totals = Counter[str]()
@@ -61,16 +61,17 @@ class RunLog(ExitStack):
     # ------------------------------------------------------------------------------------- training
 
     def start(self, config: dict[str, Any], step: int, steps: int, rows: int) -> None:
-        """Begin or resume at a step, with so many rows of data."""
+        """Start or resume logging at `step` of `steps`, for a dataset of `rows` rows."""
         at_the_end.enter_context(self)
         self.steps = steps
         self.per_epoch = math.ceil(rows / config["rows_per_step"])
-        self.enough = min(rows, 200, steps * config["rows_per_step"])  # to judge that most are bad
-        self.mark = time.perf_counter(), Counter[str]()  # speeds are measured from here
+        # After this many rows, the run fails if most of them were bad.
+        self.enough = min(rows, 200, steps * config["rows_per_step"])
+        self.mark = time.perf_counter(), Counter[str]()  # throughput is measured from here
         self.speed: float | None = None
         self.bar = self.enter_context(Bar("step", steps, done=step, warms_up=True))
 
-        # What was logged after the checkpoint is dropped, as it will happen again.
+        # Drop what was logged after the checkpoint, as those steps will be repeated.
         lines = read_log(self.out / "log.jsonl") if step and rank() == 0 else []
         lines = [line for line in lines if line["step"] <= (step if "lr" in line else step - 1)]
         for line in all_gather_object(list(filter(summary.is_an_evaluation, lines)))[0]:
@@ -96,7 +97,7 @@ class RunLog(ExitStack):
                 lambda values, at: [board.add_scalar(*pair, at) for pair in values.items()]
             )
         if "wandb" in self.opts.report_to:
-            id_file = self.out / "wandb-id"  # so that a resumed run goes on in the same chart
+            id_file = self.out / "wandb-id"  # so that --resume continues the same wandb run
             if not (step and id_file.exists()):
                 id_file.write_text(hashlib.sha1(os.urandom(16)).hexdigest()[:12])
             names = {"project": "vltune", "name": self.out.name, "id": id_file.read_text()}
@@ -111,27 +112,27 @@ class RunLog(ExitStack):
         self.profiler = self.enter_context(profiler)
 
     def note(self, batch: Batch) -> None:
-        """Count this rank's rows in a step."""
+        """Count this rank's rows and tokens in a step."""
         tokens = sum(len(row.ids) for row in batch.rows)
         self.fresh.update(rows=len(batch.rows), tokens=tokens, bad=len(batch.skipped))
         self.fresh_skips += batch.skipped
 
     def add_up(self) -> None:
-        """Add up all ranks' counts, list their bad rows, and stop if those are the majority."""
+        """Sum the counts across ranks, record the bad rows, and fail if most rows are bad."""
         for counts, skipped in all_gather_object((self.fresh, self.fresh_skips)):
             self.totals.update(counts)
             self.skips.add(skipped)
         self.fresh, self.fresh_skips = Counter(), []
 
         bad = self.totals["bad"]
-        seen = self.totals["rows"] + bad
-        if bad and seen >= self.enough:
-            self.skips.require_most(bad, seen, next(reversed(self.skips.all)))
+        total = self.totals["rows"] + bad
+        if bad and total >= self.enough:
+            self.skips.require_most(bad, total, next(reversed(self.skips.all)))
 
     def step(self, step: int, **values: Any) -> None:
-        """Note a finished step. Its `loss` is None if it had no usable row."""
+        """Log a finished step. Its `loss` is None if it had no usable row."""
         is_logged = step % self.opts.log_every == 0 or step in (1, self.steps)
-        if is_logged or world_size() == 1:  # several ranks talk no more often than they must
+        if is_logged or world_size() == 1:  # avoids a collective op on every step
             self.add_up()
         if is_logged:
             seconds = time.perf_counter() - self.mark[0]
@@ -169,7 +170,7 @@ class RunLog(ExitStack):
     def scores(
         self, evaluation: Evaluation, rows: Scored, step: int | None, folder: Path
     ) -> tuple[list[Result], dict[str, float]]:
-        """Score all ranks' results, show them, and write them to a folder."""
+        """Gather and score all ranks' results, print the scores, and write them to `folder`."""
         by_rank = all_gather_object((evaluation.results, evaluation.skipped))
         results = [result for of_rank, _ in by_rank for result in of_rank]
         results.sort(key=lambda result: result.sample.index)
@@ -181,25 +182,25 @@ class RunLog(ExitStack):
         metrics = scoring.values_of(scorers, len(lines)) | evaluation.scores
         groups = intervals.Groups(scoring.groups_of(lines))
         if rank() == 0:
-            of_rows = {name: s for name, s in scorers.items() if name not in evaluation.scores}
-            found = intervals.of_scores(of_rows, groups)
-            self.show(step, rows, intervals.in_a_line(metrics, found), lines)
+            row_scorers = {name: s for name, s in scorers.items() if name not in evaluation.scores}
+            cis = intervals.of_scores(row_scorers, groups)
+            self.show(step, rows, intervals.in_a_line(metrics, cis), lines)
 
-            about: dict[str, Any] = {
+            metadata: dict[str, Any] = {
                 "step": step,
                 "rows": len(results),
                 "on": rows.name,
                 "primary": primary,
             }
-            about["skipped"] = len({skip[:2] for skip in self.skips.all})
-            about["notes"] = rows.notes_with(self.skips.all)
-            about["decoding"] = {name: getattr(self.opts, name) for name in summary.DECODING}
+            metadata["skipped"] = len({skip[:2] for skip in self.skips.all})
+            metadata["notes"] = rows.notes_with(self.skips.all)
+            metadata["decoding"] = {name: getattr(self.opts, name) for name in summary.DECODING}
             write_json(folder / "predictions.jsonl", *lines)
-            write_json(folder / "metrics.json", metrics | about | found)
+            write_json(folder / "metrics.json", metrics | metadata | cis)
         return results, metrics
 
     def validation(self, evaluation: Evaluation, rows: Scored, step: int) -> None:
-        """The same for a run's own validation, which also goes into the log."""
+        """Call `scores` for a run's validation set, and also add the result to the log."""
         _, self.history[step] = self.scores(evaluation, rows, step, self.out)
         for name in ("predictions.jsonl", "metrics.json") if step == rank() == 0 else ():
             copy_file(self.out / name, self.out / summary.BEFORE / name)
@@ -207,8 +208,8 @@ class RunLog(ExitStack):
         self.resume_timing()
 
     def validation_loss(self, evaluation: Evaluation, step: int) -> None:
-        """A point of the curve between two evaluations. It does not count for --best."""
-        results = [result for own in all_gather_object(evaluation.results) for result in own]
+        """Log a validation loss between two full evaluations. --best ignores it."""
+        results = [result for part in all_gather_object(evaluation.results) for result in part]
         if results:
             results.sort(key=lambda result: result.sample.index)
             scores = scoring.summarise(results, self.opts.but(max_new_tokens=0)) | evaluation.scores
@@ -217,7 +218,7 @@ class RunLog(ExitStack):
         self.resume_timing()
 
     def resume_timing(self) -> None:
-        """Call this after anything but a step, as the speeds are those of training alone."""
+        """Restart the timer after other work, so that throughput measures only training steps."""
         self.mark = time.perf_counter(), self.totals.copy()
         self.bar.resume()
 

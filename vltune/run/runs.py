@@ -1,4 +1,4 @@
-"""The rules of the run folder: who may write to it, and what is the same run."""
+"""Rules of the run folder: when a command may write to it, and when a run may resume."""
 
 import enum
 import hashlib
@@ -30,16 +30,16 @@ from vltune.ranks import print0, rank
 
 FORMAT_VERSION = 5  # of the run folder. migrate.py lists the earlier ones
 
-PARTIAL = ".partial"  # an export on its way
+PARTIAL = ".partial"  # the suffix of an export that is still being written
 TRAINED_ON = "trained-on.txt"  # a digest of each image that the weights have trained on
-HELD_OUT = "held-out.txt"  # the same for the images that our own split has held out
+HELD_OUT = "held-out.txt"  # a digest of each image that the automatic split has held out
 STATE = "checkpoint/state.pt"
 FIRST_SAVE = "checkpoint/first-save"  # exists only while a run is saved for the first time
 PREDICTION = "predict.json"  # the options of --mode predict
 
 
 def migrations() -> Any:
-    """The module that upgrades what earlier versions stored."""
+    """Lazily import the module that upgrades the run folders of earlier versions."""
     import vltune.run.migrate
 
     return vltune.run.migrate
@@ -49,14 +49,14 @@ def migrations() -> Any:
 
 
 class Holds(enum.Enum):
-    CHECKPOINT = "a run that can go on"
-    FIRST_SAVE = "a run that died while saving, and that would write the same weights again"
+    CHECKPOINT = "a run that can be resumed"
+    FIRST_SAVE = "a run that died in its first save, and would rewrite the same weights on --resume"
     WEIGHTS = "a run without its checkpoint"
     STEPS = "a run that died before its first save"
     START = "a run that died before its first step"
-    ANSWERS = "those of --mode predict"
-    MODEL = "a release or an export"
-    NOTHING = "that could be lost"
+    ANSWERS = "the output of --mode predict"
+    MODEL = "a pretrained checkpoint or an export"
+    NOTHING = "nothing that could be lost"
 
 
 SAVED_RUNS = (Holds.CHECKPOINT, Holds.FIRST_SAVE, Holds.WEIGHTS)
@@ -64,9 +64,9 @@ RUNS = (*SAVED_RUNS, Holds.STEPS, Holds.START)
 
 
 def kind_of(folder: Path) -> Holds:
-    signs = {STATE: Holds.CHECKPOINT, FIRST_SAVE: Holds.FIRST_SAVE, "weights": Holds.WEIGHTS}
-    signs[PREDICTION] = Holds.ANSWERS
-    for name, holds in signs.items():
+    markers = {STATE: Holds.CHECKPOINT, FIRST_SAVE: Holds.FIRST_SAVE, "weights": Holds.WEIGHTS}
+    markers[PREDICTION] = Holds.ANSWERS
+    for name, holds in markers.items():
         if (folder / name).exists():
             return holds
     if (folder / "log.jsonl").exists():
@@ -76,12 +76,12 @@ def kind_of(folder: Path) -> Holds:
 
 
 def require_free(out: Path, resume: bool) -> None:
-    """Refuse to train into a folder unless it is new, or its run can go on."""
+    """Refuse to train into a folder unless it is unused or its run is being resumed."""
     holds = kind_of(out)
     if resume and holds is Holds.WEIGHTS:
-        fail(f"{out} has no checkpoint to resume; train on with --init {out} and another --out")
+        fail(f"{out} has no checkpoint to resume; load it with --init {out} and another --out")
     if not (holds in (Holds.NOTHING, Holds.START) or (resume and holds in RUNS)):
-        fail(f"{out} already holds a run or a model; choose another --out, or go on with --resume")
+        fail(f"{out} already holds a run or a model; choose another --out, or add --resume")
 
 
 def require_empty(out: Path) -> None:
@@ -92,26 +92,26 @@ def require_empty(out: Path) -> None:
 
 
 def set_aside_scores(out: Path) -> None:
-    """An earlier --mode eval in this folder keeps its results, in a folder of their own."""
-    found = [name for name in ("metrics.json", "predictions.jsonl") if (out / name).exists()]
-    if not found or rank() > 0:
+    """Move the results of an earlier --mode eval in this folder into a subfolder."""
+    existing = [name for name in ("metrics.json", "predictions.jsonl") if (out / name).exists()]
+    if not existing or rank() > 0:
         return
-    aside = next(own for n in itertools.count(1) if not (own := out / f"earlier-{n}").exists())
+    aside = next(path for n in itertools.count(1) if not (path := out / f"earlier-{n}").exists())
     aside.mkdir()
-    for name in found:
+    for name in existing:
         (out / name).replace(aside / name)
     print0(f"the scores that were in {out} are now in {aside}")
 
 
 def list_images(out: Path, trained_on: set[str], held_out: set[str]) -> None:
-    """So that a later run or evaluation knows on which side of the split its images were."""
-    for name, marks in ((TRAINED_ON, trained_on), (HELD_OUT, held_out)) if rank() == 0 else ():
+    """Record which images were trained on and held out, for later runs and evaluations."""
+    for name, digests in ((TRAINED_ON, trained_on), (HELD_OUT, held_out)) if rank() == 0 else ():
         with atomic(out / name) as file:
-            file.write("\n".join(sorted(marks)).encode())
+            file.write("\n".join(sorted(digests)).encode())
 
 
 def require_no_data(opts: Options) -> None:
-    """A folder that a command has written to is passed over when its parent is read as data."""
+    """Refuse an --out that holds data, since output folders are ignored when data is read."""
     out = Path(opts.out).resolve()
     folders = [Path(path).resolve() for path in (*opts.data, *opts.val_data)]
     is_inside = any(map(out.is_relative_to, folders)) and holds_media(str(out))
@@ -121,7 +121,7 @@ def require_no_data(opts: Options) -> None:
 
 @contextmanager
 def locked(out: Path) -> Iterator[None]:
-    """Keep other runs out of a folder. The system drops the lock when this process dies."""
+    """Lock a folder against other runs. The OS releases the lock if this process dies."""
     out.mkdir(parents=True, exist_ok=True)
     lock = filelock.FileLock(out / ".lock")
     try:
@@ -138,10 +138,10 @@ def locked(out: Path) -> Iterator[None]:
 
 
 def read_config(run: Path, cls: type[Options], name: str = "config.json") -> dict[str, Any]:
-    """The options of an earlier run, which the same script must have made."""
+    """Return an earlier run's options, and fail if it belongs to another model family."""
     saved = read_mapping(run / name)
     if saved.get("format_version", 0) > FORMAT_VERSION:
-        fail(f"{run} was written by a newer vltune; update this one")
+        fail(f"{run} was written by a newer vltune; upgrade vltune")
     if saved.get("format_version", 0) < FORMAT_VERSION:
         saved = migrations().upgrade_config(saved, Path(cls.out).name, cls.family)
     if saved.get("family") != cls.family:
@@ -150,7 +150,7 @@ def read_config(run: Path, cls: type[Options], name: str = "config.json") -> dic
     return saved
 
 
-# ------------------------------------------------------------------------------------- the same run
+# -------------------------------------------------------------------------------- checking a resume
 
 LABELS = {
     "rows_per_step": "--batch-size x --grad-accum x ranks",
@@ -164,7 +164,7 @@ LABELS = {
 
 
 def text_digest(samples: Sequence[Sample]) -> str:
-    """Stored runs hold this, so neither it nor the repr of a Turn may ever change."""
+    """Hash the rows' text. Runs store this, so neither it nor a Turn's repr may ever change."""
     digest = hashlib.sha1()
     for sample in samples:
         names = [os.path.basename(path) for path in sample.images]
@@ -173,7 +173,7 @@ def text_digest(samples: Sequence[Sample]) -> str:
 
 
 def objects_as_digested(objects: Objects | None) -> str:
-    """The text that format 2 took the digest of. It differs for a turned image, as its boxes do."""
+    """Return the text that format 2 hashed. A rotated image's differs, as its boxes do."""
     if objects is None:
         return "None"
     frames = [
@@ -187,11 +187,11 @@ def objects_as_digested(objects: Objects | None) -> str:
 
 
 def media_digest(samples: Sequence[Sample]) -> str:
-    """Of all that `text_digest` leaves out. Files count by their contents, so they may move."""
-    numbers = of_each_file(fingerprint, (path for sample in samples for path in sample.media))
+    """Hash all that `text_digest` leaves out. Files are hashed by content, so they may move."""
+    fingerprints = of_each_file(fingerprint, (path for sample in samples for path in sample.media))
     digest = hashlib.sha1()
     for sample in samples:
-        media = [numbers[path] for path in sample.media]
+        media = [fingerprints[path] for path in sample.media]
         objects = objects_as_digested(sample.objects)
         digest.update(f"({media}, {objects}, {sample.thoughts!r}, {sample.rejected!r})".encode())
         if sample.spans or sample.tools or sample.calls:
@@ -200,16 +200,16 @@ def media_digest(samples: Sequence[Sample]) -> str:
 
 
 def model_digest(opts: Options) -> str:
-    """Of the weights that the run starts from, if they are in folders, which can change."""
+    """Hash the pretrained weights if they are in local folders, whose contents can change."""
     names = [getattr(opts, name, None) for name in ("model", "vision_model", "text_model")]
     folders = [Path(name) for name in names if name and os.path.isdir(name)]
     files = [file for folder in folders for file in sorted(folder.iterdir())]
-    sums = [fingerprint(file) for file in files if file.suffix in (".safetensors", ".bin")]
-    return hashlib.sha1(repr(sums).encode()).hexdigest()[:12]
+    checksums = [fingerprint(file) for file in files if file.suffix in (".safetensors", ".bin")]
+    return hashlib.sha1(repr(checksums).encode()).hexdigest()[:12]
 
 
 def record(opts: Options, **more: Any) -> dict[str, Any]:
-    """The options as a run folder stores them."""
+    """Return the options as a run folder stores them."""
     config = asdict(opts) | more
     config["given"] = opts.given
     config["family"] = opts.family
@@ -221,45 +221,45 @@ def record(opts: Options, **more: Any) -> dict[str, Any]:
 
 
 def differences(before: dict[str, Any], now: dict[str, Any], opts: Options) -> str:
-    """What differs between two recorded sets of options, in words, if that changes the result."""
-    free = {"given", "versions", "format_version", "began_in_format", "family", "script"}
-    free.update(opts.tagged(Tag.FREE))
+    """Describe the differences between two recorded configs that would change the result."""
+    may_change = {"given", "versions", "format_version", "began_in_format", "family", "script"}
+    may_change.update(opts.tagged(Tag.FREE))
     uses_its_answers = opts.trains_on_its_answers or opts.best not in (None, "loss")
     if opts.mode == "train" and not uses_its_answers:
-        free.update(opts.tagged(Tag.DECODING))
+        may_change.update(opts.tagged(Tag.DECODING))
     if now.get("continual") and Path(now["out"]).name.startswith("task-"):
-        free.add("init")  # a task starts from its neighbour, wherever the folder has gone
+        may_change.add("init")  # it names the previous task's folder, which may have moved
 
     changes = []
     for name, value in now.items():
-        if name not in free and before.get(name, value) != value:
+        if name not in may_change and before.get(name, value) != value:
             changes.append(f"{LABELS.get(name, flag(name))} was {before[name]} and is {value}")
     return "; ".join(changes)
 
 
 def require_same_run(opts: Options, now: dict[str, Any]) -> None:
-    """--resume either goes on with the same run, or says what differs."""
+    """With --resume, fail if the options, data or model differ from those of the saved run."""
     out = Path(opts.out)
     if not (opts.resume and read_optional(out / "config.json")):
         return
     before = read_config(out, type(opts))
     changes = differences(before, now, opts)
     if changes and kind_of(out) in SAVED_RUNS:
-        cure = f"Undo that, or train on from its weights with --init {out} and a new --out"
+        fix = f"Undo that change, or start from its weights with --init {out} and a new --out"
         if before["began_in_format"] < 4 and "rows" in changes:
-            cure = (
+            fix = (
                 "An earlier version of vltune began this run. If its data is unchanged, a bug fix "
-                f"makes the rows read differently; --init {out} with a new --out takes its weights"
+                f"changed how the rows are read; load its weights with --init {out} and a new --out"
             )
-        fail(f"cannot resume {out}: {changes}.\n{cure}")
+        fail(f"cannot resume {out}: {changes}.\n{fix}")
     if changes:
-        print0(f"{out} has no checkpoint, so it starts afresh as another run: {changes}")
+        print0(f"{out} has no checkpoint, so it restarts with these changes: {changes}")
 
 
 def begin(
     opts: Options, train: Sequence[Sample], rows_per_step: int, val: Sequence[Sample] = ()
 ) -> dict[str, Any]:
-    """What config.json holds besides the options. With --resume, it has to be as it was."""
+    """Return what config.json stores besides the options, and check it on --resume."""
     identity = {
         "objective": opts.objective,
         "rows_per_step": rows_per_step,
@@ -267,7 +267,7 @@ def begin(
         "media_digest": media_digest(train),
         "model_digest": model_digest(opts),
     }
-    if val:  # or "before" and "after" could be of other rows
+    if val:  # otherwise the baseline and the final scores could be of different rows
         identity["val_digest"] = text_digest(val)
         identity["val_media_digest"] = media_digest(val)
     require_same_run(opts, record(opts, **identity))

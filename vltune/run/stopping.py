@@ -1,4 +1,4 @@
-"""Ctrl-C and SIGTERM end a run only once its work is saved."""
+"""Defers Ctrl-C and SIGTERM until the run has saved a checkpoint."""
 
 import signal
 import threading
@@ -9,13 +9,13 @@ from vltune.ranks import all_reduce_ints, print0, world_size
 
 
 class StopSignal:
-    """Notes Ctrl-C or SIGTERM, for the loop to save and leave. A second Ctrl-C leaves at once."""
+    """Records Ctrl-C or SIGTERM so that the loop can save and exit. A second Ctrl-C exits now."""
 
     def __init__(self) -> None:
         self.number = 0
         self.saved_step: int | None = None  # set while there is no unsaved work
         self.before = {}
-        if threading.current_thread() is threading.main_thread():  # no other gets signals
+        if threading.current_thread() is threading.main_thread():  # only it can handle signals
             self.before = {n: signal.signal(n, self.note) for n in (signal.SIGINT, signal.SIGTERM)}
 
     def note(self, number: int, _frame: object) -> None:
@@ -30,7 +30,7 @@ class StopSignal:
 
     @contextmanager
     def at_once(self, step: int) -> Iterator[None]:
-        """Enter this after a save. Within it, a signal ends the program without waiting."""
+        """A context to enter after a save, in which a signal exits immediately."""
         if self.requested():
             self.release(step)
         self.saved_step = step
@@ -40,7 +40,7 @@ class StopSignal:
             self.saved_step = None
 
     def release(self, step: int) -> None:
-        """Call this after the last save. It exits if any rank was signalled."""
+        """After the last save, exit if any rank got a signal, and restore the signal handlers."""
         if self.requested():
             self.leave(step, self.number or signal.SIGTERM)
         self.restore_handlers()
@@ -51,5 +51,5 @@ class StopSignal:
 
     def leave(self, step: int, number: int) -> None:
         self.restore_handlers()
-        print0(f"stopped and saved after step {step}; go on with --resume")
+        print0(f"stopped and saved after step {step}; continue with --resume")
         raise SystemExit(128 + number)

@@ -1,4 +1,4 @@
-"""Whether a run worked: its table of scores, its comparisons, the verdict and what to do next."""
+"""The end of a run: its table of scores, the comparisons, the verdict and the next commands."""
 
 import shlex
 from collections.abc import Sequence
@@ -13,8 +13,8 @@ from vltune.ranks import print0
 from vltune.run import runs
 from vltune.scores import comparisons, intervals, scoring
 
-BEFORE = "before"  # the folder, inside a run's, of its evaluation at step 0
-CONTROL = "shuffled"  # and that of its last one, with the wrong images
+BEFORE = "before"  # the run's subfolder for its baseline, the evaluation at step 0
+CONTROL = "shuffled"  # the subfolder for the final evaluation with shuffled images
 DECODING = ("labels", "max_new_tokens", "temperature", "top_k", "top_p")
 
 # What metrics.json holds besides scores.
@@ -38,7 +38,7 @@ MEANINGS = {
 
 class Summary(NamedTuple):
     step: int | None
-    rows: str  # how many, and which
+    rows: str  # the number and the source of the evaluated rows
     header: list[str]
     table: list[list[str]]
     notes: list[str]
@@ -53,23 +53,23 @@ def read_metrics(folder: Path) -> dict[str, Any]:
 
 
 def is_an_evaluation(line: dict[str, Any]) -> bool:
-    """Of a line of log.jsonl, which may also be a step or a point of the validation curve."""
+    """Whether a line of log.jsonl is a full evaluation, not a step or a loss-only validation."""
     return "val_loss" in line and "curve_rows" not in line
 
 
 def baseline_of(run: Path, after: dict[str, Any]) -> dict[str, Any]:
-    """A run's scores at step 0, if they are of the same rows as `after`, decoded the same way."""
+    """Return a run's scores at step 0, if they used the same rows and decoding as `after`."""
     first = next(filter(is_an_evaluation, read_log(run / "log.jsonl")), {})
     if first.get("step") != 0 or "not recorded" in after["on"]:
         return {}
     logged = {key.removeprefix("val_"): value for key, value in first.items()}
     before = logged | read_optional(run / BEFORE / "metrics.json")
-    is_alike = before.get("decoding") == after.get("decoding", before.get("decoding"))
-    return before if is_alike else {}
+    same_decoding = before.get("decoding") == after.get("decoding", before.get("decoding"))
+    return before if same_decoding else {}
 
 
 def primary_of(folder: Path, records: list[scoring.Record], names: Sequence[str] = ()) -> str:
-    """The first of `names`, or else the primary metric of a folder's evaluation."""
+    """Return the first of `names`, or else the primary metric of a folder's evaluation."""
     recorded = read_optional(folder / "metrics.json").get("primary")
     if not names and recorded and recorded in scoring.of_records(records[:2], [recorded]):
         return recorded
@@ -83,7 +83,7 @@ def cell(scores: dict[str, Any], name: str) -> str:
 
 
 def read_summary(run: Path) -> Summary | None:
-    """Of a run's folder, or of its best/."""
+    """Return the summary of a run folder or its best/, or None if it has no scores."""
     after = read_metrics(run)
     if not after:
         return None
@@ -107,18 +107,18 @@ def read_summary(run: Path) -> Summary | None:
 
 
 def in_words(metrics: dict[str, Any]) -> list[str]:
-    """A line for each comparison."""
+    """Format each comparison as a line of text."""
     lines = []
-    for name, found in metrics.get("comparisons", {}).items():
+    for name, paired in metrics.get("comparisons", {}).items():
         against = AGAINST[name]
         if name == "majority":
             against += f" {metrics['majority_answer'][:60]!r}"
-        lines.append(f"{found['metric']} against {against}: {comparisons.in_words(found)}")
+        lines.append(f"{paired['metric']} against {against}: {comparisons.in_words(paired)}")
     return lines
 
 
 def add_comparisons(run: Path, folder: Path, train: Sequence[Sample]) -> None:
-    """Compare the answers in a run's folder, or in its best/, and record that in metrics.json."""
+    """Compare a folder's answers with each baseline and control, and update its metrics.json."""
     after, records = read_metrics(folder), read_log(folder / "predictions.jsonl")
     others = {}
     if after["step"] and baseline_of(run, after):
@@ -129,21 +129,21 @@ def add_comparisons(run: Path, folder: Path, train: Sequence[Sample]) -> None:
     if majority:
         others["majority"] = [comparisons.always(majority, record) for record in records]
 
-    found = {}
-    for name, theirs in others.items():
-        pairs = comparisons.paired_by_place(records, theirs)
+    results = {}
+    for name, other_records in others.items():
+        pairs = comparisons.paired_by_place(records, other_records)
         if comparison := comparisons.compare(after.get("primary", "loss"), pairs):
-            found[name] = comparison
-    more = {"majority_answer": majority} if "majority" in found else {}
-    update_json(folder / "metrics.json", comparisons=found, **more)
+            results[name] = comparison
+    extra = {"majority_answer": majority} if "majority" in results else {}
+    update_json(folder / "metrics.json", comparisons=results, **extra)
 
 
 def verdict(metrics: dict[str, Any]) -> tuple[str, bool]:
-    """What the comparisons mean, and whether the weights are worth an export."""
-    found = metrics["comparisons"]
+    """Return what the comparisons mean, and whether the weights are worth exporting."""
+    compared = metrics["comparisons"]
     sentences = []
     undecided = []
-    for name, comparison in found.items():
+    for name, comparison in compared.items():
         if comparison["result"] == "inconclusive":
             undecided.append(f"with {AGAINST[name]}")
         else:
@@ -158,38 +158,38 @@ def verdict(metrics: dict[str, Any]) -> tuple[str, bool]:
         sentences.append(f"The comparison {' and '.join(undecided)} is inconclusive.")
         sentences.append("More validation images would narrow the intervals.")
 
-    if "before" not in found:
+    if "before" not in compared:
         cause = "There is no baseline of the same rows, decoded the same way, to compare with."
         return " ".join([cause, *sentences]), True
 
-    gain = found["before"]["difference"]
-    if scoring.lower_is_better(found["before"]["metric"]):
+    gain = compared["before"]["difference"]
+    if scoring.lower_is_better(compared["before"]["metric"]):
         gain = -gain
-    is_of_use = gain > 1e-6
-    if not is_of_use and found["before"]["result"] == "inconclusive":
+    is_useful = gain > 1e-6
+    if not is_useful and compared["before"]["result"] == "inconclusive":
         sentences.append("The score did not improve on these rows, so no export is suggested.")
-    return " ".join(sentences), is_of_use
+    return " ".join(sentences), is_useful
 
 
 def show(run: Path) -> None:
-    found = read_summary(run)
-    assert found is not None
-    print0(f"\nOn {found.rows}:")
-    lines = [found.header, *found.table]
+    summary = read_summary(run)
+    assert summary is not None
+    print0(f"\nOn {summary.rows}:")
+    lines = [summary.header, *summary.table]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     for name, *cells in lines:
         padded = [cell.rjust(width + 3) for cell, width in zip(cells, widths[1:], strict=True)]
         print0(f"  {name.ljust(widths[0])}{''.join(padded)}")
-    for note in found.notes:
+    for note in summary.notes:
         print0(note)
-    if found.comparisons:
+    if summary.comparisons:
         print0("\nPaired differences, with 95% confidence intervals:")
-    for line in found.comparisons:
+    for line in summary.comparisons:
         print0(f"  {line}")
 
 
 def typed(name: str, *values: object) -> str:
-    """A flag as it has to be typed. A value that starts with a dash would be taken for another."""
+    """Format a flag for the shell. A value that starts with a dash needs the --flag=value form."""
     words = list(map(str, values))
     if any(word.startswith("-") for word in words):
         return shlex.join(f"{flag(name)}={word}" for word in words)
@@ -197,7 +197,7 @@ def typed(name: str, *values: object) -> str:
 
 
 def program_of(file: Path) -> str:
-    """How the user starts a script or a tool: as a file, or as an installed command."""
+    """Return the command that runs a script or a tool: `python FILE`, or its installed name."""
     if file.is_relative_to(Path(__file__).parents[1]):
         return file.stem.replace("_", "-") if "train_" in file.stem else f"vltune-{file.stem}"
     if file.is_relative_to(Path.cwd()):
@@ -206,7 +206,7 @@ def program_of(file: Path) -> str:
 
 
 def next_commands(opts: Options, weights: Path, is_of_use: bool) -> list[str]:
-    """The first scores other rows just as the table scored its own."""
+    """Return the commands to suggest. The eval command decodes as the run's validation did."""
     decoding = [typed("labels", *opts.labels)] if opts.labels else []
     if opts.temperature and not opts.trains_on_its_answers:
         names = ("temperature", "top_k", "top_p", "seed")

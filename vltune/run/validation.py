@@ -1,4 +1,4 @@
-"""Which rows a command trains on and which it scores, with what has to be said about those."""
+"""Splits the data into training and validation rows, and notes any caveats for the scores."""
 
 import math
 from collections import Counter, defaultdict
@@ -20,38 +20,38 @@ from vltune.run import runs, weights
 from vltune.scores import scoring
 
 USUAL_FRACTION = 0.05  # of the images, held out unless the data has a validation split
-FEWEST_ROWS = 100  # smaller data trains whole
-FEWEST_IMAGES = 20  # held out, if that leaves four fifths to train on
-MOST_HELD = 0.3  # of the rows, unless --val-fraction asks for more
+FEWEST_ROWS = 100  # a smaller dataset gets no automatic validation split
+FEWEST_IMAGES = 20  # to hold out, provided that 80% of the images remain for training
+MOST_HELD = 0.3  # the largest fraction of rows to hold out, unless --val-fraction is given
 MOST_LABELS = 50
-MOST_ROWS = 1000  # of a validation set that nobody asked for
+MOST_ROWS = 1000  # in a validation set that was chosen automatically
 USUAL_SPLITS = {
     "train": ["train"],
     "eval": ["test", "val", "train"],
     "check": ["train", "val", "test"],
 }
 
-RowsByClass = list[tuple[str, set[tuple[str, int]]]]  # each class, with its rows' file and number
+RowsByClass = list[tuple[str, set[tuple[str, int]]]]  # each class, with its rows as (file, row)
 
 
 @dataclass
 class Scored:
-    """Rows to evaluate on. Every score of them goes with their name and the notes."""
+    """Rows to evaluate on, with the name and the notes that are reported beside their scores."""
 
     samples: list[Sample] = field(default_factory=list)
-    name: str = ""  # as it follows a number: "held-out rows of train.jsonl"
+    name: str = ""  # printed after the row count, as in "held-out rows of train.jsonl"
     notes: list[str] = field(default_factory=list)
-    classes: RowsByClass = field(default_factory=list)  # of the scored rows, and of training
+    classes: RowsByClass = field(default_factory=list)  # of the evaluated and the training rows
 
     def notes_with(self, skipped: Iterable[Skip]) -> list[str]:
-        """The notes, and what has gone missing from the scores."""
-        places = {(skip.file, skip.row) for skip in skipped}
+        """Return the notes, plus those on the rows and classes that were skipped."""
+        skipped_rows = {(skip.file, skip.row) for skip in skipped}
         notes = list(self.notes)
-        if places:
+        if skipped_rows:
             notes.append(
-                f"Skipped rows of the data: {len(places)}. The reasons are in skipped.jsonl."
+                f"Skipped rows of the data: {len(skipped_rows)}. The reasons are in skipped.jsonl."
             )
-        if lost := dict.fromkeys(name for name, rows in self.classes if rows <= places):
+        if lost := dict.fromkeys(name for name, rows in self.classes if rows <= skipped_rows):
             names = ", ".join(map(repr, lost))
             notes.append(
                 f"The scores say nothing about the class {names}, whose rows were skipped."
@@ -68,12 +68,12 @@ class Data:
     train: list[Sample]
     val: Scored
     skips: Skips
-    control: Scored = field(default_factory=Scored)  # the same rows, each with another's images
-    trained_on: set[str] = field(default_factory=set)  # the images of this run and of --init
-    held_out: set[str] = field(default_factory=set)  # the same for our own splits
+    control: Scored = field(default_factory=Scored)  # `val` with its images shuffled
+    trained_on: set[str] = field(default_factory=set)  # image digests, of this run and --init
+    held_out: set[str] = field(default_factory=set)  # image digests of the automatic splits
     as_read: list[Sample] = field(default_factory=list)  # `train` before `Prompter.training_rows`
     identity: dict[str, object] = field(default_factory=dict)  # see runs.begin
-    is_one_task: bool = False  # of --continual, so that its run ends without a verdict
+    is_one_task: bool = False  # a task of --continual, whose run ends without a verdict
 
 
 def name_of(parts: Sequence[Part]) -> str:
@@ -85,23 +85,23 @@ def name_of(parts: Sequence[Part]) -> str:
 
 
 def classes_of(train: Sequence[Sample], val: Sequence[Sample]) -> list[str]:
-    """If the answers are a few short classes that recur, each in its commonest spelling."""
+    """Return the class labels, each in its commonest spelling, or [] if not classification."""
     spellings: dict[str, Counter[str]] = defaultdict(Counter)
     for sample in train:
         answer = sample.turns[-1].content
         spellings[scoring.plain(answer)][answer] += 1
-        is_more = sample.objects or sample.thoughts or sample.calls or sample.answers
-        if len(spellings) > MOST_LABELS or len(answer) > 60 or "</think>" in answer or is_more:
+        is_rich = sample.objects or sample.thoughts or sample.calls or sample.answers
+        if len(spellings) > MOST_LABELS or len(answer) > 60 or "</think>" in answer or is_rich:
             return []
 
     covers_val = all(scoring.plain(sample.turns[-1].content) in spellings for sample in val)
     if not (covers_val and 2 <= len(spellings) <= len(train) / 4):
         return []
-    return sorted(own.most_common(1)[0][0] for own in spellings.values())
+    return sorted(counts.most_common(1)[0][0] for counts in spellings.values())
 
 
 def class_of(sample: Sample) -> list[str]:
-    """A row's short answer, or the labels of its boxes."""
+    """Return a row's classes: its short answer, or the labels of its boxes."""
     if sample.objects:
         return list(sample.objects.names)
     answer = sample.turns[-1].content
@@ -109,7 +109,7 @@ def class_of(sample: Sample) -> list[str]:
 
 
 def has_classes(samples: Sequence[Sample]) -> bool:
-    """Whether `class_of` gives classes, however many, and not free answers."""
+    """Whether `class_of` gives class labels, however many, rather than free-form answers."""
     names = Counter(name for sample in samples for name in class_of(sample))
     if not 0 < len(names) <= names.total() / 2:
         return False
@@ -119,7 +119,7 @@ def has_classes(samples: Sequence[Sample]) -> bool:
 
 
 def rows_by_class(samples: Sequence[Sample], parts: Sequence[Part]) -> RowsByClass:
-    """With the rows of some parts that were unusable from the start."""
+    """Return the rows of each class, including those of `parts` that were skipped on reading."""
     rows = defaultdict(set)
     for sample in samples:
         for name in class_of(sample):
@@ -130,7 +130,7 @@ def rows_by_class(samples: Sequence[Sample], parts: Sequence[Part]) -> RowsByCla
 
 
 def earlier_split(opts: Options) -> tuple[set[str], set[str]]:
-    """What the weights of --init and of an export as --model have trained on, and held out."""
+    """Return the image digests that --init and an exported --model trained on, and held out."""
     folders = []
     if opts.base_model:
         folders.append(pretrained.model_folder(opts.base_model, opts.revision))
@@ -140,36 +140,36 @@ def earlier_split(opts: Options) -> tuple[set[str], set[str]]:
     def listed(file: Path) -> set[str]:
         return set(file.read_text().split()) if file.exists() else set()
 
-    trained_on = {mark for folder in folders for mark in listed(folder / runs.TRAINED_ON)}
-    held_out = {mark for folder in folders for mark in listed(folder / runs.HELD_OUT)}
+    trained_on = {digest for folder in folders for digest in listed(folder / runs.TRAINED_ON)}
+    held_out = {digest for folder in folders for digest in listed(folder / runs.HELD_OUT)}
     if run and not (folders[-1] / runs.HELD_OUT).exists():
         held_out |= runs.migrations().held_out_by(folders[-1])
     return trained_on, held_out - trained_on
 
 
 def subjects_of(samples: list[Sample], opts: Options) -> Subjects:
-    """A stored run goes on with the rules that it began with."""
+    """Group the rows for the split. A resumed run keeps the rules of the format it began in."""
     if 0 < opts.began_in_format < runs.FORMAT_VERSION:
         return Subjects(samples, None, runs.migrations().identities(samples, opts.began_in_format))
 
     column = opts.split_by
     is_inherited = "split_by" in opts.inherited
     if column and is_inherited and not any(splits.column_value(row, column) for row in samples):
-        print0(f"these rows have no {column!r}, so the --split-by of {opts.init} is left out")
+        print0(f"these rows have no {column!r}, so the --split-by of {opts.init} is ignored")
         column = None
     return Subjects(samples, column)
 
 
 def finish(scored: Scored, subjects: Subjects, trained_on: set[str]) -> None:
-    """Give each row its group for the confidence intervals, and note what flatters the scores."""
+    """Set each row's group for the confidence intervals, and note any leakage from training."""
     for sample in scored.samples:
         sample.group = "+".join(dict.fromkeys(subjects.of(sample)))
 
-    everything = {subject for sample in scored.samples for subject in subjects.of(sample)}
+    all_subjects = {subject for sample in scored.samples for subject in subjects.of(sample)}
     kind = f"values of {subjects.column}" if subjects.column else "images"
     with_media = [sample for sample in scored.samples if sample.media or subjects.column]
-    if seen := len(subjects.marked(with_media, trained_on)):
-        scored.notes.append(f"{seen} of their {len(everything)} {kind} were also trained on.")
+    if leaked := len(subjects.marked(with_media, trained_on)):
+        scored.notes.append(f"{leaked} of their {len(all_subjects)} {kind} were also trained on.")
     note_unscored_calls(scored)
 
 
@@ -181,8 +181,8 @@ def note_unscored_calls(val: Scored) -> None:
 
 
 def read_to_score(opts: Options, skips: Skips) -> Scored:
-    """The rows of --mode eval."""
-    sources = [replace(own, split=own.split or opts.split) for own in sources_in(opts.data, opts)]
+    """Read the rows of --mode eval."""
+    sources = [replace(src, split=src.split or opts.split) for src in sources_in(opts.data, opts)]
     parts = dataset.read_parts(sources, Reader(opts), USUAL_SPLITS["eval"], skips, strict=False)
     scored = Scored(dataset.samples_of(parts), f"rows of {name_of(parts)}")
     if has_classes(scored.samples):
@@ -194,7 +194,7 @@ def read_to_score(opts: Options, skips: Skips) -> Scored:
 
 
 def validation_sources(opts: Options, parts: Sequence[Part]) -> list[Source]:
-    """The sets that the user names for validation, or else those that have a split for it."""
+    """Return the datasets given for validation, or else those that have a validation split."""
     if opts.val_data or opts.val_split:
         sources = sources_in(opts.val_data or opts.data, opts)
         return [replace(source, split=opts.val_split or source.split) for source in sources]
@@ -204,21 +204,21 @@ def validation_sources(opts: Options, parts: Sequence[Part]) -> list[Source]:
 
 
 def asking_as_trained(sources: list[Source], train: list[Sample], opts: Options) -> list[Source]:
-    """Rows without a question are asked the one that all training rows share, as they are later."""
+    """Give rows without a question the one that all training rows share, as inference does."""
     question = shared_question(train)
     if question in (None, opts.question):
         return sources
     asked = {"prompt": question, "is_prompted": True}
-    return [own if own.is_prompted else replace(own, **asked) for own in sources]  # type: ignore[arg-type]
+    return [src if src.is_prompted else replace(src, **asked) for src in sources]  # type: ignore[arg-type]
 
 
 def choose_held(
     samples: list[Sample], subjects: Subjects, earlier: tuple[set[str], set[str]], opts: Options
 ) -> set[str]:
-    """Enough images for a score to say something, of every class, and no more than are scored."""
+    """Choose the images to hold out: enough to score, of every class, and within the row limit."""
     rows = Counter(subject for sample in samples for subject in set(subjects.of(sample)))
     fraction = opts.val_fraction or USUAL_FRACTION
-    trained, held = (subjects.marked(samples, marks) for marks in earlier)
+    trained, held = (subjects.marked(samples, digests) for digests in earlier)
     if opts.began_in_format == 3:
         return runs.migrations().held_by_bytes(set(rows), fraction, trained)
 
@@ -229,17 +229,17 @@ def choose_held(
             classes[name].update(subjects.of(sample))
     to_validate = list(classes.values()) if are_labels else []
 
-    is_ours = not (opts.val_fraction or opts.val_rows)
-    most_rows = opts.val_rows or (MOST_ROWS if is_ours else math.inf)
+    is_default = not (opts.val_fraction or opts.val_rows)
+    most_rows = opts.val_rows or (MOST_ROWS if is_default else math.inf)
     candidates = rows.keys() - trained
     if opts.began_in_format == 4:
-        quota = Quota(fraction, min(FEWEST_IMAGES, len(rows) // 5) if is_ours else 1, most_rows)
+        quota = Quota(fraction, min(FEWEST_IMAGES, len(rows) // 5) if is_default else 1, most_rows)
         return splits.held_subjects(candidates or set(rows), rows, quota, (), to_validate)
 
     held -= trained
-    if is_ours and len(samples) < FEWEST_ROWS:  # then only an earlier run's split is kept
+    if is_default and len(samples) < FEWEST_ROWS:  # then only an earlier run's split is kept
         return held
-    fewest = min(FEWEST_IMAGES, len(held) + len(candidates - held) // 5) if is_ours else 1
+    fewest = min(FEWEST_IMAGES, len(held) + len(candidates - held) // 5) if is_default else 1
     limit = math.inf if opts.val_fraction else MOST_HELD * len(samples)
     quota = Quota(fraction, fewest, most_rows, limit)
     return splits.held_subjects(candidates, rows, quota, held, to_validate, classes.values())
@@ -252,25 +252,25 @@ def hold_out(
     opts: Options,
     skips: Skips,
 ) -> tuple[list[Sample], list[Sample]]:
-    """Split by image, or by --split-by, so that none is on both sides."""
+    """Split by image, or by --split-by, so that no image or value is on both sides."""
     fraction = opts.val_fraction or USUAL_FRACTION
     if opts.began_in_format in (1, 2):
-        train, val, between = runs.migrations().hold_out_by_name(samples, fraction, opts.seed)
+        train, val, straddling = runs.migrations().hold_out_by_name(samples, fraction, opts.seed)
     else:
         held = choose_held(samples, subjects, earlier, opts)
-        train, val, between = splits.hold_out(samples, subjects.of, held)
+        train, val, straddling = splits.hold_out(samples, subjects.of, held)
 
     is_too_costly = opts.val_fraction is None and len(train) < (1 - MOST_HELD) * len(samples)
     if not val or (is_too_costly and not subjects.marked(val, earlier[1])):
-        everything = {subject for sample in samples for subject in subjects.of(sample)}
+        all_subjects = {subject for sample in samples for subject in subjects.of(sample)}
         cause = "each image is the last of its class, or has too large a share of the rows"
-        if subjects.marked(samples, earlier[0]) == everything:
+        if subjects.marked(samples, earlier[0]) == all_subjects:
             cause = "the weights that this run starts from have trained on all of its images"
         if opts.val_fraction or len(samples) >= FEWEST_ROWS:
             print0(f"there is no validation, as {cause}; give --val-data")
         return samples, []
 
-    skips.add(between)
+    skips.add(straddling)
     if not train and subjects.marked(val, earlier[1]):
         fail("an earlier run held out all these images; to train on them, give --val-fraction 0")
     if not train:
@@ -283,52 +283,52 @@ def without_training_rows(
     val: Scored, train: list[Sample], known: Identities, opts: Options
 ) -> None:
     unseen = splits.unseen_rows(val.samples, train, known)
-    doubles = len(val.samples) - len(unseen)
+    overlap = len(val.samples) - len(unseen)
 
-    # A stored run that compares its scores has to go on with the rows that it began with.
+    # A resumed run that compares scores across steps must keep its original validation rows.
     compares = opts.best or opts.patience or getattr(opts, "continual", False)
     must_keep = compares and opts.began_in_format in (1, 2)
-    if doubles and not unseen:
+    if overlap and not unseen:
         val.name = f"training {val.name.removeprefix('validation ')}"
         val.notes.append("All of them are training rows, so they say nothing about new data.")
-    elif doubles and must_keep:
-        val.notes.append(f"{doubles} of them are also training rows.")
-    elif doubles:
+    elif overlap and must_keep:
+        val.notes.append(f"{overlap} of them are also training rows.")
+    elif overlap:
         val.samples = unseen
-        val.notes.append(f"{doubles} more are also training rows, and are left out of the scores.")
+        val.notes.append(f"{overlap} more are also training rows, and are left out of the scores.")
 
 
 def read_to_train(opts: Options, skips: Skips) -> Data:
-    """The rows of --mode train, or of its check."""
+    """Read and split the rows for --mode train or --mode check."""
     reader, strict = Reader(opts), opts.mode == "train"
-    sources = [replace(own, split=own.split or opts.split) for own in sources_in(opts.data, opts)]
+    sources = [replace(src, split=src.split or opts.split) for src in sources_in(opts.data, opts)]
     parts = dataset.read_parts(sources, reader, USUAL_SPLITS[opts.mode], skips, strict)
     train = dataset.samples_of(parts)
 
     val = Scored()
-    given: list[Part] = []
+    val_parts: list[Part] = []
     sources = validation_sources(opts, parts)
     if sources:
         sources = asking_as_trained(sources, train, opts)
-        given = dataset.read_parts(sources, reader, ["val", "test", "train"], skips, strict)
-        val = Scored(dataset.samples_of(given), f"validation rows of {name_of(given)}")
+        val_parts = dataset.read_parts(sources, reader, ["val", "test", "train"], skips, strict)
+        val = Scored(dataset.samples_of(val_parts), f"validation rows of {name_of(val_parts)}")
     subjects = subjects_of([*train, *val.samples], opts)
     trained_on, held_out = earlier_split(opts)
-    is_older = 0 < opts.began_in_format < 4
+    is_old_format = 0 < opts.began_in_format < 4
     if 0 < opts.began_in_format < 5:
         held_out = set()
 
-    is_unasked = opts.val_fraction is None and not (opts.val_data or opts.val_split)
+    is_automatic = opts.val_fraction is None and not (opts.val_data or opts.val_split)
     if val.samples:
         without_training_rows(val, train, subjects.known, opts)
-    elif opts.val_fraction or (is_unasked and (len(train) >= FEWEST_ROWS or held_out)):
+    elif opts.val_fraction or (is_automatic and (len(train) >= FEWEST_ROWS or held_out)):
         train, held = hold_out(train, subjects, (trained_on, held_out), opts, skips)
         val = Scored(held, f"held-out rows of {name_of(parts)}")
         held_out |= subjects.marks(held)
     train = dataset.repeated(parts, train, opts.seed)
 
-    # Our own split holds out no more than is scored. The data's may be of any size.
-    is_capped = is_unasked and (bool(sources) or is_older)
+    # The automatic split is already capped, but a dataset's validation split may be of any size.
+    is_capped = is_automatic and (bool(sources) or is_old_format)
     if size := opts.val_rows or (MOST_ROWS if is_capped else None):
         val.samples = splits.fixed_sample(val.samples, size, opts.seed)
 
@@ -343,7 +343,7 @@ def read_to_train(opts: Options, skips: Skips) -> Data:
     trained_on |= subjects.marks(train)
     finish(val, subjects, trained_on)
     if has_classes([*train, *val.samples]):
-        val.classes = rows_by_class(val.samples, given) + rows_by_class(train, parts)
+        val.classes = rows_by_class(val.samples, val_parts) + rows_by_class(train, parts)
     if val.notes:
         print0(f"{len(val.samples)} {val.name}. {' '.join(val.notes)}")
 

@@ -1,4 +1,4 @@
-"""Trained weights on disk: the folder weights/, and other trainers' adapters."""
+"""Reads and writes trained weights: a run's weights/ folder, and other trainers' adapters."""
 
 import re
 from collections.abc import Callable, Iterable
@@ -25,17 +25,17 @@ from vltune.options import Options, Tag
 from vltune.ranks import rank
 
 PEFT_CONFIG = "adapter_config.json"
-OWN_CONFIG = "lora.json"  # the same under a name that peft does not look for
-OPTIONS = "options.json"  # those that go wherever the weights go
-OUR_NAMES = "names.json"  # for the tensors that peft knows by other names
-ABOUT = """These are the weights that a vltune run trained, without the model that they belong to.
-options.json names that as `model`. If it has moved, add --model to this:
+OWN_CONFIG = "lora.json"  # the LoRA config, under a name that peft does not look for
+OPTIONS = "options.json"  # the options that stay with the weights if they are copied
+OUR_NAMES = "names.json"  # maps peft's tensor names to ours, where they differ
+ABOUT = """These are the weights that a vltune run trained, without their base model.
+options.json names the base model as `model`. If it has moved, add --model to this command:
 
     python {script} --mode ask --init THIS_FOLDER --image photo.jpg
 """
 FILES = ("adapter_model.safetensors", "adapter_model.bin", "trained.safetensors")
 
-# Settings of peft's LoRA that change more than a layer's output, so that no merge here equals them.
+# peft LoRA settings that change more than a layer's output, so our merge cannot reproduce them.
 UNSUPPORTED = ("alora_invocation_tokens", "arrow_config", "layer_replication", "use_qalora")
 UNSUPPORTED += ("target_parameters", "trainable_token_indices")  # type: ignore[assignment]
 
@@ -44,7 +44,7 @@ UNSUPPORTED += ("target_parameters", "trainable_token_indices")  # type: ignore[
 
 
 def weights_folder(init: Path) -> Path:
-    """Where the weights of --init are: it is a run, an adapter's folder, or a file."""
+    """Return where the weights of --init are. It may be a run, an adapter folder or a file."""
     if not init.exists():
         fail(f"--init {init} does not exist; give a run's folder or an adapter's")
     if (init / "weights").is_dir():
@@ -61,15 +61,16 @@ def weights_file(init: Path) -> Path:
 
 
 def adapter_settings(folder: Path) -> dict[str, Any]:
-    """The LoRA config in a folder of weights, if it has one."""
+    """Return the LoRA config in a weights folder, or {} if it has none."""
     settings = read_optional(folder / OWN_CONFIG) or read_optional(folder / PEFT_CONFIG)
     if not settings:
         return {}
-    odd = [name for name in UNSUPPORTED if settings.get(name)]
+    unsupported = [name for name in UNSUPPORTED if settings.get(name)]
     if re.match("pissa|olora|corda|loftq|lora_ga", str(settings.get("init_lora_weights"))):
-        odd.append(f"init_lora_weights {settings['init_lora_weights']}")  # it changes the base
-    if settings.get("peft_type") != "LORA" or odd:
-        what = f"uses {odd[0]}" if odd else "is not a LoRA adapter"
+        # These initializations change the base weights.
+        unsupported.append(f"init_lora_weights {settings['init_lora_weights']}")
+    if settings.get("peft_type") != "LORA" or unsupported:
+        what = f"uses {unsupported[0]}" if unsupported else "is not a LoRA adapter"
         fail(f"{folder} {what}; merge it with peft, and give the result as --model")
     return settings
 
@@ -77,20 +78,20 @@ def adapter_settings(folder: Path) -> dict[str, Any]:
 def adapter_config(
     settings: dict[str, Any], tensors: dict[str, Tensor], rename: Rename, **changes: Any
 ) -> Any:
-    """peft's config for these tensors. They say which layers it adapts, whatever it was told."""
+    """Return a peft config whose target modules come from the tensors, not from `settings`."""
     known = peft.LoraConfig.__dataclass_fields__.keys() - {"runtime_config"}
     settings = {name: value for name, value in settings.items() if name in known}
     targets, ranks = [], {}
     alphas: dict[str, float] = {}
     for name, tensor in tensors.items():
         if name.endswith((".lora_A.weight", ".lora_embedding_A")):
-            stored, own = adapted_module(name), str(adapted_module(rename(name)))
-            targets.append(own)
+            stored, module = adapted_module(name), str(adapted_module(rename(name)))
+            targets.append(module)
             if len(tensor) != settings["r"]:
-                ranks[own] = len(tensor)
+                ranks[module] = len(tensor)
             for pattern, alpha in (settings.get("alpha_pattern") or {}).items():
                 if re.fullmatch(rf"(.*\.)?({pattern})", str(stored)):
-                    alphas.setdefault(own, alpha)
+                    alphas.setdefault(module, alpha)
 
     # A list of names would also match every layer whose name ends in one of them.
     settings["target_modules"] = "|".join(map(re.escape, targets))
@@ -102,15 +103,15 @@ def adapter_config(
 
 
 def load_init_state(opts: Options, rename: Rename = str) -> InitState:
-    """What --init brings: a run, or a peft folder.
+    """Load the tensors and the LoRA config of --init, which is a run or a peft adapter.
 
     `rename` gives the model's own name for a tensor that was saved under another.
     """
     if not opts.init:
         return InitState({}, None)
     folder = weights_folder(Path(opts.init))
-    beside = folder.glob("non_lora_trainables.bin")  # where LLaVA's trainer keeps the rest
-    stored = read_tensors(weights_file(Path(opts.init)), *beside)
+    extra_files = folder.glob("non_lora_trainables.bin")  # LLaVA's trainer saves these separately
+    stored = read_tensors(weights_file(Path(opts.init)), *extra_files)
     stored = {plain_name(name): tensor for name, tensor in stored.items()}
     our_names = read_optional(folder / OUR_NAMES)
 
@@ -125,20 +126,20 @@ def load_init_state(opts: Options, rename: Rename = str) -> InitState:
     if settings := adapter_settings(folder):
         adapter = adapter_config(settings, stored, own_name, lora_dropout=opts.lora_dropout)
     elif any(map(adapted_module, tensors)):
-        cure = "give its whole folder"
-        fail(f"{opts.init} has LoRA weights but no {PEFT_CONFIG} to scale them; {cure}")
+        fix = "give its whole folder"
+        fail(f"{opts.init} has LoRA weights but no {PEFT_CONFIG} to scale them; {fix}")
     return InitState(tensors, adapter, opts.init, is_foreign=not listed)
 
 
 def run_of(init: str | Path) -> Path | None:
-    """The run folder that some weights lie in, if they have not been copied out of it."""
+    """Return the run folder that contains these weights, or None if they were copied out."""
     folder = weights_folder(Path(init))
     is_in_a_run = folder.name == "weights" and (folder.parent / "config.json").exists()
     return folder.parent if is_in_a_run else None
 
 
 def trained_step(init: str | None) -> int | None:
-    """The step that a run's weights are from, if they say."""
+    """Return the training step in the weights' metadata, if there is one."""
     file = weights_file(Path(init)) if init else None
     if not file or file.suffix != ".safetensors":
         return None
@@ -148,7 +149,7 @@ def trained_step(init: str | None) -> int | None:
 
 
 def step_of(opts: Options) -> int | None:
-    """The same for the weights in use: those of --init, of an export, or a release's at step 0."""
+    """Return the training step of --init or of an export, or 0 for a pretrained checkpoint."""
     if opts.init:
         return trained_step(opts.init)
     if not opts.base_model:
@@ -161,14 +162,14 @@ def step_of(opts: Options) -> int | None:
 
 
 def whole(weight: Any) -> Tensor:
-    """A weight, gathered from all ranks if it is a local shard."""
+    """Return a weight's full tensor, all-gathered from the ranks if it is sharded."""
     return weight.whole.detach().full_tensor() if hasattr(weight, "whole") else weight
 
 
 def peft_names(
     names: Iterable[str], stock_name: Callable[[str], str | None]
 ) -> dict[str, str] | None:
-    """What peft calls each tensor, or None if it would not load them all as they were trained."""
+    """Return peft's name for each tensor, or None if peft cannot load them all correctly."""
     stock = {name: stock_name(name) for name in names}
     adapted = {adapted_module(name) for name in stock}
     for name in stock:
@@ -179,12 +180,12 @@ def peft_names(
 
 
 def peft_settings(opts: Options, adapter: Any, names: dict[str, str]) -> dict[str, Any]:
-    """adapter_config.json, for tensors with these names of ours and of peft's."""
+    """Return the contents of adapter_config.json. `names` maps our tensor names to peft's."""
     modules = {adapted_module(ours): adapted_module(theirs) for ours, theirs in names.items()}
     modules.pop(None, None)
     owners = {name.rpartition(".")[0] for name in names.values() if not adapted_module(name)} - {""}
 
-    # peft finds these by the end of their name, and cannot save one inside another.
+    # peft matches modules_to_save by suffix, and cannot save one that is nested in another.
     outermost = [a for a in sorted(owners) if not any(a.startswith(f"{b}.") for b in owners)]
     settings = adapter.to_dict()
     settings["target_modules"] = sorted(map(str, modules.values()))
@@ -197,7 +198,7 @@ def peft_settings(opts: Options, adapter: Any, names: dict[str, str]) -> dict[st
 
 
 def write_weights(folder: Path, opts: Options, trainable: TrainableState, step: int) -> None:
-    """Write all that trained, in fp32: as a peft adapter if peft can load the whole of it."""
+    """Write all trained weights in fp32, as a peft adapter if peft can load all of them."""
     layout = {name: getattr(weight, "whole", weight) for name, weight in trainable.weights.items()}
     theirs = peft_names(trainable.weights, trainable.peft_name) if trainable.adapter else None
     names = {name: name for name in trainable.weights}  # from the stored name to ours
@@ -209,12 +210,10 @@ def write_weights(folder: Path, opts: Options, trainable: TrainableState, step: 
     if rank() == 0:
         shapes = {name: list(tensor.shape) for name, tensor in layout.items()}
         write_json(folder / "tensors.json", shapes)
-        recalled = {
+        options = {
             name: getattr(opts, name) for name in opts.tagged(Tag.SAVED, Tag.FROM_INIT, Tag.RECIPE)
         }
-        write_json(
-            folder / OPTIONS, recalled | {"family": opts.family, "objective": opts.objective}
-        )
+        write_json(folder / OPTIONS, options | {"family": opts.family, "objective": opts.objective})
         (folder / "README.md").write_text(ABOUT.format(script=opts.script))
         if renamed := {stock: ours for ours, stock in (theirs or {}).items() if stock != ours}:
             write_json(folder / OUR_NAMES, renamed)

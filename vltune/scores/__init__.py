@@ -1,1 +1,1 @@
-"""From answers to scores."""
+"""Evaluation metrics, their confidence intervals, and paired comparisons."""

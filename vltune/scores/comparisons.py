@@ -1,4 +1,4 @@
-"""Paired comparisons of two sets of answers in one metric. Every claim about a run is one."""
+"""Paired comparisons of two sets of predictions on one metric. The verdict rests on these."""
 
 import math
 from collections import Counter
@@ -14,47 +14,47 @@ from vltune.scores.scoring import Record
 Comparison = dict[str, Any]  # its keys are metric, rows, difference, interval and result
 Pair = tuple[Record, Record]
 
-COMMON = 0.1  # an answer that fewer training rows have is no majority answer
+COMMON = 0.1  # the fraction of the training rows that a majority answer must have
 
 
 def paired(ours: Sequence[Record], theirs: Sequence[Record], key: Callable[..., Any]) -> list[Pair]:
-    """The rows that both have. Rows with equal keys are paired in their order."""
+    """Pair the records that have equal keys. Repeated keys are paired in order."""
 
     def numbered(records: Sequence[Record]) -> dict[object, Record]:
         counts = Counter[str]()
-        found: dict[object, Record] = {}
+        by_key: dict[object, Record] = {}
         for record in records:
             name = repr(key(record))
-            found[name, counts[name]] = record
+            by_key[name, counts[name]] = record
             counts[name] += 1
-        return found
+        return by_key
 
     others = numbered(theirs)
     return [(record, others[name]) for name, record in numbered(ours).items() if name in others]
 
 
 def paired_by_place(ours: Sequence[Record], theirs: Sequence[Record]) -> list[Pair]:
-    """For two evaluations within a run, where the data may have moved and images be shuffled."""
+    """Pair two evaluations of one run by row number, as paths may have moved or been shuffled."""
     names = [name for name in ("row", "group") if all(name in r for r in (*ours, *theirs))]
     return paired(ours, theirs, lambda record: [record[name] for name in names])
 
 
 def paired_by_content(ours: Sequence[Record], theirs: Sequence[Record]) -> list[Pair]:
-    """For two runs, in which a row may have another file or number, and an image another path."""
+    """Pair two runs' records by content, as file names, row numbers and paths may differ."""
     paths = (path for record in (*ours, *theirs) for path in scoring.media_of(record))
     contents = files.of_each_file(splits.identity, paths)
 
     def key(record: Record) -> object:
         media = [contents[path] for path in scoring.media_of(record)]
         question = MARKER.sub(" ", scoring.composed(str(record.get("prompt", "")))).split()
-        right = record.get("reference_boxes") or record.get("reference_points")
-        return media, record.get("start"), question, right or scoring.references_of(record)
+        targets = record.get("reference_boxes") or record.get("reference_points")
+        return media, record.get("start"), question, targets or scoring.references_of(record)
 
     return paired(ours, theirs, key)
 
 
 def compare(metric: str, pairs: Sequence[Pair]) -> Comparison | None:
-    """The first of each pair against the second. None if either side lacks the metric."""
+    """Compare the first records of the pairs with the second. None if either lacks the metric."""
     if not pairs:
         return None
     ours, theirs = ([pair[side] for pair in pairs] for side in (0, 1))
@@ -70,12 +70,12 @@ def compare(metric: str, pairs: Sequence[Pair]) -> Comparison | None:
     result = "inconclusive"
     if interval and not interval[0] <= 0 <= interval[1]:
         result = "better" if (interval[0] > 0) != scoring.lower_is_better(metric) else "worse"
-    found = {"metric": metric, "rows": len(pairs), "difference": after - before}
-    return found | {"interval": interval, "result": result}
+    comparison = {"metric": metric, "rows": len(pairs), "difference": after - before}
+    return comparison | {"interval": interval, "result": result}
 
 
 def majority_answer(train: Sequence[Sample]) -> str | None:
-    """The commonest answer of the training rows, if it is common."""
+    """Return the most frequent training answer, or None if it is too rare to be a baseline."""
     spellings = Counter(sample.turns[-1].content for sample in train if not sample.objects)
     counts = Counter[str]()
     for answer, count in spellings.items():
@@ -87,19 +87,19 @@ def majority_answer(train: Sequence[Sample]) -> str | None:
 
 
 def always(answer: str, record: Record) -> Record:
-    """The record of a model that gives this answer to everything. It has no loss and no boxes."""
+    """Return the record of a baseline that always gives `answer`, with no loss and no boxes."""
     dropped = ("loss", "scores", "boxes", "points", "probabilities")
-    found = {key: value for key, value in record.items() if key not in dropped}
+    baseline = {key: value for key, value in record.items() if key not in dropped}
     if "probabilities" in record:
         labels = record["probabilities"]
-        found["probabilities"] = {
+        baseline["probabilities"] = {
             a: float(scoring.plain(a) == scoring.plain(answer)) for a in labels
         }
-    return found | {"prediction": answer}
+    return baseline | {"prediction": answer}
 
 
 def changes(metric: str, pairs: Sequence[Pair]) -> tuple[list[Pair], list[Pair]]:
-    """The pairs whose first answer is right where the second is wrong, and the other way round."""
+    """Return the pairs where only the first answer is right, and those where only the second is."""
     fixed: list[Pair] = []
     broken: list[Pair] = []
     for pair in pairs:

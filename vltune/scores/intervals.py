@@ -13,22 +13,22 @@ import numpy as np
 from vltune.scores.metrics import Mean, Scorer
 
 RESAMPLES = 1000
-FEWEST_GROUPS = 10  # with fewer, only Wilson's interval is known to cover
+FEWEST_GROUPS = 10  # with fewer, only the Wilson interval is known to have 95% coverage
 Z = 1.959964
 WRONG_ANSWER = 3.0  # a typical loss per token of a short answer that is confidently wrong
-FROM_0_TO_1 = ("bleu4", "map", "auc", "cer")  # besides the means of values in that range
+FROM_0_TO_1 = ("bleu4", "map", "auc", "cer")  # besides means of per-row values in [0, 1]
 POSITIVE = ("loss", "cider")
 
 Interval = list[float]  # [low, high]
 
 
 class Groups:
-    """Which rows are resampled together."""
+    """The clusters of rows that the bootstrap resamples together."""
 
     def __init__(self, names: Sequence[object]) -> None:
-        numbers: dict[object, int] = {}
-        self.of_rows = np.array([numbers.setdefault(name, len(numbers)) for name in names])
-        self.count = len(numbers)
+        ids: dict[object, int] = {}
+        self.of_rows = np.array([ids.setdefault(name, len(ids)) for name in names])
+        self.count = len(ids)
 
     def effective_count(self, scorer: Scorer) -> float:
         """Kish's effective sample size, which is lower if a few groups have most of the rows."""
@@ -41,8 +41,8 @@ class Groups:
         values = []
         for _ in range(RESAMPLES):
             drawn = generator.integers(self.count, size=self.count)
-            times = np.bincount(drawn, minlength=self.count).astype(float)
-            values.append(scorer(times[self.of_rows]))
+            weights = np.bincount(drawn, minlength=self.count).astype(float)
+            values.append(scorer(weights[self.of_rows]))
 
         finite = [value for value in values if math.isfinite(value)]
         if len(finite) < RESAMPLES / 2:
@@ -51,9 +51,9 @@ class Groups:
 
 
 def student_t(n: float) -> float:
-    """The 97.5% quantile for a sample of n, by the Cornish-Fisher expansion."""
-    freedom = max(n - 1, 1)
-    return Z + (Z**3 + Z) / (4 * freedom) + (5 * Z**5 + 16 * Z**3 + 3 * Z) / (96 * freedom**2)
+    """Approximate Student's t 97.5% quantile for sample size n (Cornish-Fisher expansion)."""
+    df = max(n - 1, 1)
+    return Z + (Z**3 + Z) / (4 * df) + (5 * Z**5 + 16 * Z**3 + 3 * Z) / (96 * df**2)
 
 
 def wilson(accuracy: float, n: float) -> Interval:
@@ -65,8 +65,8 @@ def wilson(accuracy: float, n: float) -> Interval:
 def with_extremes(value: float, error: float, n: float, low: float, high: float) -> Interval:
     """Student's t interval, as if the sample had two more groups, which score `low` and `high`.
 
-    A small sample often has none of the rare failures. This allows for them, as Agresti and
-    Coull's interval does for a proportion, and so it never has zero width.
+    A small sample often misses rare failures. These pseudo-observations allow for them, as in the
+    Agresti-Coull interval for a proportion, so the interval never has zero width.
     """
     centre = (n * value + low + high) / (n + 2)
     squares = n * (n - 1) * error**2 + n * (value - centre) ** 2
@@ -86,7 +86,7 @@ def is_from_0_to_1(name: str, scorer: Scorer) -> bool:
 
 
 def of_a_score(name: str, scorer: Scorer, groups: Groups) -> Interval | None:
-    """None where no interval is known to cover."""
+    """Return a score's confidence interval, or None where none is known to have 95% coverage."""
     value = scorer(np.ones(len(groups.of_rows)))
     if not math.isfinite(value):
         return None
@@ -108,19 +108,19 @@ def of_a_score(name: str, scorer: Scorer, groups: Groups) -> Interval | None:
     if name not in POSITIVE or value <= 0:
         return [value - margin, value + margin]
 
-    # These are skewed, and a small sample tends to lack their largest values.
+    # These metrics are right-skewed, and a small sample tends to miss their largest values.
     low = value * math.exp(-margin / value)
     high = value * math.exp((1 + 10 / n) * margin / value)
-    if name == "loss":  # up to 3 rows in n may be wrong although none of these is
+    if name == "loss":  # rule of three: up to 3 in n rows may be wrong even if none was seen
         high = max(high, value + 3 / n * WRONG_ANSWER)
     return [low, high]
 
 
 def of_a_difference(name: str, ours: Scorer, theirs: Scorer, groups: Groups) -> Interval | None:
-    """Of two scores on the same rows. Both get the same resamples, so what they share cancels."""
+    """Return the confidence interval of a difference on the same rows, by a paired bootstrap."""
 
-    def difference(times: np.ndarray) -> float:
-        return ours(times) - theirs(times)
+    def difference(weights: np.ndarray) -> float:
+        return ours(weights) - theirs(weights)
 
     if groups.count < FEWEST_GROUPS:
         return None
@@ -128,7 +128,7 @@ def of_a_difference(name: str, ours: Scorer, theirs: Scorer, groups: Groups) -> 
     error = groups.standard_error(difference)
     n = groups.effective_count(ours)
 
-    # One more group is taken to gain, and one to lose. For accuracies that is Bonett and Price's.
+    # Add a pseudo-group that gains and one that loses. For accuracies, this is Bonett-Price.
     is_bounded = is_from_0_to_1(name, ours) and is_from_0_to_1(name, theirs)
     if is_right_or_wrong(ours) and is_right_or_wrong(theirs):
         change = 1.0
@@ -147,13 +147,13 @@ def of_a_difference(name: str, ours: Scorer, theirs: Scorer, groups: Groups) -> 
 
 
 def of_scores(scorers: dict[str, Scorer], groups: Groups) -> dict[str, Any]:
-    """For metrics.json: the number of groups as `images`, and the `intervals` that there are."""
-    found = {name: of_a_score(name, scorer, groups) for name, scorer in scorers.items()}
-    return {"images": groups.count, "intervals": {k: v for k, v in found.items() if v}}
+    """Return metrics.json's `images` (the number of groups) and `intervals` entries."""
+    cis = {name: of_a_score(name, scorer, groups) for name, scorer in scorers.items()}
+    return {"images": groups.count, "intervals": {k: v for k, v in cis.items() if v}}
 
 
 def in_digits(value: float, interval: Interval | None, sign: str = "") -> str:
-    """A score with its interval: two decimals, or more if the interval is narrow."""
+    """Format a score and its interval with two decimals, or more if the interval is narrow."""
     if interval is None:
         return f"{value:{sign}.3f}"
     low, high = interval
@@ -162,7 +162,7 @@ def in_digits(value: float, interval: Interval | None, sign: str = "") -> str:
 
 
 def in_a_line(scores: dict[str, float], found: dict[str, Any]) -> str:
-    """`found` is what `of_scores` gave."""
+    """Format all scores on one line. `found` is the result of `of_scores`."""
     known = found["intervals"]
     return ", ".join(
         f"{name} {in_digits(value, known.get(name))}" for name, value in scores.items()

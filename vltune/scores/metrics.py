@@ -1,4 +1,4 @@
-"""The benchmarks' own definitions of a good answer. docs/evaluation.md has worked cases."""
+"""Benchmark metrics, as their authors define them. docs/evaluation.md has worked examples."""
 
 import json
 import math
@@ -13,31 +13,31 @@ import numpy as np
 
 from vltune.errors import require
 
-# A score of a whole set, from how often each of its rows counts. All ones give the score itself,
-# and rows that are drawn again at random show how far it could be off.
+# Computes a dataset-level score from a weight for each row. Weights of 1 give the score itself,
+# and the counts of a bootstrap resample give one replicate for its confidence interval.
 Scorer = Callable[[np.ndarray], float]
 
 
 def ratio(amounts: Sequence[float], sizes: Sequence[float]) -> Scorer:
-    """The sum of some amounts over that of their sizes. With sizes of 1, that is their mean."""
-    above, below = np.array(amounts, dtype=float), np.array(sizes, dtype=float)
-    return lambda times: float(times @ above / (times @ below)) if times @ below else math.nan
+    """Return a scorer of sum(amounts) / sum(sizes). With sizes of 1, that is the mean."""
+    a, b = np.array(amounts, dtype=float), np.array(sizes, dtype=float)
+    return lambda weights: float(weights @ a / (weights @ b)) if weights @ b else math.nan
 
 
 class Mean:
-    """The mean of a value that some of the rows have, by their places."""
+    """A scorer of the mean of per-row values, keyed by row index since some rows have none."""
 
     def __init__(self, values: dict[int, float]) -> None:
         self.places = np.array(list(values), dtype=int)
         self.values = np.array(list(values.values()), dtype=float)
 
-    def __call__(self, times: np.ndarray) -> float:
-        counts = times[self.places]
+    def __call__(self, weights: np.ndarray) -> float:
+        counts = weights[self.places]
         return float(counts @ self.values / counts.sum()) if counts.any() else math.nan
 
 
 def composed(text: str) -> str:
-    """Tokenizers may compose accents, so all text is compared in one Unicode form."""
+    """Normalize to Unicode NFC before comparing text, since tokenizers may compose accents."""
     return unicodedata.normalize("NFC", text)
 
 
@@ -52,7 +52,7 @@ VQA_MARKS = ';/[]"{}()=+\\_-><@`,?!'
 NUMBER_WORDS = "zero one two three four five six seven eight nine ten"
 DIGITS = {word: str(value) for value, word in enumerate(NUMBER_WORDS.split())} | {"none": "0"}
 
-# A contraction, less its apostrophes. Those that would be another word (its, well) are not here.
+# Contractions without their apostrophes, except those that spell another word (its, well).
 CONTRACTION = re.compile(
     r"\w+nt(ve)?|(could|should|would|might|must|not|we|shed|wed)ve|he(d|s|dve)|it(d|ll|dve)"
     r"|(how|that|there|they|what|when|where|who|why|you|yall|some(body|one|thing))(d|ll|s|re|ve|dve)"
@@ -61,29 +61,29 @@ CONTRACTION = re.compile(
 
 
 def vqa_words(text: str) -> list[str]:
-    """An answer up to case, punctuation, articles, number words and missing apostrophes."""
+    """Normalize case, punctuation, articles, number words and apostrophes, as VQAv2 does."""
     text = text.replace("\n", " ").replace("\t", " ").strip()
 
-    # A mark vanishes if it touches a space somewhere, or in a text like 1,000. Else it parts words.
+    # A mark becomes a space, but is deleted if it touches one or the text has a number like 1,000.
     has_thousands = re.search(r"\d,\d", text)
     cleaned = text
     for mark in VQA_MARKS:
-        vanishes = has_thousands or f"{mark} " in text or f" {mark}" in text
-        cleaned = cleaned.replace(mark, "" if vanishes else " ")
+        is_deleted = has_thousands or f"{mark} " in text or f" {mark}" in text
+        cleaned = cleaned.replace(mark, "" if is_deleted else " ")
     cleaned = re.sub(r"\.(?!\d)", "", cleaned)
 
-    found = []
+    words = []
     for word in cleaned.lower().split():
         bare = word.replace("'", "")
         if CONTRACTION.fullmatch(bare):
-            found.append(bare)
+            words.append(bare)
         elif word not in ("a", "an", "the"):
-            found.append(DIGITS.get(word, word))
-    return found
+            words.append(DIGITS.get(word, word))
+    return words
 
 
 def vqa(prediction: str, references: list[str]) -> float:
-    """Three annotators who agree make an answer right. Each of them is left out in turn."""
+    """VQA accuracy: min(1, agreeing annotators / 3), averaged over leaving each annotator out."""
     answer = vqa_words(prediction)
     agrees = [vqa_words(reference) == answer for reference in references]
     credits = [min(1, (sum(agrees) - left_out) / 3) for left_out in agrees]
@@ -94,29 +94,29 @@ def vqa(prediction: str, references: list[str]) -> float:
 
 
 def places_of(items: Sequence[Any]) -> dict[Any, int]:
-    """For each item, a number whose bits are set where it stands."""
-    places: dict[Any, int] = defaultdict(int)
-    for place, item in enumerate(items):
-        places[item] |= 1 << place
-    return places
+    """Map each item to a bitmask of the positions at which it occurs."""
+    masks: dict[Any, int] = defaultdict(int)
+    for position, item in enumerate(items):
+        masks[item] |= 1 << position
+    return masks
 
 
 def edit_distance(a: str, b: str) -> int:
-    """Myers' method. A column of the usual table is two numbers: where it rises, and falls."""
-    places, everywhere = places_of(a), (1 << len(a)) - 1
-    rises, falls = everywhere, 0
+    """Levenshtein distance by Myers' bit-parallel algorithm, with a DP column as two bitmasks."""
+    masks, all_ones = places_of(a), (1 << len(a)) - 1
+    rises, falls = all_ones, 0
     for letter in b:
-        equal = places[letter] | falls
+        equal = masks[letter] | falls
         diagonal = (((equal & rises) + rises) ^ rises) | equal  # where a cell equals its diagonal
-        grew = (falls | ~(diagonal | rises)) << 1 | 1  # against the column before
+        grew = (falls | ~(diagonal | rises)) << 1 | 1  # compared with the previous column
         shrank = (rises & diagonal) << 1
-        rises = (shrank | ~(diagonal | grew)) & everywhere
-        falls = grew & diagonal & everywhere
+        rises = (shrank | ~(diagonal | grew)) & all_ones
+        falls = grew & diagonal & all_ones
     return len(b) + rises.bit_count() - falls.bit_count()
 
 
 def anls(prediction: str, references: list[str]) -> float:
-    """One less the fraction of letters to edit, or 0 if that is more than half of them."""
+    """ANLS: 1 minus the normalized edit distance, or 0 if that distance is above 0.5."""
     answer = " ".join(prediction.lower().split())
     best = 0.0
     for reference in references:
@@ -128,7 +128,7 @@ def anls(prediction: str, references: list[str]) -> float:
 
 
 def character_edits(prediction: str, references: list[str]) -> tuple[int, int]:
-    """For the error rate: the edits to the nearest reference, and its length."""
+    """For CER, return the edit distance to the nearest reference, and that reference's length."""
     truths = [reference.strip() for reference in references]
     return min((edit_distance(prediction.strip(), truth), len(truth)) for truth in truths)
 
@@ -148,7 +148,7 @@ def is_close(answer: str, truth: str) -> bool:
 
 
 def relaxed(prediction: str, references: list[str]) -> float:
-    """A number may be 5% off. Any other answer has to match, up to case and a last full stop."""
+    """Relaxed accuracy: numbers may be 5% off, and text must match up to case and a full stop."""
     answer, *truths = (text.strip().rstrip(".。 ") for text in (prediction, *references))
     return float(any(is_close(answer, truth) for truth in truths))
 
@@ -160,9 +160,9 @@ INVALID = object()
 
 
 def parsed(text: str) -> Any:
-    """The JSON that a text is, or that it has in a Markdown fence or as a tool call."""
+    """Parse JSON that is bare, in a Markdown fence or in a tool call. Return INVALID otherwise."""
     inside = [text.partition(start)[2].partition(end)[0] for start, end in WRAPPERS]
-    for candidate in (text, *(re.sub(r"^(?i:json\w*|[a-z]+\n)", "", own) for own in inside)):
+    for candidate in (text, *(re.sub(r"^(?i:json\w*|[a-z]+\n)", "", body) for body in inside)):
         with suppress(ValueError, RecursionError):
             return json.loads(candidate)
     return INVALID
@@ -175,19 +175,19 @@ def field_count(value: Any) -> int:
 
 
 def as_field(value: Any) -> object:
-    """A number equals the same digits in quotes. true, false and null equal no text."""
+    """Normalize a value so that 1 equals "1", while true, false and null equal no string."""
     if value is None or isinstance(value, bool):
         return (value,)
-    is_whole = isinstance(value, float) and value.is_integer()
-    return composed(str(int(value) if is_whole else value)).strip()
+    is_integer = isinstance(value, float) and value.is_integer()
+    return composed(str(int(value) if is_integer else value)).strip()
 
 
 def paired(scores: np.ndarray) -> list[tuple[int, int]]:
-    """Pair the rows of a table with its columns, the best pairs first."""
+    """Greedily match the rows of a score matrix to its columns, highest score first."""
     pairs: dict[int, int] = {}
     taken = set()
-    for place in np.argsort(-scores, axis=None, kind="stable").tolist():
-        row, column = divmod(place, scores.shape[1])
+    for flat_index in np.argsort(-scores, axis=None, kind="stable").tolist():
+        row, column = divmod(flat_index, scores.shape[1])
         if row not in pairs and column not in taken:
             pairs[row] = column
             taken.add(column)
@@ -197,7 +197,7 @@ def paired(scores: np.ndarray) -> list[tuple[int, int]]:
 
 
 def equal_fields(ours: Any, theirs: Any) -> int:
-    """How many values two documents share, each under the same keys and in the same item."""
+    """Count the leaf values that two JSON documents share, under the same keys and list items."""
     if isinstance(ours, dict) and isinstance(theirs, dict) and ours and theirs:
         ours, theirs = ({composed(key): item for key, item in d.items()} for d in (ours, theirs))
         return sum(equal_fields(ours[key], theirs[key]) for key in ours.keys() & theirs.keys())
@@ -214,7 +214,7 @@ def equal_fields(ours: Any, theirs: Any) -> int:
 
 
 def json_f1(prediction: str, references: list[str]) -> float:
-    """The F1 of an answer's fields."""
+    """Return the F1 score over the fields of a JSON answer, against the best reference."""
     ours, best = parsed(prediction), 0.0
     for theirs in map(parsed, references):
         if INVALID not in (ours, theirs):
@@ -231,37 +231,37 @@ CLITIC = re.compile(r"(n't|'(?:s|re|ve|ll|d|m))\b")
 
 
 def caption_words(text: str) -> str:
-    """Lower case and no punctuation. As in the Treebank, `two-lane` is one word and `it's` two."""
+    """Lowercase and drop punctuation. As in Penn Treebank, `two-lane` is one word, `it's` two."""
     text = composed(text).lower().replace("’", "'")
     kept = ""
-    for place, letter in enumerate(text):
+    for index, letter in enumerate(text):
         is_letter = unicodedata.category(letter)[0] in "LMN"
-        kept += letter if is_letter or INSIDE_A_WORD.match(text, place) else " "
+        kept += letter if is_letter or INSIDE_A_WORD.match(text, index) else " "
     kept = CLITIC.sub(r" \1", kept)
     return " ".join(UNSPACED.sub(r" \1 ", kept).split())
 
 
 def cider(predictions: list[str], references: list[list[str]]) -> Scorer:
-    """CIDEr-D, with one prediction and several captions for each image, as `caption_words`."""
+    """CIDEr-D of one prediction and several captions per image, normalized by `caption_words`."""
     scorer = require("pycocoevalcap", "pycocoevalcap.cider.cider").Cider()
     ours = {number: [text] for number, text in enumerate(predictions)}
-    _, of_each = scorer.compute_score(dict(enumerate(references)), ours)
-    return ratio(of_each, [1] * len(of_each))
+    _, per_image = scorer.compute_score(dict(enumerate(references)), ours)
+    return ratio(per_image, [1] * len(per_image))
 
 
 def bleu4(predictions: list[str], references: list[list[str]]) -> Scorer:
-    """BLEU-4 of the same. The library counts each image's matches, and they are summed here."""
+    """Corpus BLEU-4 of the same inputs as `cider`, from pycocoevalcap's per-image counts."""
     scorer = require("pycocoevalcap", "pycocoevalcap.bleu.bleu_scorer").BleuScorer(n=4)
     for pair in zip(predictions, references, strict=True):
         scorer += pair
     rows = []
-    for own in scorer.ctest:
-        _, nearest = min((abs(length - own["testlen"]), length) for length in own["reflen"])
-        rows.append([*own["correct"], *own["guess"], own["testlen"], nearest])
+    for stats in scorer.ctest:
+        _, nearest = min((abs(length - stats["testlen"]), length) for length in stats["reflen"])
+        rows.append([*stats["correct"], *stats["guess"], stats["testlen"], nearest])
     counts = np.array(rows)
 
-    def score(times: np.ndarray) -> float:
-        sums = times @ counts
+    def score(weights: np.ndarray) -> float:
+        sums = weights @ counts
         precisions = (sums[:4] + 1e-15) / (sums[4:8] + 1e-9)
         brevity = min(1, math.exp(1 - sums[9] / max(sums[8], 1e-9)))
         return float(precisions.prod() ** 0.25 * brevity)
@@ -272,14 +272,14 @@ def bleu4(predictions: list[str], references: list[list[str]]) -> Scorer:
 # ------------------------------------------------------------------------------------------- labels
 
 
-def area_under_curve(chances: Sequence[float], is_positive: Sequence[bool]) -> Scorer:
-    """How often a positive row is given more than a negative one. A tie counts half."""
-    _, ranks = np.unique(chances, return_inverse=True)
+def area_under_curve(probabilities: Sequence[float], is_positive: Sequence[bool]) -> Scorer:
+    """ROC AUC: how often a positive row outranks a negative one. A tie counts as half."""
+    _, ranks = np.unique(probabilities, return_inverse=True)
     positive = np.array(is_positive)
 
-    def score(times: np.ndarray) -> float:
-        positives = np.bincount(ranks, times * positive)
-        negatives = np.bincount(ranks, times * ~positive)
+    def score(weights: np.ndarray) -> float:
+        positives = np.bincount(ranks, weights * positive)
+        negatives = np.bincount(ranks, weights * ~positive)
         pairs = positives.sum() * negatives.sum()
         return (
             float(positives @ (negatives.cumsum() - negatives / 2) / pairs) if pairs else math.nan

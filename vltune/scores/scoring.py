@@ -1,4 +1,4 @@
-"""From answers to scores. All are computed from records: the lines of predictions.jsonl.
+"""Computes all scores from records, which are the lines of predictions.jsonl.
 
 A script adds a metric of its own like this, and `--metrics` and `--best` then take its name:
 
@@ -41,7 +41,7 @@ OF_ONE_ANSWER: dict[str, Metric] = {
 
 
 def metric(function: Metric) -> Metric:
-    """Make a function a metric, under its own name. Higher is better."""
+    """Register a function as a metric under its name. Higher is better, unless named *_loss."""
     if function.__name__ in ("loss", "iou", *OF_LABELS, *ALWAYS, *OF_A_WHOLE_SET):
         fail(f"{function.__name__} is a metric already; give yours another name")
     OF_ONE_ANSWER[function.__name__] = function
@@ -56,7 +56,7 @@ def lower_is_better(name: str) -> bool:
 
 
 def as_record(sample: Sample, reply: Completion) -> Record:
-    """A line of predictions.jsonl. The sample is as the model has it, with its boxes filled in."""
+    """Return a line of predictions.jsonl. `sample` must have its boxes written into its text."""
     record: Record = {"images": sample.images}
     if sample.videos:
         record["videos"] = sample.videos
@@ -76,8 +76,8 @@ def as_record(sample: Sample, reply: Completion) -> Record:
         if getattr(reply, name) not in (None, ""):
             record[name] = getattr(reply, name)
     record |= reply.found.as_record()
-    if sample.objects and (right := coordinates.right_answer(sample)) is not None:
-        record |= right.as_record("reference_") or {"reference_boxes": []}
+    if sample.objects and (truth := coordinates.right_answer(sample)) is not None:
+        record |= truth.as_record("reference_") or {"reference_boxes": []}
         image = sample.objects.images[-1] if sample.objects.images else -1
         if sample.images:
             record["image_size"] = sample.objects.sizes[image]
@@ -93,7 +93,7 @@ class Result(NamedTuple):
     loss: float  # summed over its supervised tokens
     tokens: int
     prediction: Completion = Completion("")
-    scores: dict[str, float] | None = None  # a script's own, which are averaged over the rows
+    scores: dict[str, float] | None = None  # a script's per-row scores, which are averaged
 
     def as_record(self) -> Record:
         losses: Record = {"loss": self.loss / self.tokens, "tokens": self.tokens}
@@ -103,32 +103,32 @@ class Result(NamedTuple):
 
 
 class Evaluation(NamedTuple):
-    """What one rank found. `scores` are a script's own, already over all ranks."""
+    """One rank's evaluation results. `scores` are a script's own, already reduced over ranks."""
 
     results: list[Result]
     skipped: list[Skip]
     scores: dict[str, float]
 
     def add_row_scores(self, by_index: dict[int, dict[str, float]]) -> None:
-        """Scores of single samples, by their `index`. Their means get confidence intervals."""
-        for place, result in enumerate(self.results):
-            self.results[place] = result._replace(scores=by_index.get(result.sample.index))
+        """Add per-sample scores, keyed by `sample.index`. Their means get confidence intervals."""
+        for i, result in enumerate(self.results):
+            self.results[i] = result._replace(scores=by_index.get(result.sample.index))
 
 
 def results(pack: Any, losses: Tensor) -> list[Result]:
-    """Deal a pack's token losses out to its samples."""
+    """Split a pack's token losses by sample."""
     parts = zip(pack.samples, losses.cpu().split(pack.counts), strict=True)
-    return [Result(sample, own.sum().item(), len(own)) for sample, own in parts]
+    return [Result(sample, part.sum().item(), len(part)) for sample, part in parts]
 
 
 def references_of(record: Record) -> list[str]:
-    """A file that other software wrote may have only `reference`."""
+    """Return a record's reference answers. A file from other software may have only `reference`."""
     references = record.get("references") or [record.get("reference")]
     return [composed(reference) for reference in references if reference]
 
 
 def is_about_locating(record: dict[str, Any]) -> bool:
-    """Whether a line has right boxes or points, if only an empty list of them."""
+    """Whether a record has ground-truth boxes or points, even an empty list of them."""
     is_empty_list = str(record.get("reference")).strip() == "[]"
     return "reference_boxes" in record or "reference_points" in record or is_empty_list
 
@@ -138,7 +138,7 @@ def media_of(record: Record) -> list[str]:
 
 
 def groups_of(records: Sequence[Record]) -> list[object]:
-    """For each row, what its confidence intervals count as one unit: as a rule, its image."""
+    """Return each row's cluster for the bootstrap, which is usually its image."""
     if all("group" in record for record in records):
         return [record["group"] for record in records]
     known = splits.identities(path for record in records for path in media_of(record))
@@ -153,7 +153,7 @@ def groups_of(records: Sequence[Record]) -> list[object]:
 
 
 def words(text: str) -> list[str]:
-    """Runs of letters and digits, or single characters in scripts that have no spaces."""
+    """Split into runs of letters and digits, or into characters in scripts without spaces."""
     text = composed(text).lower()
     kept = "".join(c if unicodedata.category(c)[0] in "LMN" else " " for c in text)
     if not kept.strip():
@@ -162,17 +162,17 @@ def words(text: str) -> list[str]:
 
 
 def plain(text: str) -> str:
-    """What has to be equal in an exact match: the text up to case, spacing and a last full stop."""
+    """Normalize case, whitespace and a final full stop, for exact match."""
     return " ".join(composed(text).lower().split()).rstrip(".。 ")
 
 
 def longest_common_subsequence(a: list[str], b: list[str]) -> int:
-    """A row of the usual table is one number, whose zero bits are where the row rises."""
-    places, everywhere = metrics.places_of(a), (1 << len(a)) - 1
-    flat = everywhere
+    """Bit-parallel LCS length. A DP row is one integer, whose zero bits mark where it increases."""
+    masks, all_ones = metrics.places_of(a), (1 << len(a)) - 1
+    flat = all_ones
     for word in b:
-        matched = flat & places[word]
-        flat = ((flat + matched) | (flat - matched)) & everywhere
+        matched = flat & masks[word]
+        flat = ((flat + matched) | (flat - matched)) & all_ones
     return len(a) - flat.bit_count()
 
 
@@ -185,19 +185,19 @@ def pairs_in(text: list[str]) -> Counter[tuple[str, str]]:
 
 
 def score(prediction: str, references: Sequence[str]) -> dict[str, float]:
-    """ROUGE F1 without stemming, and exact match, each against the reference that suits it best."""
+    """Return ROUGE F1 (without stemming) and exact match, each against its best reference."""
     ours = words(prediction)
     best = dict.fromkeys(ALWAYS, 0.0)
     for reference in dict.fromkeys(references):
         theirs = words(reference)
-        in_order = longest_common_subsequence(ours, theirs)
-        found = {
+        lcs = longest_common_subsequence(ours, theirs)
+        scores = {
             "rouge1": f1(Counter(ours), Counter(theirs)),
             "rouge2": f1(pairs_in(ours), pairs_in(theirs)),
-            "rougeL": 2 * in_order / max(1, len(ours) + len(theirs)),
+            "rougeL": 2 * lcs / max(1, len(ours) + len(theirs)),
             "exact_match": float(plain(prediction) == plain(reference)),
         }
-        best = {name: max(best[name], found[name]) for name in ALWAYS}
+        best = {name: max(best[name], scores[name]) for name in ALWAYS}
     return best
 
 
@@ -205,7 +205,7 @@ def score(prediction: str, references: Sequence[str]) -> dict[str, float]:
 
 
 def score_one(record: Record, names: Sequence[str]) -> dict[str, float]:
-    """An answer's scores, as far as its record has something to compare it with."""
+    """Return the per-row metrics for which the record has a reference."""
     prediction, references = composed(record["prediction"]), references_of(record)
     scores = {}
     if references:
@@ -221,45 +221,45 @@ def score_one(record: Record, names: Sequence[str]) -> dict[str, float]:
 
 
 def verdict(record: Record, names: Sequence[str]) -> tuple[str, float, bool] | None:
-    """The first of these metrics that can judge one answer, its score, and if that is right."""
+    """Return the first metric that applies to a record, its score, and whether that is correct."""
     names = ["iou" if name == "map" else name for name in names]
     scores = score_one(record, names)
     for name in (*names, "exact_match"):
         if name in scores:
-            enough = 1.0 if name == "json" else 0.5
-            return name, scores[name], scores[name] >= enough
+            threshold = 1.0 if name == "json" else 0.5
+            return name, scores[name], scores[name] >= threshold
     return None
 
 
 def on_rows(places: Sequence[int], scorer: Scorer) -> Scorer:
-    """A scorer of some rows, as one of all."""
+    """Turn a scorer of the rows at `places` into one that takes the weights of all rows."""
     index = np.array(places, dtype=int)
-    return lambda times: scorer(times[index])
+    return lambda weights: scorer(weights[index])
 
 
 def one_for_each_row(records: Sequence[Record]) -> dict[int, Record]:
-    """An evaluation has a line for each caption in a row's list, and each holds all of them."""
+    """Keep one record per data row. A row with several captions is evaluated once per caption."""
     first: dict[object, int] = {}
-    for place, record in enumerate(records):
-        key: object = place
+    for index, record in enumerate(records):
+        key: object = index
         if "row" in record and len(references_of(record)) > 1:
             key = record.get("file"), record["row"], record.get("prompt")
-        first.setdefault(key, place)
-    return {place: records[place] for place in first.values()}
+        first.setdefault(key, index)
+    return {index: records[index] for index in first.values()}
 
 
 def of_captions(name: str, rows: dict[int, Record]) -> Scorer:
-    """Each image or span counts once, against all its captions, however many rows they are in."""
+    """Score each image or video span once against all its captions, even from several rows."""
     first: dict[str, int] = {}
     captions: dict[int, list[str]] = defaultdict(list)
-    for place, record in rows.items():
+    for index, record in rows.items():
         question = repr([record.get(key) for key in ("images", "videos", "start", "end", "prompt")])
         if references := references_of(record):
-            captions[first.setdefault(question, place)] += map(metrics.caption_words, references)
+            captions[first.setdefault(question, index)] += map(metrics.caption_words, references)
     if not any(map(any, captions.values())):
-        return lambda _times: 0.0  # no caption has a word
+        return lambda _weights: 0.0  # no caption has a word
 
-    predictions = [metrics.caption_words(rows[place]["prediction"]) for place in captions]
+    predictions = [metrics.caption_words(rows[index]["prediction"]) for index in captions]
     measure = metrics.cider if name == "cider" else metrics.bleu4
     return on_rows(list(captions), measure(predictions, list(captions.values())))
 
@@ -271,7 +271,7 @@ def of_a_whole_set(name: str, rows: dict[int, Record]) -> Scorer:
         return detection.MeanAveragePrecision(
             {p: r for p, r in rows.items() if is_about_locating(r)}
         )
-    if name == "cer":  # what is invented for a blank reference counts too
+    if name == "cer":  # text predicted for an empty reference counts too
         rows = {p: r for p, r in rows.items() if references_of(r) or r.get("reference") == ""}
         edits = [
             metrics.character_edits(composed(record["prediction"]), references_of(record) or [""])
@@ -284,62 +284,60 @@ def of_a_whole_set(name: str, rows: dict[int, Record]) -> Scorer:
 
 
 def of_labels(rows: dict[int, Record]) -> dict[str, Scorer]:
-    """If labels were ranked: how often the likeliest is right, and for two the area under ROC."""
-    rows = {
-        place: own for place, own in rows.items() if "probabilities" in own and references_of(own)
-    }
+    """If labels were ranked, return scorers of top-1 accuracy and, for two labels, of ROC AUC."""
+    rows = {i: row for i, row in rows.items() if "probabilities" in row and references_of(row)}
     if not rows:
         return {}
     is_right = {}
-    for place, record in rows.items():
+    for i, record in rows.items():
         likeliest = max(record["probabilities"], key=record["probabilities"].get)
-        is_right[place] = float(plain(likeliest) in map(plain, references_of(record)))
-    found: dict[str, Scorer] = {"label_accuracy": Mean(is_right)}
+        is_right[i] = float(plain(likeliest) in map(plain, references_of(record)))
+    scorers: dict[str, Scorer] = {"label_accuracy": Mean(is_right)}
 
     labels = list(next(iter(rows.values()))["probabilities"])
-    truths = {place: plain(references_of(own)[0]) for place, own in rows.items()}
-    truths = {place: truth for place, truth in truths.items() if truth in map(plain, labels)}
+    truths = {i: plain(references_of(row)[0]) for i, row in rows.items()}
+    truths = {i: truth for i, truth in truths.items() if truth in map(plain, labels)}
     if len(labels) == len(set(truths.values())) == 2:
-        chances = [rows[place]["probabilities"][labels[0]] for place in truths]
+        probabilities = [rows[i]["probabilities"][labels[0]] for i in truths]
         is_first = [truth == plain(labels[0]) for truth in truths.values()]
-        found["auc"] = on_rows(list(truths), metrics.area_under_curve(chances, is_first))
-    return found
+        scorers["auc"] = on_rows(list(truths), metrics.area_under_curve(probabilities, is_first))
+    return scorers
 
 
 def of_answers(records: Sequence[Record], names: Sequence[str]) -> dict[str, Scorer]:
-    """ROUGE, exact match and the named metrics."""
+    """Return scorers of ROUGE, exact match and the named metrics."""
     rows = one_for_each_row(records)
     values: dict[str, dict[int, float]] = defaultdict(dict)
-    for place, record in rows.items():
+    for index, record in rows.items():
         for name, value in score_one(record, names).items():
-            values[name][place] = value
+            values[name][index] = value
 
-    found: dict[str, Scorer] = {name: Mean(own) for name, own in values.items()}
-    found |= {name: of_a_whole_set(name, rows) for name in names if name in OF_A_WHOLE_SET}
-    return found | of_labels(rows)
+    scorers: dict[str, Scorer] = {name: Mean(per_row) for name, per_row in values.items()}
+    scorers |= {name: of_a_whole_set(name, rows) for name in names if name in OF_A_WHOLE_SET}
+    return scorers | of_labels(rows)
 
 
 def of_records(
     records: Sequence[Record], names: Sequence[str], answered: bool = True
 ) -> dict[str, Scorer]:
-    """The loss over all tokens, the scores of any answers, and a script's own scores of rows."""
-    found: dict[str, Scorer] = {}
+    """Return scorers of the per-token loss, of any answers, and of a script's per-row scores."""
+    scorers: dict[str, Scorer] = {}
     if all("loss" in record and "tokens" in record for record in records):
         tokens = [record["tokens"] for record in records]
         means = [math.nan if record["loss"] is None else record["loss"] for record in records]
-        found["loss"] = ratio(np.multiply(means, tokens).tolist(), tokens)
+        scorers["loss"] = ratio(np.multiply(means, tokens).tolist(), tokens)
     if answered:
-        found |= of_answers(records, names)
+        scorers |= of_answers(records, names)
 
     values: dict[str, dict[int, float]] = defaultdict(dict)
-    for place, record in enumerate(records):
+    for index, record in enumerate(records):
         for name, value in record.get("scores", {}).items():
-            values[name][place] = value
-    return found | {name: Mean(own) for name, own in values.items()}
+            values[name][index] = value
+    return scorers | {name: Mean(per_row) for name, per_row in values.items()}
 
 
 def primary_metric(records: Sequence[Record], names: Sequence[str], answered: bool = True) -> str:
-    """The first metric that was asked for, or else one that suits the data."""
+    """Return the first requested metric, or else one that suits the data."""
     if names:
         return names[0]
     if not answered:
@@ -350,7 +348,7 @@ def primary_metric(records: Sequence[Record], names: Sequence[str], answered: bo
     if 2 * len(located) > len(records) and any(r.get("reference_points") for r in located):
         return "iou"
 
-    references = [found[0] for found in map(references_of, records) if found]
+    references = [refs[0] for refs in map(references_of, records) if refs]
     if not references:  # GRPO's rows need none
         return next(iter(records[0].get("scores", ())), "loss")
     documents = [isinstance(metrics.parsed(text), dict | list) for text in references]
@@ -361,7 +359,7 @@ def primary_metric(records: Sequence[Record], names: Sequence[str], answered: bo
 
 
 def of_an_evaluation(records: Sequence[Record], opts: Options) -> tuple[dict[str, Scorer], str]:
-    """The scores that the options ask for, and the primary metric, which is among them."""
+    """Return the scorers that the options ask for, and the name of the primary metric."""
     names, answered = chosen(opts), opts.max_new_tokens > 0
     primary = primary_metric(records, names, answered)
     return of_records(records, names or [primary], answered), primary
@@ -380,7 +378,7 @@ def score_all(records: Sequence[Record], names: Sequence[str]) -> dict[str, floa
 
 
 def chosen(opts: Options) -> list[str]:
-    """The metrics that a run asks for. --best implies its own."""
+    """Return the metrics that a run asks for: that of --best, and then --metrics."""
     names = [opts.best, *opts.metrics] if opts.best else opts.metrics
     return list(dict.fromkeys(names))
 
@@ -397,23 +395,23 @@ def require_known(names: Sequence[str], others: Sequence[str] = ()) -> None:
     known = [*OF_A_WHOLE_SET, *OF_ONE_ANSWER, "iou", *OF_LABELS, *ALWAYS, *others]
     for name in names:
         if name not in known:
-            fail(f"there is no metric {name!r} for --metrics or --best; take {', '.join(known)}")
+            fail(f"there is no metric {name!r} for --metrics or --best; choose {', '.join(known)}")
         if name in ("cider", "bleu4"):
             require("pycocoevalcap")
 
 
 def why_always_zero(name: str, records: Sequence[Record]) -> str | None:
-    """What keeps even the right answers from scoring, if anything does."""
+    """Return the reason why even correct answers would score 0 in this metric, if any."""
     references = [references_of(record) for record in records]
-    if name == "vqa" and all(len(own) < 2 for own in references):
-        return "it needs every annotator's answer, repeats too; list them under `answers`"
+    if name == "vqa" and all(len(refs) < 2 for refs in references):
+        return "it needs every annotator's answer, including repeats; list them under `answers`"
     if name == "json" and all(
-        metrics.parsed(a) is metrics.INVALID for own in references for a in own
+        metrics.parsed(a) is metrics.INVALID for refs in references for a in refs
     ):
         return "no reference is valid JSON"
     subjects = {repr((record.get("images"), record.get("videos"))) for record in records}
     if name == "cider" and len(subjects) < 2:
-        return "it weighs words by how few images have them, so it needs several images"
+        return "it weights n-grams by inverse document frequency, so it needs several images"
     return None
 
 
@@ -421,9 +419,9 @@ def require_references(names: Sequence[str], records: Sequence[Record]) -> None:
     for name in names:
         if name in ("iou", "map"):
             if not any(map(is_about_locating, records)):
-                fail(f"the metric {name} needs answers with boxes: typed, or under `objects`")
+                fail(f"the metric {name} needs boxes, in the answer text or under `objects`")
         elif not any(map(references_of, records)):
-            fail(f"the metric {name} needs answers to compare with, and no row has one")
+            fail(f"the metric {name} needs reference answers, and no row has one")
         elif reason := why_always_zero(name, records):
             print0(f"warning: {name} will be 0 whatever the model says: {reason}")
 
@@ -435,18 +433,18 @@ def require_scorable(samples: Sequence[Sample], opts: Options) -> None:
     require_known(names, from_the_script)
 
     if not samples:
-        cure = "give --val-data, --val-split or --val-fraction"
+        fix = "give --val-data, --val-split or --val-fraction"
         if opts.best or opts.patience:
-            fail(f"--best and --patience need validation rows; {cure}")
+            fail(f"--best and --patience need validation rows; {fix}")
         if opts.metrics or opts.val_rows:
-            print0(f"warning: --metrics and --val-rows have no validation rows to act on; {cure}")
+            print0(f"warning: --metrics and --val-rows need validation rows to take effect; {fix}")
         return
 
     labels = opts.labels or opts.classes
     if "label_accuracy" in names and not labels:
-        fail("the metric label_accuracy is for a choice among answers; give them as --labels")
+        fail("the metric label_accuracy is for classification; give the classes as --labels")
     if "auc" in names and len(labels) != 2:
-        fail("the metric auc is for a choice between two answers; give them as --labels A B")
+        fail("the metric auc is for binary classification; give the classes as --labels A B")
     of_text = [name for name in names if name not in from_the_script]
     if not of_text:
         return
