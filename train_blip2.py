@@ -17,7 +17,7 @@ python train_blip2.py --mode export --init runs/blip2 --out merged
 # The rest of the section "model" only loads each part's weights, and can be skipped at first.
 # train_smolvlm.py is the script to read first, and vltune/api.py explains all that this inherits.
 
-# common comes first, as it says what to install if something is missing.
+# Import common first, because it says what to install if a dependency is missing.
 if not __package__:
     import common
 else:  # as vltune.train_blip2, in a program that may have a `common` of its own
@@ -302,7 +302,7 @@ class Model(api.VLM):
 
     @staticmethod
     def part_of(name: str) -> str:
-        """The part that a parameter belongs to, which decides whether and how fast it trains."""
+        """A parameter's part of the model, which decides if it trains and at what learning rate."""
         if name.startswith("vision_model."):
             return "vision adapter" if ".lora_" in name else "vision"
         if ".lora_" in name:
@@ -551,7 +551,7 @@ def load_model(opts: Options) -> Model:
     if opts.stage == 2 and opts.dtype == "fp16":
         any_model.keep_t5_finite(model.language_model)
 
-    # What trains.
+    # Choose which parts of the model train.
     trains = {
         "vision": opts.train_vision,
         "vision adapter": not opts.frozen_tower,
@@ -576,7 +576,7 @@ def load_model(opts: Options) -> Model:
 
 # ------------------------------------------------------------------------------- images and batches
 
-# Functions from an image to an image, for training alone. With any, features are not cached.
+# Image transforms that apply only in training. Adding one turns the feature cache off.
 AUGMENTATIONS: list[Callable[[Image.Image], Image.Image]] = []
 
 # If a user types one of these, or the tokenizer's BOS, EOS or padding token, it is encoded as

@@ -14,7 +14,7 @@ python train_internvl.py --mode export --init runs/internvl --out merged
 # train_smolvlm.py is the script to read first, and vltune/api.py explains all that this inherits.
 # The vision encoder and language model are transformers' classes, run by vltune/model/any_model.py.
 
-# common comes first, as it says what to install if something is missing.
+# Import common first, because it says what to install if a dependency is missing.
 if not __package__:
     import common
 else:  # as vltune.train_internvl, in a program that may have a `common` of its own
@@ -334,7 +334,7 @@ class Model(api.VLM):
 
     @staticmethod
     def part_of(name: str) -> str:
-        """The part that a parameter belongs to, which decides whether and how fast it trains."""
+        """A parameter's part of the model, which decides if it trains and at what learning rate."""
         if name.partition(".")[0] not in PARTS:
             return "added"  # a module of your own, which the checkpoint lacks
         if name.startswith("vision_tower."):
@@ -459,7 +459,7 @@ def load_model(opts: Options) -> Model:
     )
     model.add_lora(lora)
 
-    # What trains.
+    # Choose which parts of the model train.
     trains = {
         "vision": opts.train_vision,
         "vision adapter": not opts.frozen_tower,
@@ -476,7 +476,7 @@ def load_model(opts: Options) -> Model:
 
 # -------------------------------------------------------------------------------- prompt and labels
 
-# Functions from an image to an image, for training alone. With any, features are not cached.
+# Image transforms that apply only in training. Adding one turns the feature cache off.
 # Bounding boxes are not transformed along with the image.
 AUGMENTATIONS: list[Callable[[Image.Image], Image.Image]] = []
 
@@ -710,10 +710,10 @@ class Prompter(api.Prompter):
 
 
 def token_losses(model: Model, pack: Pack, temperature: float = 1.0) -> Tensor:
-    """The loss of each supervised token. No other position gets logits.
+    """Return the cross-entropy of each supervised token. No other logits are computed.
 
-    The labels are shifted already: `pack.logit_positions[i]` predicts `pack.targets[i]`.
-    Evaluation calls this too, so test `model.training` for a change to training alone.
+    The labels are already shifted: `pack.logit_positions[i]` predicts `pack.targets[i]`.
+    Evaluation calls this too, so put a change that is only for training under `if model.training`.
     """
 
     def loss(hidden: Tensor, targets: Tensor) -> Tensor:
@@ -727,7 +727,7 @@ def token_losses(model: Model, pack: Pack, temperature: float = 1.0) -> Tensor:
 
 
 def evaluate(model: Model, prompter: Prompter, samples: list[Sample]) -> api.Evaluation:
-    """Each sample's loss and generated answer, from which the metrics are computed."""
+    """Return each sample's loss and generated answer, from which the metrics are computed."""
     return api.evaluate(model, prompter, samples, token_losses)
 
 

@@ -84,7 +84,8 @@ def main() -> None:
 
     run = args.out / "_".join([args.task, str(args.rows), *flags]).replace("--", "")
     scored = "test" if args.test else "val"
-    cache = ["--cache-dir", args.out / "cache"]
+    trains_encoder = "--train-vision" in flags or "--lora-vision" in flags
+    cache = [] if trains_encoder else ["--cache-dir", args.out / "cache"]
 
     def write(split: str, count: int) -> Path:
         file = args.out / f"{args.task}-{split}-{count}.jsonl"

@@ -39,7 +39,9 @@ def defaults_for(name: str, folder: Path) -> tuple[Any, memory.Sizes]:
 
 
 def main() -> None:
-    print("| Model | Tuning | Weights, GB | Packs of 4,096 | Least | 24 GB GPUs | 80 GB GPUs |")
+    print(
+        "| Model | Tuning | Weights, GB | Packs of 4,096 | Minimum, GB | 24 GB GPUs | 80 GB GPUs |"
+    )
     print("|---" * 7 + "|")
     for name in real_sizes.RELEASES:
         with tempfile.TemporaryDirectory() as folder:

@@ -160,7 +160,7 @@ class Options:
     val_fraction: Free[ForTraining[Fraction | None]] = None
     # keep rows with the same value in this column, such as a patient's id, on one side of the
     # split, and count them as one unit in the confidence intervals
-    split_by: Recipe[ForScoring[str | None]] = None
+    split_by: FromInit[ForScoring[str | None]] = None
     # validate on a fixed sample of this many rows
     val_rows: Free[ForTraining[PositiveInt | None]] = None
     # steps between evaluations; 0 evaluates only before and after training. Unless you give it, a

@@ -161,3 +161,16 @@ def test_a_second_run_keeps_the_first_ones_split(start, tmp_path):
     assert held_first < held_second
     assert {row for row in held_second if row <= 100} == held_first
     assert not read_json(second / "metrics.json").get("notes")
+
+
+def test_split_by_is_inherited_whatever_trains_and_may_be_missing_from_later_data(tmp_path):
+    grouped = tiles(tmp_path, 8, caption, more=patient)
+    quick = "--max-steps", 1, "--max-new-tokens", 0
+    first = SMOLVLM.train(tmp_path / "first", *quick, "--split-by", "patient", data=grouped)
+
+    rows = [{"image": row["image"], "answer": row["answer"]} for row in lines(grouped)]
+    plain = write_lines(tmp_path / "plain.jsonl", rows)
+    flags = "--init", first, "--train-projector", "--resume", *quick
+    second = SMOLVLM.train(tmp_path / "second", *flags, data=plain)
+    assert read_json(second / "config.json")["split_by"] == "patient"
+    SMOLVLM.run("--resume", "--out", second)

@@ -276,7 +276,9 @@ def test_a_missing_tokenizer_is_named(family, tmp_path):
     for file in model.iterdir():
         if re.match("tokenizer|vocab|merges", file.name):
             file.unlink()
-    assert re.search("tokenizer.*from the release", refusal(INTERNVL.prompter, "--model", model))
+    assert re.search(
+        "tokenizer.*from the original model", refusal(INTERNVL.prompter, "--model", model)
+    )
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -142,6 +142,7 @@ def test_skipped_rows_and_a_lost_class_are_named_beside_the_table_and_in_the_mod
         assert "Skipped rows of the data: 12." in text and "the class 'rare'" in text
     metrics = read_json(run / "metrics.json")
     assert metrics["comparisons"]["shuffled"]["rows"] == metrics["rows"]
+    assert "rare" not in lines(run / "predictions.jsonl")[0]["probabilities"]
 
 
 def test_a_short_run_logs_its_validation_loss_in_between(tmp_path):

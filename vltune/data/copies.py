@@ -14,7 +14,6 @@ import numpy as np
 import torch
 from PIL import Image, ImageFilter
 
-from vltune import files
 from vltune.data.images import open_image
 from vltune.errors import BadRow
 from vltune.progress import Bar
@@ -101,10 +100,9 @@ def look_alike(a: Image.Image, b: Image.Image) -> bool:
     return diffs.max() <= min(DETAIL_TOLERANCE * contrast, 3 + 4 * edge_noise, faint_mark)
 
 
-def find(paths: Sequence[str]) -> list[tuple[str, str]]:
-    """Pairs of near-duplicates among `paths`, enough to connect each cluster of duplicates."""
-    thumbnails = files.of_each_file(thumbnail_of, paths, "comparing image")
-    readable = [path for path in paths if thumbnails[path]]
+def find(thumbnails: dict[str, Any]) -> list[tuple[str, str]]:
+    """Pairs of near-duplicate paths, enough to connect each cluster of duplicates."""
+    readable = [path for path, thumbnail in thumbnails.items() if thumbnail]
     if len(readable) < 2:
         return []
 

@@ -37,17 +37,27 @@ def digest_of(value: object) -> str:
     return hashlib.sha1(repr(value).encode()).hexdigest()[:16]
 
 
-def identities(paths: Iterable[str], digests: Identities | None = None) -> Identities:
-    """Map each path to the smallest content digest in its cluster of near-duplicate images."""
-    digests = digests or files.of_each_file(identity, paths)
+def thumbnails_of(digests: Identities) -> dict[str, copies.Thumbnail | None]:
+    """A thumbnail of each distinct image, or None if it is damaged. A lone image needs none."""
     distinct = {digest: path for path, digest in digests.items()}
     images = [distinct[digest] for digest in sorted(distinct)]
     images = [path for path in images if not path.lower().endswith(VIDEO_TYPES)]
+    if len(images) < 2:
+        return {}
+    return files.of_each_file(copies.thumbnail_of, images, "comparing image")
 
+
+def merge_copies(digests: Identities, thumbnails: dict[str, Any]) -> Identities:
+    """Map each path to the smallest content digest in its cluster of near-duplicate images."""
     clusters = copies.Clusters()
-    for a, b in copies.find(images) if len(images) > 1 else ():
+    for a, b in copies.find(thumbnails):
         clusters.join(digests[a], digests[b])
     return {path: clusters.root(digest) for path, digest in digests.items()}
+
+
+def identities(paths: Iterable[str]) -> Identities:
+    digests = files.of_each_file(identity, paths)
+    return merge_copies(digests, thumbnails_of(digests))
 
 
 def column_value(sample: Sample, column: str) -> str:
@@ -72,7 +82,12 @@ class Subjects:
     def __init__(self, samples: Sequence[Sample], column: str | None, known: Any = None) -> None:
         paths = (path for sample in samples for path in sample.media)
         self.digests = known or files.of_each_file(identity, paths)
-        self.known: Identities = known or identities((), self.digests)
+        thumbnails = thumbnails_of(self.digests)
+        self.known: Identities = known or merge_copies(self.digests, thumbnails)
+
+        unreadable = {self.digests[path] for path, small in thumbnails.items() if not small}
+        self.damaged = {path for path, digest in self.digests.items() if digest in unreadable}
+
         self.column = column
         self.groups = copies.Clusters()
         if not column:
@@ -212,20 +227,19 @@ def fixed_sample(samples: list[Sample], size: int, seed: int) -> list[Sample]:
 
 
 def with_wrong_images(
-    samples: list[Sample], known: Identities, seed: int, spare: Sequence[Sample] = ()
+    samples: list[Sample], subjects: Subjects, seed: int, spare: Sequence[Sample] = ()
 ) -> list[Sample]:
     """Shuffle images and videos between samples, as a control. With only one, use `spare` too."""
-    images = (path for sample in samples for path in sample.images)
-    thumbnails = files.of_each_file(copies.thumbnail_of, images)
-    damaged = [path for path, thumbnail in thumbnails.items() if not thumbnail]
-    swaps = {known[path]: path for path in damaged}  # unswapped, so the same rows are skipped
+    known = subjects.known
+    swaps = {known[path]: path for path in subjects.damaged}  # so that the same rows are skipped
     for kind in ("images", "videos"):
         paths = {known[path]: path for sample in samples for path in getattr(sample, kind)}
         paths = {name: path for name, path in paths.items() if name not in swaps}
         for path in (path for sample in spare for path in getattr(sample, kind)):
             if len(paths) != 1:
                 break
-            paths.setdefault(known[path], path)
+            if path not in subjects.damaged:
+                paths.setdefault(known[path], path)
         names = list(paths)
         random.Random(seed).shuffle(names)
         for name, next_name in zip(names, names[1:] + names[:1], strict=True):

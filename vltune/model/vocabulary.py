@@ -29,7 +29,7 @@ def load_tokenizer(folder: Path, rows: int | None = None, **kwargs: Any) -> Any:
     if (folder / "vocab.json").exists() and not (folder / "tokenizer.json").exists():
         missing = not (folder / "merges.txt").exists()
     if missing:
-        fail(f"{folder} has no tokenizer files, such as tokenizer.json; copy them from the release")
+        fail(f"{folder} has no tokenizer files; copy them from the original model")
     try:
         tokenizer = transformers.AutoTokenizer.from_pretrained(
             folder, trust_remote_code=False, **kwargs
@@ -53,7 +53,7 @@ def sentence_pieces(file: Path) -> Any:
         model = re.sub(rb"(\n[\x08\x0a]\n\x01)\x00(?=\x15)", b"\\1\xff", model, count=1)
         return sentencepiece.SentencePieceProcessor(model_proto=model or b"\0")
     except (OSError, RuntimeError):
-        fail(f"cannot load the tokenizer {file}; copy it from the release")
+        fail(f"cannot load the tokenizer {file}; copy it from the original model")
 
 
 def text_of(pieces: Any, ids: list[int]) -> str:

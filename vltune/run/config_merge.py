@@ -48,7 +48,7 @@ def saved_with(init: Path, cls: type[Options]) -> dict[str, Any]:
 
 def recipe_of(saved: dict[str, Any], cls: type[Options], given: dict[str, Any]) -> dict[str, Any]:
     """Return an earlier run's learning rates and metrics, unless the training setup differs."""
-    setup = [name for name in cls.tagged(Tag.FROM_INIT) if name != "model"]
+    setup = [name for name in cls.tagged(Tag.FROM_INIT) if name not in ("model", "split_by")]
     setup_differs = any(given[name] != saved.get(name) for name in setup if name in given)
     if setup_differs or saved.get("objective") != cls.objective:
         return {}
@@ -59,15 +59,14 @@ def recipe_of(saved: dict[str, Any], cls: type[Options], given: dict[str, Any]) 
 
 
 def scoring_of(saved: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
-    """Return the --metrics (primary metric first) and --split-by that --mode eval inherits."""
+    """Return the --metrics that --mode eval inherits, with the primary metric first."""
     names = [saved.get("best"), *saved.get("metrics", ())]
     known = [*scoring.ALWAYS, *scoring.OF_A_WHOLE_SET, *scoring.OF_ONE_ANSWER, "iou"]
     if labels := given.get("labels"):
         known += scoring.OF_LABELS if len(labels) == 2 else ["label_accuracy"]
     if given.get("max_new_tokens") == 0:
         known = []
-    metrics = [name for name in dict.fromkeys(names) if name in known]
-    return {"metrics": metrics, "split_by": saved.get("split_by")}
+    return {"metrics": [name for name in dict.fromkeys(names) if name in known]}
 
 
 def from_init(

@@ -109,18 +109,22 @@ def resolve_length(opts: Options, rows: Sequence[Sample], prompter: Prompter) ->
 
 
 def resolve_training(opts: Options, data: Data, prompter: Prompter) -> None:
-    rows = [*data.train, *data.val.samples]
-    opts.resolve_data_defaults(data.train)  # the prompter needs these to encode any row
-    resolve_prompts(opts, without_unusable_outliers(data.train, prompter))
+    def undamaged(samples: list[Sample]) -> list[Sample]:
+        return [sample for sample in samples if data.damaged.isdisjoint(sample.images)] or samples
+
+    train, val = undamaged(data.train), undamaged(data.val.samples)
+    rows = [*train, *val]
+    opts.resolve_data_defaults(train)  # the prompter needs these to encode any row
+    resolve_prompts(opts, without_unusable_outliers(train, prompter))
     if "answers_locate" not in opts.given:
         opts.answers_locate |= any(row.objects and row.objects.in_last_answer for row in rows)
     if opts.epochs is None:
-        opts.epochs = epochs_for(len(data.train))
+        opts.epochs = epochs_for(len(train))
     if opts.batch_size is None:
-        opts.batch_size = batch_size_for(len(data.train), opts)
+        opts.batch_size = batch_size_for(len(train), opts)
     if "labels" not in opts.given and opts.objective == "supervised" and opts.max_new_tokens:
-        opts.classes = tuple(classes_of(data.train, data.val.samples) if data.val.samples else ())
-    opts.resolve_data_defaults(data.train)  # again, as a script may overrule the above
+        opts.classes = tuple(classes_of(train, val) if val else ())
+    opts.resolve_data_defaults(train)  # again, as a script may overrule the above
     resolve_length(opts, rows, prompter)
 
 

@@ -58,8 +58,8 @@ class Scored:
             )
         return notes
 
-    def shuffled(self, known: Identities, seed: int, spare: Sequence[Sample] = ()) -> "Scored":
-        samples = splits.with_wrong_images(self.samples, known, seed, spare)
+    def shuffled(self, subjects: Subjects, seed: int, spare: Sequence[Sample] = ()) -> "Scored":
+        samples = splits.with_wrong_images(self.samples, subjects, seed, spare)
         return replace(self, samples=samples, name=f"{self.name}, with shuffled images")
 
 
@@ -71,6 +71,7 @@ class Data:
     control: Scored = field(default_factory=Scored)  # `val` with its images shuffled
     trained_on: set[str] = field(default_factory=set)  # image digests, of this run and --init
     held_out: set[str] = field(default_factory=set)  # image digests of the automatic splits
+    damaged: set[str] = field(default_factory=set)  # the paths of images that cannot be decoded
     as_read: list[Sample] = field(default_factory=list)  # `train` before `Prompter.training_rows`
     identity: dict[str, object] = field(default_factory=dict)  # see runs.begin
     is_one_task: bool = False  # a task of --continual, whose run ends without a verdict
@@ -190,7 +191,7 @@ def read_to_score(opts: Options, skips: Skips) -> Scored:
 
     subjects = subjects_of(scored.samples, opts)
     finish(scored, subjects, earlier_split(opts)[0])
-    return scored.shuffled(subjects.known, opts.seed) if opts.shuffle_images else scored
+    return scored.shuffled(subjects, opts.seed) if opts.shuffle_images else scored
 
 
 def validation_sources(opts: Options, parts: Sequence[Part]) -> list[Source]:
@@ -347,7 +348,7 @@ def read_to_train(opts: Options, skips: Skips) -> Data:
     if val.notes:
         print0(f"{len(val.samples)} {val.name}. {' '.join(val.notes)}")
 
-    control = val.shuffled(subjects.known, opts.seed, train)
+    control = val.shuffled(subjects, opts.seed, train)
     if all(a.media == b.media for a, b in zip(val.samples, control.samples, strict=True)):
         control = Scored()  # there is no image, or no other
-    return Data(train, val, skips, control, trained_on, held_out - trained_on)
+    return Data(train, val, skips, control, trained_on, held_out - trained_on, subjects.damaged)
