@@ -85,7 +85,7 @@ class Options(api.Options):
     queries: FromInit[PositiveInt | None] = None
     # the number of layers of a new Q-Former (default: all of BERT's)
     qformer_layers: FromInit[PositiveInt | None] = None
-    out: str = "runs/blip2"  # the output folder
+    out: str = "runs/blip2"
 
     # stage 1: texts for --mode ask to rank; stage 2: the question for rows that have none
     prompt: list[str] = api.listed()  # type: ignore[assignment]

@@ -72,7 +72,7 @@ class Options(api.Options):
     vision_model: FromInit[str | None] = None
     # use this causal language model as the decoder, and train a new projector
     text_model: FromInit[str | None] = None
-    out: str = "runs/internvl"  # the output folder
+    out: str = "runs/internvl"
     # the chat template, one of the script's TEMPLATES (default: the checkpoint's)
     template: Saved[str | None] = None
     # the side of a tile in pixels (default: the checkpoint's)
@@ -91,7 +91,7 @@ class Options(api.Options):
     lora_rank: PositiveInt = 16  # the LoRA rank
     # the layers that get LoRA adapters (default: all the decoder's projections)
     lora_targets: list[str] = api.listed()
-    # rows per device (default: 16, or 8 or 4 for a small dataset)
+    # rows per device (default: 16, or without --max-steps 8 or 4 for a small dataset)
     batch_size: PositiveInt | None = None
     # the peak learning rate (default: 3e-4, or 3e-5 for --tune full, or 5e-4 for a new projector)
     lr: NonNegativeFloat | None = None

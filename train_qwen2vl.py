@@ -62,7 +62,7 @@ class Options(api.Options):
     """configs/qwen.yaml has the authors' hyperparameters. --help also lists the shared options."""
 
     model: str = "Qwen/Qwen2-VL-2B-Instruct"  # a Hugging Face id, or a folder
-    out: str = "runs/qwen2vl"  # the output folder
+    out: str = "runs/qwen2vl"
     # enlarge images to at least this area (default: the checkpoint's)
     min_pixels: Saved[PositiveInt | None] = None
     # shrink images to at most this area (default: the checkpoint's, but at most 1,024 tokens)
@@ -72,7 +72,7 @@ class Options(api.Options):
 
     tune: Literal["lora", "moelora", "full", "frozen"] = "lora"  # how the language model trains
     lora_rank: PositiveInt = 16  # the LoRA rank
-    # rows per device (default: 16, or 8 or 4 for a small dataset)
+    # rows per device (default: 16, or without --max-steps 8 or 4 for a small dataset)
     batch_size: PositiveInt | None = None
     # the peak learning rate (default: 3e-4, or 3e-5 for --tune full)
     lr: NonNegativeFloat | None = None

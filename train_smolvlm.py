@@ -60,13 +60,13 @@ class Options(api.Options):
     """This script's options. --help also lists those that all scripts share."""
 
     model: str = "HuggingFaceTB/SmolVLM-256M-Instruct"  # a Hugging Face id, or a folder
-    out: str = "runs/smolvlm"  # the output folder
+    out: str = "runs/smolvlm"
     # resize images to this longest side before tiling (default: enough for 90% of the images)
     longest_edge: Saved[Edge | None] = None
 
     tune: Literal["lora", "full", "frozen"] = "lora"  # how the language model trains
     lora_rank: PositiveInt = 16  # the LoRA rank
-    # rows per device (default: 16, or 8 or 4 for a small dataset)
+    # rows per device (default: 16, or without --max-steps 8 or 4 for a small dataset)
     batch_size: PositiveInt | None = None
     # the peak learning rate (default: 1e-3, or 1e-4 for --tune full)
     lr: NonNegativeFloat | None = None

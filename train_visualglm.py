@@ -47,7 +47,7 @@ class Options(api.Options):
     """A standard LoRA with the authors' optimizer settings. --help lists the shared options too."""
 
     model: str = "THUDM/visualglm-6b"  # a Hugging Face id, or a folder
-    out: str = "runs/visualglm"  # the output folder
+    out: str = "runs/visualglm"
     # the question for an image without one; a question that all training rows share replaces this
     prompt: str = "描述这张图片。"
     max_length: PositiveInt = 2048  # skip rows with more tokens than this

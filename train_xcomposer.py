@@ -58,7 +58,7 @@ class Options(api.Options):
     """The authors' hyperparameters, except for --epochs. --help also lists the shared options."""
 
     model: str = "internlm/internlm-xcomposer2-vl-7b"  # a Hugging Face id, or a folder
-    out: str = "runs/xcomposer"  # the output folder
+    out: str = "runs/xcomposer"
     # image side in pixels (default: the checkpoint's); position embeddings are interpolated to fit
     image_size: Saved[PositiveInt | None] = None
     pad_square: Saved[bool] = False  # pad images to a square with black, and do not stretch them

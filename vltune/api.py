@@ -1,16 +1,18 @@
-"""Everything that a training script uses of vltune/, explained on one page.
+"""What a training script uses of vltune/, explained on one page.
 
 A script defines the options, the model's layers, the prompt, the loss and the training loop.
 This library reads data, packs it into batches, loads and saves weights, generates and scores.
+A script also uses `ranks`, whose all-reduces do nothing in a single process, and common.py.
 
 THE DATA, in the order in which a script meets it
 
-Sample   One chat, whatever file it came from.
+Sample   One chat, whatever file it came from: one row of the data.
+    .index           Its number, which is unique among the samples of one evaluation.
     .images          The paths of its images. Each has an <image> marker in a user turn. A marker
                      that the data did not place stands at the start, followed by a newline.
     .turns           (role, content, supervised) for each turn: an optional "system" turn, and then
                      "user" and "assistant" in turn. An answer that is yet to be generated is empty.
-    .columns         The row's other columns, such as a label for your own head, or None.
+    .columns         A dict of the columns that the chat ignores, such as a head's label, or None.
 
 Picture  One image, as `Prompter.picture` returns it.
     .tokens, .grid   How many tokens it becomes, and its (rows, columns) of tiles or of tokens.
@@ -39,13 +41,15 @@ Pack     One forward pass: several rows as one sequence, with no padding and no 
     .fill(x, features)   The embeddings x, with the image features in their slots.
     .logit_positions (supervised,): the indices of the tokens whose outputs predict ...
     .targets         (supervised,): ... these ids. So the labels are already shifted.
-    .counts          How many of those belong to each row. They are in the order of the rows.
+    .counts          A list of how many of those belong to each row. The rows are in order, so a
+                     row's first logit position is the token just before its first answer.
     .samples         Each row's sample.
     .to(device)      The pack with its tensors on a device.
 
 Batch    One rank's part of an optimizer step.
     .packs           Its packs, of up to --pack-tokens each. There may be none.
     .rows            The rows in those packs.
+    .prompts         Outside training: packs of the prompts alone, also of unanswered questions.
 
 Tree     What a decoder layer is given in place of an attention mask. In generation it is the KV
          cache, so one `forward` serves both training and generation.
@@ -68,17 +72,18 @@ plan_memory(opts, Model, prompter)   On a GPU, chooses --pack-tokens and --grad-
 
 Run(opts, data, model, prompter, optimizer, scaler, evaluate)
          The run folder. With --resume, it restores the weights, the optimizer and the scaler.
-    .step, .steps    The number of optimizer steps that are done, and that of the whole run.
+    .step, .steps    The number of optimizer steps that are done, and that of the whole run. After
+                     the update, `.step` is one more than the loop's `step`.
     .cache_features()   Encode the images that are read more than once, if the encoder is frozen.
     .batches()       Yields each remaining step, counted from 0, and its `Batch`. It puts the model
                      in training mode, and fails after several non-finite steps in a row.
     .log(step, loss=, lr=, grad_norm=, ...)   Log these numbers and any others.
-    .is_due(period)  True after every `period` steps, and after the last one.
+    .is_due(period)  True after every `period` steps, unless that is 0, and after the last step.
     .save()          Write the weights and a checkpoint.
     .evaluate()      Save, then score the validation set with the script's `evaluate`, log the
                      scores, and apply --best. It may be called after any step.
     .evaluate(loss_only=True)   Only log the validation loss, perhaps of a sample of the rows.
-    .val_loss_every  The steps between those that cost under a tenth of a short run, or 0.
+    .val_loss_every  The period for that call which gives a short run a validation curve, or 0.
     .should_stop()   True after Ctrl-C or SIGTERM, or when --patience has run out.
     .report()        The last evaluation, the control with shuffled images, and the verdict. If the
                      script never calls `.evaluate()`, this evaluates nothing either.
@@ -88,12 +93,15 @@ Run(opts, data, model, prompter, optimizer, scaler, evaluate)
 evaluate(model, prompter, samples, token_losses)
          Returns an `Evaluation`: each sample's loss and generated answer as `.results`, and an
          empty dict `.scores`. A script may add its own there, or for single rows with
-         `.add_row_scores({sample.index: {name: value}})`. The model is in eval mode.
+         `.add_row_scores({sample.index: {name: value}})`. Each rank gives those of its own
+         rows, and the mean is over all ranks. Higher counts as better, unless the name ends in
+         _loss, _mse, _rmse or _mae. The model is in eval mode.
 
 Script(Options, Model, Prompter, load_model, token_losses, evaluate)
          The parts of a script that the other modes and the recipes call.
     .run_mode(opts)  Run --mode check, eval, predict, ask or export.
-    .load(folder, **options)   A function `ask(image, question)`, for a run or an export.
+    .load(folder, **options)   Loads a run or an export. The result is callable, as in
+                     `ask(image, question)`, and has the attributes `.model` and `.prompter`.
     load_model(opts)           Returns the model; see "loading" in `VLM`.
     token_losses(model, pack, temperature=1.0)   (supervised,): the loss of each of `pack.targets`.
                      Evaluation, --labels and the recipes call it too, with `model.training` false.
@@ -175,7 +183,7 @@ __all__ = [
     "listed",  # (): the default of an option that is a list
 
     # For generating an answer yourself.
-    "question",  # (images, text): a Sample whose answer is yet to be generated
+    "question",  # (images, prompt): a Sample whose answer is yet to be generated
     "answer",  # (model, prompter, packs, rows): yields each prompt's sample and `Completion`
     "Generation",  # a list of generated ids
     "Completion",  # a generated answer: a str, with `.ids`, `.confidence` and `.thinking`
@@ -410,8 +418,9 @@ class VLM(nn.Module):
     of the same name, and no tensor may be left over. Matrices are in --dtype, vectors are in fp32,
     and every forward pass runs under autocast.
 
-    A module that the checkpoint lacks, such as a regression head, is declared in the same way. It
-    keeps its initial values, trains in fp32, and is saved and exported.
+    A module that the checkpoint lacks, such as a regression head, is declared in the same way,
+    under a name that `part_of` calls "added". It gets real weights with its usual initialisation,
+    trains in fp32, and is saved and exported.
 
     .opts, .config   The options, and the checkpoint's config.
     """

@@ -88,7 +88,8 @@ class Options:
     config: Free[str | None] = None  # a YAML or JSON file of these options; flags override it
     model: FromInit[str] = ""  # the pretrained checkpoint: a Hugging Face id or a folder
     revision: FromInit[str | None] = None  # the branch, tag or commit of --model
-    out: Local[Annotated[str, Modes("train eval predict export")]] = "runs"  # the output folder
+    # the output folder. Without it, eval and predict write to a subfolder of the --init run
+    out: Local[Annotated[str, Modes("train eval predict export")]] = "runs"
     init: str | None = None  # load the trained weights of this run folder, or of a peft adapter
     # continue the interrupted run in --out, or start it if there is none
     resume: Free[Annotated[bool, Modes("train predict")]] = False
@@ -102,16 +103,17 @@ class Options:
     columns: Free[ForRows[list[str]]] = listed()
     # the format of bounding boxes, for a file that does not state it
     box_format: Free[ForRows[BoxFormat | None]] = None
-    # stop if coordinates written in the answers do not look like the model's scale
+    # stop if box coordinates in the answers' text are outside the range that the model uses
     check_coordinates: Free[ForRows[bool]] = True
-    # parse bare numbers in generated answers as boxes (default: if the training answers have boxes)
+    # parse bare numbers in generated answers as boxes (default: on if training answers have boxes)
     answers_locate: Free[Saved[bool]] = False
     image: Free[ForAsking[list[str]]] = listed()  # the images to ask about in --mode ask
 
     # --- Prompt
-    # the question for an image without one; a question that all training rows share replaces this
+    # the question for an image without one. Unless you give it, the default is replaced by the
+    # question that all training rows share, if there is one
     prompt: Saved[str] = "Describe this image."
-    # refuse an image without a question (default: if the training rows ask different questions)
+    # refuse an image without a question (default: on if the training questions differ)
     prompt_needed: Free[Saved[bool]] = False
     system: Saved[str | None] = None  # the system prompt for rows that have none
     max_length: Saved[PositiveInt] = 8192  # skip rows with more tokens than this
@@ -119,7 +121,7 @@ class Options:
     # --- What trains
     tune: FromInit[str] = "lora"  # how the language model trains
     train_vision: FromInit[bool] = False  # train all weights of the vision encoder
-    # train the projector, which maps image features to the language model's embeddings
+    # also train the projector, which maps image features to the language model's embeddings
     train_projector: FromInit[bool] = False
     lora_vision: ForTraining[bool] = False  # add LoRA adapters to the vision encoder too
     lora_rank: ForTraining[PositiveInt] = 16  # the LoRA rank
@@ -128,23 +130,23 @@ class Options:
     lora_dropout: ForTraining[Fraction] = 0.0  # dropout on the input of the LoRA adapters
     # the layers that get LoRA adapters, such as q_proj (default: all the decoder's projections)
     lora_targets: ForTraining[list[str] | None] = None
-    # QLoRA: quantize the frozen language model; `none` undoes the setting of --init
+    # QLoRA: quantize the frozen language model. The value `none` undoes what --init inherits
     quantize: FromInit[Literal["4bit", "8bit"] | None] = None
 
     # --- Optimization
     # passes over the data (default: 1 from 10,000 rows on, and up to 10 for a small dataset)
     epochs: ForTraining[PositiveInt | None] = None
     max_steps: ForTraining[PositiveInt | None] = None  # optimizer steps, in place of --epochs
-    # rows per device (default: 16, or 8 or 4 for a small dataset)
+    # rows per device (default: 16, or without --max-steps 8 or 4 for a small dataset)
     batch_size: Free[ForTraining[PositiveInt | None]] = None
-    # gradient accumulation steps; the effective batch is --batch-size x this x devices.
-    # To save memory, lower --pack-tokens instead
+    # gradient accumulation steps. They save no memory, unlike a lower --pack-tokens. The effective
+    # batch size is --batch-size x devices x this
     grad_accum: Free[ForTraining[PositiveInt]] = 1
-    # shuffle up to this many rows about one image as a group, so that they share its tokens
+    # when shuffling, keep up to this many rows about one image together, to share its tokens
     group_size: ForTraining[PositiveInt] = 8
     lr: Recipe[ForTraining[NonNegativeFloat | None]] = None  # the peak learning rate
-    # the vision encoder's learning rate (default: --lr if you give that; otherwise some scripts
-    # choose a lower one for --train-vision)
+    # the vision encoder's learning rate (default: --lr if you give that, and otherwise the script's
+    # learning rate for full fine-tuning or for LoRA)
     vision_lr: Recipe[ForTraining[NonNegativeFloat | None]] = None
     # the projector's learning rate (default: --lr)
     projector_lr: Recipe[ForTraining[NonNegativeFloat | None]] = None
@@ -171,7 +173,7 @@ class Options:
     # in --mode eval, give each row another row's images, to test whether the model uses them
     shuffle_images: Free[Annotated[bool, Modes("eval")]] = False
     # metrics besides loss, ROUGE and exact match: cider, bleu4, cer, vqa, anls, relaxed, json, iou,
-    # map; the verdict goes by the first. `none` drops those of --init
+    # map. The final comparisons use --best, or else the first here. `none` drops those of --init
     metrics: Recipe[Free[ForRows[list[str]]]] = listed()
     # keep the weights that are best in this metric in OUT/best
     best: ForTraining[str | None] = None
@@ -179,8 +181,8 @@ class Options:
     patience: Free[ForTraining[PositiveInt | None]] = None
 
     # --- Generation
-    # classify: answer with the most probable of these; `none` also keeps validation from ranking
-    # the classes of the data
+    # classify: answer with the most probable of these labels. If the training answers are a few
+    # classes, validation also scores those as labels; `none` turns that off
     labels: Decoding[list[str]] = listed()
     # the longest generated answer; it is raised to fit the data's answers unless you give it.
     # 0 evaluates only the loss
@@ -195,9 +197,10 @@ class Options:
     dtype: Literal["auto", "bf16", "fp16", "fp32"] = "auto"
     # use torch.compile and CUDA graphs (default: on a recent GPU, for 150 steps or more)
     compile: Free[ForRunning[bool | None]] = None
-    # recompute activations in the backward pass (default: if GPU memory is short)
+    # recompute activations in the backward pass (default: on if GPU memory is short)
     grad_checkpointing: Free[ForTraining[bool]] = False
-    # tokens per forward pass, which sets the activation memory (default: what fits the GPU)
+    # a batch is split into forward passes of at most this many tokens, which sets the activation
+    # memory (default: what fits the GPU)
     pack_tokens: Free[ForRunning[PositiveInt | None]] = None
     # compute a prefix that several rows share, such as an image, only once
     share_prefix: Free[ForRunning[bool]] = True

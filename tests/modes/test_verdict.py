@@ -85,6 +85,12 @@ def test_a_lower_loss_is_better():
     assert comparisons.compare("loss", pairs)["result"] == "better"
 
 
+def test_a_lower_error_of_a_scripts_own_head_is_better_however_small_it_is():
+    ours, theirs = ([row | {"scores": {"age_mse": x}} for row in answers([])] for x in (1e-3, 4e-3))
+    pairs = list(zip(ours, theirs, strict=True))
+    assert comparisons.compare("age_mse", pairs)["result"] == "better"
+
+
 @pytest.mark.parametrize(
     ("record", "metric"),
     [

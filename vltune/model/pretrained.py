@@ -180,10 +180,11 @@ def require_match(
     problems = {"missing": missing, "left over": left_over, "of the wrong shape": wrong}
     for problem, names in problems.items():
         if names:
-            fail(
-                f"{source} does not fit the model: {len(names)} tensors are {problem}, "
-                f"such as {min(names)}; check --model and the options that change the architecture"
-            )
+            cure = "check --model and the options that change the architecture"
+            if problem == "missing":
+                cure += '. For a module that you added, `part_of` has to return "added"'
+            found = f"{len(names)} tensors are {problem}, such as {min(names)}"
+            fail(f"{source} does not fit the model: {found}; {cure}")
 
 
 def storage(opts: Options) -> tuple[Any, str | None]:

@@ -19,6 +19,7 @@ from vltune.run import checkpoints, preparing, runs, weights
 from vltune.run.runlog import RunLog
 from vltune.run.validation import Data, Scored
 from vltune.scores import scoring
+from vltune.scores.metrics import lower_is_better
 
 
 def train_in_turn(
@@ -95,7 +96,7 @@ def continual_scores(rows: list[list[dict[str, float]]]) -> dict[str, Any]:
         scores["final_average"][name] = table[-1, : len(after) or None].mean()
 
         # For each earlier task: the change since it was trained, and the drop from its best score.
-        gains = -after if scoring.lower_is_better(name) else after
+        gains = -after if lower_is_better(name) else after
         earlier = range(len(after) - 1)
         changes = [after[-1, j] - after[j, j] for j in earlier]
         drops = [gains[j:-1, j].max() - gains[-1, j] for j in earlier]

@@ -23,7 +23,7 @@ from vltune.run.preparing import rows_per_step, steps_for
 from vltune.run.runlog import RunLog
 from vltune.run.stopping import StopSignal
 from vltune.run.validation import Data
-from vltune.scores import scoring
+from vltune.scores.metrics import lower_is_better
 from vltune.scores.scoring import Evaluation
 from vltune.tree import packing
 from vltune.tree.packing import Batch, Picture
@@ -309,7 +309,7 @@ class Run:
     def costs(self) -> dict[int, float]:
         """Return the --best metric (or the loss or reward) by step, signed so lower is better."""
         name = self.opts.best or ("reward" if "reward" in self.opts.own_scores else "loss")
-        sign = 1 if scoring.lower_is_better(name) else -1
+        sign = 1 if lower_is_better(name) else -1
         costs = {}
         for step, metrics in self.logger.history.items():
             if name not in metrics:

@@ -12,6 +12,7 @@ from vltune.options import Options, flag
 from vltune.ranks import print0
 from vltune.run import runs
 from vltune.scores import comparisons, intervals, scoring
+from vltune.scores.metrics import lower_is_better
 
 BEFORE = "before"  # the run's subfolder for its baseline, the evaluation at step 0
 CONTROL = "shuffled"  # the subfolder for the final evaluation with shuffled images
@@ -163,7 +164,7 @@ def verdict(metrics: dict[str, Any]) -> tuple[str, bool]:
         return " ".join([cause, *sentences]), True
 
     gain = compared["before"]["difference"]
-    if scoring.lower_is_better(compared["before"]["metric"]):
+    if lower_is_better(compared["before"]["metric"]):
         gain = -gain
     is_useful = gain > 1e-6
     if not is_useful and compared["before"]["result"] == "inconclusive":

@@ -9,6 +9,7 @@ from vltune import files
 from vltune.data import splits
 from vltune.data.samples import MARKER, Sample
 from vltune.scores import intervals, scoring
+from vltune.scores.metrics import lower_is_better
 from vltune.scores.scoring import Record
 
 Comparison = dict[str, Any]  # its keys are metric, rows, difference, interval and result
@@ -69,7 +70,7 @@ def compare(metric: str, pairs: Sequence[Pair]) -> Comparison | None:
     interval = intervals.of_a_difference(metric, scorers[0], scorers[1], groups)
     result = "inconclusive"
     if interval and not interval[0] <= 0 <= interval[1]:
-        result = "better" if (interval[0] > 0) != scoring.lower_is_better(metric) else "worse"
+        result = "better" if (interval[0] > 0) != lower_is_better(metric) else "worse"
     comparison = {"metric": metric, "rows": len(pairs), "difference": after - before}
     return comparison | {"interval": interval, "result": result}
 

@@ -10,14 +10,13 @@ from typing import Any
 
 import numpy as np
 
-from vltune.scores.metrics import Mean, Scorer
+from vltune.scores.metrics import Mean, Scorer, lower_is_better
 
 RESAMPLES = 1000
 FEWEST_GROUPS = 10  # with fewer, only the Wilson interval is known to have 95% coverage
 Z = 1.959964
 WRONG_ANSWER = 3.0  # a typical loss per token of a short answer that is confidently wrong
 FROM_0_TO_1 = ("bleu4", "map", "auc", "cer")  # besides means of per-row values in [0, 1]
-POSITIVE = ("loss", "cider")
 
 Interval = list[float]  # [low, high]
 
@@ -79,8 +78,13 @@ def is_right_or_wrong(scorer: Scorer) -> bool:
     return isinstance(scorer, Mean) and bool(np.isin(scorer.values, (0, 1)).all())
 
 
+def is_skewed(name: str) -> bool:
+    """Whether a score is positive and has no upper bound, as a loss or a regression error."""
+    return name == "cider" or (lower_is_better(name) and name not in FROM_0_TO_1)
+
+
 def is_from_0_to_1(name: str, scorer: Scorer) -> bool:
-    if isinstance(scorer, Mean) and name not in POSITIVE:
+    if isinstance(scorer, Mean) and not is_skewed(name):
         return bool(((scorer.values >= 0) & (scorer.values <= 1)).all())
     return name in FROM_0_TO_1
 
@@ -105,7 +109,7 @@ def of_a_score(name: str, scorer: Scorer, groups: Groups) -> Interval | None:
         return None
 
     margin = student_t(n) * error
-    if name not in POSITIVE or value <= 0:
+    if not is_skewed(name) or value <= 0:
         return [value - margin, value + margin]
 
     # These metrics are right-skewed, and a small sample tends to miss their largest values.

@@ -286,3 +286,7 @@ def area_under_curve(probabilities: Sequence[float], is_positive: Sequence[bool]
         )
 
     return score
+
+
+def lower_is_better(name: str) -> bool:
+    return name.rpartition("_")[2] in ("loss", "cer", "mse", "rmse", "mae")

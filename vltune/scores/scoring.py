@@ -41,15 +41,11 @@ OF_ONE_ANSWER: dict[str, Metric] = {
 
 
 def metric(function: Metric) -> Metric:
-    """Register a function as a metric under its name. Higher is better, unless named *_loss."""
+    """Register a function as a metric under its name, which `lower_is_better` goes by."""
     if function.__name__ in ("loss", "iou", *OF_LABELS, *ALWAYS, *OF_A_WHOLE_SET):
         fail(f"{function.__name__} is a metric already; give yours another name")
     OF_ONE_ANSWER[function.__name__] = function
     return function
-
-
-def lower_is_better(name: str) -> bool:
-    return name in ("loss", "cer") or name.endswith("_loss")
 
 
 # ------------------------------------------------------------------------------------------ records
