@@ -8,6 +8,8 @@ import math
 import os
 import re
 import shutil
+import sys
+import warnings
 import zlib
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
@@ -18,11 +20,15 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
+import torch
 import yaml
+from torch.utils.data import DataLoader
 
 from vltune.errors import BadRow, fail
 from vltune.progress import Bar
 from vltune.ranks import all_gather_object, rank, world_size
+
+MANY_FILES = 4096  # enough to repay the start of worker processes
 
 
 @contextmanager
@@ -219,15 +225,31 @@ def digest_once(path: str, *_state: int) -> str:
 def of_each_file(
     measure: Callable[[str], Any], paths: Iterable[str], label: str = "reading file"
 ) -> dict[str, Any]:
-    """Apply `measure` to each distinct path, with the work split across ranks and threads."""
+    """Apply `measure` to each distinct path, with the work split across ranks and workers."""
     distinct = list(dict.fromkeys(paths))
     shard = distinct[rank() :: world_size()]
     blocks = [shard[start : start + 256] for start in range(0, len(shard), 256)]
-    values = []
 
-    # Threads hide the latency of opening files on a network file system.
-    with ThreadPoolExecutor(8) as pool, Bar(label, len(shard)) as bar:
-        for measured in pool.map(lambda block: [measure(path) for path in block], blocks):
+    def measure_block(block: Any) -> list[Any]:
+        return [measure(path) for path in block]
+
+    # Workers hide the latency of a network file system. On many small files, threads mostly wait
+    # for the GIL, so forked processes are used. Threads may leave the warning filters changed.
+    values = []
+    with warnings.catch_warnings(), ThreadPoolExecutor(8) as pool, Bar(label, len(shard)) as bar:
+        if len(shard) > MANY_FILES and sys.platform == "linux":
+            warnings.simplefilter("ignore")  # DataLoader objects to more workers than cores
+            results: Iterable[list[Any]] = DataLoader(
+                blocks,  # type: ignore[arg-type]
+                batch_size=None,
+                num_workers=8,
+                collate_fn=measure_block,
+                multiprocessing_context="fork",
+                generator=torch.Generator(),  # or it would draw from the global one
+            )
+        else:
+            results = pool.map(measure_block, blocks)
+        for measured in results:
             values += measured
             bar.update(len(measured))
     by_rank = all_gather_object(values)

@@ -5,6 +5,7 @@ import pytest
 from harness import SMOLVLM, lines, read_json, refusal, tiles, write_lines
 from PIL import Image, ImageDraw
 
+from vltune import files
 from vltune.data import splits
 from vltune.data.samples import Sample, Turn
 from vltune.data.skips import Skips
@@ -71,7 +72,11 @@ def photo(number):
     return coarse.resize((160, 120), Image.Resampling.BICUBIC)
 
 
-def test_resized_and_recompressed_copies_stay_on_one_side_and_count_once(tmp_path):
+@pytest.mark.parametrize("many_files", [4096, 0], ids=["threads", "processes"])
+def test_resized_and_recompressed_copies_stay_on_one_side_and_count_once(
+    many_files, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(files, "MANY_FILES", many_files)
     rows = []
     for number in range(40):
         image = photo(number)

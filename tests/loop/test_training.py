@@ -166,7 +166,7 @@ def test_the_cache_never_serves_a_stale_or_damaged_entry(script, captions, tmp_p
     stat = (tmp_path / "0.png").stat()
     Image.open(tmp_path / "0.png").rotate(180).save(tmp_path / "0.png")
     os.utime(tmp_path / "0.png", ns=(stat.st_atime_ns, stat.st_mtime_ns))
-    tower = script.train(tmp_path / "tower", "--train-vision", *shared, data=captions)
+    tower = script.train(tmp_path / "tower", "--train-vision", data=captions)
     for i, flags in enumerate([(), ("--dtype", "bf16"), ("--init", tower, "--no-train-vision")]):
         warm = script.train(tmp_path / f"warm{i}", *flags, *shared, data=captions)
         cold = script.train(tmp_path / f"cold{i}", *flags, "--cache-gb", 0, data=captions)
