@@ -1231,7 +1231,10 @@ def stage_2_row(prompter: Prompter, sample: Sample, picture: Callable[[str], Pic
         row.add(start, supervised=True)
         row.add(prompt_end)
         row.prompt_length = len(row.ids)
-        caption = prompter.encode(clean(texts[-1], prompter.whole)) + prompter.stops
+        cleaned = clean(texts[-1], prompter.whole)
+        caption = prompter.encode(cleaned)
+        prompter.require_round_trip(texts[-1] if api.has_json([sample]) else cleaned, caption)
+        caption += prompter.stops
         if prompter.opts.longest_caption:
             longest = min(prompter.opts.longest_caption, prompter.positions - slots)
             caption = caption[: max(0, int(longest) - len(start))]
@@ -1248,7 +1251,10 @@ def stage_2_row(prompter: Prompter, sample: Sample, picture: Callable[[str], Pic
             else:
                 row.add(prompt_end)
                 row.prompt_length = len(row.ids)
-                row.add(prompter.encode(f" {text}") + prompter.stops, turn.loss)
+                answer = prompter.encode(f" {text}")
+                if turn.loss:
+                    prompter.require_round_trip(turn.content, answer)
+                row.add(answer + prompter.stops, turn.loss)
         row.checked(slots + (prompter.opts.max_length or 512))
 
     if len(row.ids) > prompter.positions:

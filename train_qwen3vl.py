@@ -731,8 +731,10 @@ class Prompter(api.Prompter):
                 row.add(start + self.encode("assistant\n"))
                 row.prompt_length = len(row.ids)  # generation starts here
                 prefix, answer = self.answer_text(sample, turn)
+                ids = self.encode(answer)
+                self.require_round_trip(answer, ids)
                 row.add(self.encode(prefix))
-                row.add(self.encode(answer) + end, supervised)
+                row.add(ids + end, supervised)
             elif role in ("user", "tool"):
                 # "a <image> b" becomes ["a", "<image>", "b"]. The authors strip only user text.
                 pieces = re.split(markers, content)

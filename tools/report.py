@@ -7,7 +7,7 @@ import argparse
 import json
 import math
 import sys
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from html import escape
 from pathlib import Path
@@ -18,11 +18,12 @@ if not __package__:  # in a checkout, which need not be installed
 import vltune.common as common
 
 from vltune import files
+from vltune.data import documents
 from vltune.errors import BadRow, fail
 from vltune.modes import pages
 from vltune.options import flag
 from vltune.run import summary
-from vltune.scores import comparisons, metrics, scoring
+from vltune.scores import comparisons, fields, scoring, thresholds
 
 Lines = list[dict[str, Any]]
 COLOURS = ("#2563eb", "#d9480f", "#2b8a3e", "#9c36b5", "#0b7285", "#a61e4d")
@@ -31,6 +32,7 @@ NO_DIFFERENCE = {  # options that do not affect what a run learns
     *("cache_dir", "cache_gb", "workers", "log_every", "save_every", "report_to", "profile"),
 }
 MOST_LABELS = 30  # more distinct answers than this are text, not classes
+DOCUMENT_SIZE = 1000, 1600  # the most pixels that the page holds of a document
 THRESHOLDS = (0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95, 0.99)
 STYLE = """
 h2 { border-top: 1px solid #d0d7de; padding-top: .8em; overflow-wrap: anywhere }
@@ -46,19 +48,26 @@ figure.wrong { border-top-color: #d9480f }
 figure img { height: 110px; max-width: 100% }
 figure p { margin: 3px 0; max-height: 12em; overflow-y: auto }
 figure p { white-space: pre-wrap; overflow-wrap: anywhere }
+.documents figure { display: flex; flex-wrap: wrap; gap: 1.5em; margin-bottom: 1em }
+.documents figure > div { flex: 1 1 400px; min-width: 0 }
+.documents figure img { height: auto }
+.documents table { position: sticky; top: 1em }
+.documents td, .documents th { text-align: left; vertical-align: top }
+.documents td:nth-child(even) { overflow-wrap: anywhere }
+tr.wrong { background: #fff0e6 }
 """
 
 # -------------------------------------------------------------------------------- tables and charts
 
 
-def cells(tag: str, values: Sequence[object]) -> str:
+def cells(tag: str, values: Sequence[object], mark: str = "") -> str:
     html = ""
     for value in values:
         if isinstance(value, float):
             value = f"{value:.3f}"
         text = "" if value is None else escape(str(value))
         html += f"<{tag}>{text}</{tag}>"
-    return f"<tr>{html}</tr>"
+    return f'<tr class="{mark}">{html}</tr>' if mark else f"<tr>{html}</tr>"
 
 
 def table(
@@ -77,6 +86,22 @@ def polyline(points: list[tuple[float, float]], colour: str) -> str:
     return svg
 
 
+def axes(bottom: float, span: float, right_end: str) -> str:
+    """The plot area spans x from 44 to 335, and y from 180 at the bottom to 10 at the top."""
+    svg = '<text x="44" y="196">0</text>'
+    svg += f'<text x="335" y="196" text-anchor="end">{right_end}</text>'
+    for fraction in (0, 0.5, 1):
+        y = 180 - 170 * fraction
+        svg += f'<path d="M44 {y}H335" stroke="#eaeef2"/>'
+        svg += f'<text x="40" y="{y + 4}" text-anchor="end">{bottom + span * fraction:.3g}</text>'
+    return svg
+
+
+def figure(title: str, svg: str) -> str:
+    svg = f'<svg viewBox="0 0 340 200" role="img" aria-label="{title}">{svg}</svg>'
+    return f"<div><h3>{title}</h3>{svg}</div>"
+
+
 def chart(title: str, key: str, logs: list[Lines]) -> str:
     """Plot one logged value against the step, with a curve for each run."""
     curves = []
@@ -89,14 +114,7 @@ def chart(title: str, key: str, logs: list[Lines]) -> str:
     bottom = min(0, *(value for _, value in points))
     span = max(0, *(value for _, value in points)) - bottom or 1
 
-    # The plot area spans x from 44 to 335, and y from 180 at the bottom to 10 at the top.
-    svg = '<text x="44" y="196">0</text>'
-    svg += f'<text x="335" y="196" text-anchor="end">step {last_step:d}</text>'
-    for fraction in (0, 0.5, 1):
-        y = 180 - 170 * fraction
-        svg += f'<path d="M44 {y}H335" stroke="#eaeef2"/>'
-        svg += f'<text x="40" y="{y + 4}" text-anchor="end">{bottom + span * fraction:.3g}</text>'
-
+    svg = axes(bottom, span, f"step {last_step:d}")
     for number, curve in enumerate(curves):
         stride = len(curve) // 1000 + 1
         shown = curve[:-1:stride] + curve[-1:]
@@ -104,8 +122,7 @@ def chart(title: str, key: str, logs: list[Lines]) -> str:
         for step, value in shown:
             coordinates.append((44 + 291 * step / last_step, 180 - 170 * (value - bottom) / span))
         svg += polyline(coordinates, COLOURS[number % len(COLOURS)])
-    svg = f'<svg viewBox="0 0 340 200" role="img" aria-label="{title}">{svg}</svg>'
-    return f"<div><h3>{title}</h3>{svg}</div>"
+    return figure(title, svg)
 
 
 # ----------------------------------------------------------------------------------- a run's scores
@@ -142,7 +159,8 @@ def scores(run: Path, log: Lines) -> str:
 
 
 def score_names(metrics: dict[str, Any]) -> list[str]:
-    return [name for name in metrics if name not in summary.ABOUT]
+    names = [name for name in metrics if name not in summary.ABOUT]
+    return scoring.worth_showing(names, metrics.get("primary", ""))
 
 
 def comparison(runs: Sequence[Path]) -> str:
@@ -203,24 +221,40 @@ def forgetting(run: Path) -> str:
     return html
 
 
-def fields_of(predictions: Lines) -> dict[str, list[float]]:
-    """If most references are JSON objects: each field's F1 in each row that should have it."""
-    pairs = [
-        [metrics.parsed(row[key]) for key in ("prediction", "reference")] for row in predictions
-    ]
-    pairs = [pair for pair in pairs if isinstance(pair[1], dict)]
-    by_field = defaultdict(list)
-    for answer, reference in pairs if 2 * len(pairs) > len(predictions) else ():
-        for key, value in reference.items():
-            is_there = isinstance(answer, dict) and key in answer
-            score = metrics.json_f1(json.dumps(answer[key]), [json.dumps(value)]) if is_there else 0
-            by_field[key].append(score)
-    return by_field
+def has_json(predictions: Lines) -> bool:
+    """Whether most rows have JSON for their reference or, if they have none, for their answer."""
+    texts = [row["reference"] or row["prediction"] for row in predictions]
+    has_boxes = any("boxes" in row or "reference_boxes" in row for row in predictions)
+    return documents.are_documents(texts) and not has_boxes
 
 
-def fields(predictions: Lines) -> str:
-    rows = [(key, len(f1s), sum(f1s) / len(f1s)) for key, f1s in fields_of(predictions).items()]
-    return table("Fields", ["", "rows", "F1"], rows) if rows else ""
+def confidence(predictions: Lines, primary: str) -> str:
+    """The accuracy of what passes a confidence threshold, as a table and as a curve."""
+    kind, items = thresholds.judged(predictions, primary)
+    if not items:
+        return ""
+    (header, *rows), note = thresholds.as_table(thresholds.summary_of(kind, items))
+
+    confidences = sorted({item.confidence for item in items})
+    steps = confidences[:: len(confidences) // 100 + 1]
+    curve = [thresholds.at_threshold(items, threshold) for threshold in steps]
+
+    def point(line: dict[str, Any], accuracy: float) -> tuple[float, float]:
+        return 44 + 291 * line["share"], 180 - 170 * accuracy
+
+    band = [point(line, line["interval"][0]) for line in curve]
+    band += [point(line, line["interval"][1]) for line in reversed(curve)]
+    corners = " ".join(f"{x:.1f},{y:.1f}" for x, y in band)
+    svg = axes(0, 1, f"all {kind} pass") + f'<polygon points="{corners}" fill="#2563eb22"/>'
+    svg += polyline([point(line, line["accuracy"]) for line in curve], COLOURS[0])
+    for threshold in (0.5, 0.9, 0.99):
+        line = thresholds.at_threshold(items, threshold)
+        if line["count"]:
+            x, y = point(line, line["accuracy"])
+            svg += f'<circle cx="{x:.1f}" cy="{y:.1f}" r="3"/>'
+            svg += f'<text x="{x:.1f}" y="{y + 16:.1f}" text-anchor="end">{threshold}</text>'
+    curve_title = f"Accuracy against the share of {kind} that pass"
+    return table("Confidence thresholds", header, rows, note) + figure(curve_title, svg)
 
 
 def f1_scores(predictions: Lines) -> dict[str, float]:
@@ -234,7 +268,7 @@ def f1_scores(predictions: Lines) -> dict[str, float]:
             right[truth] += 1
 
     are_labels = 1 < len(true) <= min(MOST_LABELS, true.total() - 1) and max(map(len, true)) <= 60
-    if not are_labels or not any(predicted) or fields_of(predictions):
+    if not are_labels or not any(predicted) or has_json(predictions):
         return {}
     return {label: 2 * right[label] / (true[label] + predicted[label]) for label in sorted(true)}
 
@@ -272,7 +306,7 @@ def confusion(predictions: Lines) -> str:
     return table("Confusion matrix", ["", *labels, "another"], rows, note)
 
 
-def thresholds(predictions: Lines) -> str:
+def label_thresholds(predictions: Lines) -> str:
     """Each label's precision and recall at a range of probability thresholds."""
     rows = [row for row in predictions if "probabilities" in row]
     html = ""
@@ -305,7 +339,7 @@ def metrics_of(run: Path) -> list[str]:
 # ---------------------------------------------------------------------------------- a run's answers
 
 
-def thumbnail(path: str, row: dict[str, Any]) -> str:
+def thumbnail(path: str, row: dict[str, Any], size: tuple[int, int] = (220, 220)) -> str:
     """An image, with the reference and predicted boxes of `row` drawn on it."""
     try:
         image = common.open_image(path)
@@ -315,7 +349,7 @@ def thumbnail(path: str, row: dict[str, Any]) -> str:
     for prefix, colour in (("reference_", pages.REFERENCE), ("", pages.PREDICTED)):
         boxes = [*row.get(f"{prefix}boxes", []), *row.get(f"{prefix}points", [])]
         rectangles += pages.outlines(boxes, image.size, colour)
-    image.thumbnail((220, 220))
+    image.thumbnail(size)
     return pages.picture(image, Path(path).name, rectangles)
 
 
@@ -354,6 +388,34 @@ def card(row: dict[str, Any], metrics: Sequence[str]) -> str:
     return f'<figure class="{mark}">{html}</figure>'
 
 
+def field_row(field: fields.Field) -> str:
+    def shown(value: Any) -> str:
+        return "(missing)" if value is fields.ABSENT else json.dumps(value, ensure_ascii=False)
+
+    values = [field.name, shown(field.value), field.confidence]
+    if field.is_right is False:
+        return cells("td", [*values, f"✗ {shown(field.reference)}"], "wrong")
+    return cells("td", [*values, "✓"] if field.is_right else values)
+
+
+def document_card(row: dict[str, Any]) -> str:
+    """A document at a readable size, beside a table of its fields with the wrong ones marked."""
+    images = "".join(thumbnail(path, {}, DOCUMENT_SIZE) for path in row["images"])
+    found = fields.of_record(row, scoring.references_of(row))
+    header = ["field", "answer", "confidence", *(["reference"] if row["reference"] else [])]
+
+    names = ", ".join(Path(path).name for path in scoring.media_of(row))
+    html = f"<p><small>{escape(names)}</small></p>"
+    html += f"<table>{cells('th', header)}{''.join(map(field_row, found))}</table>"
+    if not documents.is_document(row["prediction"]):
+        html += f"<p><small>The answer is not valid JSON:</small> {escape(row['prediction'])}</p>"
+
+    mark = "unjudged"
+    if verdict := scoring.verdict(row, ["json"]):
+        mark = "right" if verdict[2] else "wrong"
+    return f'<figure class="{mark}"><div>{images}</div><div>{html}</div></figure>'
+
+
 def badness(row: dict[str, Any]) -> float:
     loss = row.get("loss", 0)  # --mode predict has none, and its rows keep their order
     return math.inf if loss is None else loss
@@ -367,8 +429,11 @@ def gallery(predictions: Lines, most: int, metrics: Sequence[str] = ()) -> str:
     note = f"{len(shown)} of {len(predictions)}"
     if any("boxes" in row or "reference_boxes" in row for row in shown):
         note += "; reference boxes are green, and predicted boxes are orange"
-    cards = "".join(card(row, metrics) for row in shown)
-    return f'<h3>{title} <small>({note})</small></h3><div class="gallery">{cards}</div>'
+
+    heading = f"<h3>{title} <small>({note})</small></h3>"
+    if has_json(predictions):
+        return f'{heading}<div class="documents">{"".join(map(document_card, shown))}</div>'
+    return f'{heading}<div class="gallery">{"".join(card(row, metrics) for row in shown)}</div>'
 
 
 def page(runs: Sequence[Path], most: int) -> str:
@@ -382,7 +447,8 @@ def page(runs: Sequence[Path], most: int) -> str:
     titles |= {"margin": "Margin", "accuracy": "Accuracy", "reward": "Reward"}  # of the recipes
     for run in runs:
         for name in metrics_of(run):
-            titles.setdefault(f"val_{name}", f"Validation {escape(name)}")
+            if not name.startswith(fields.PREFIX):
+                titles.setdefault(f"val_{name}", f"Validation {escape(name)}")
     titles["samples_per_s"] = "Samples per second"
     charts = "".join(chart(title, key, logs) for key, title in titles.items())
     body = f'<h1>vltune report</h1><p>{" &emsp; ".join(names)}</p><div class="row">{charts}</div>'
@@ -393,7 +459,8 @@ def page(runs: Sequence[Path], most: int) -> str:
         predictions = files.read_log(run / "predictions.jsonl")
         judged = [row for row in predictions if row["reference"]]
         tables = scores(run, log) + forgetting(run)
-        tables += fields(judged) + classes(judged) + confusion(judged) + thresholds(judged)
+        tables += confidence(judged, summary.read_metrics(run).get("primary", ""))
+        tables += classes(judged) + confusion(judged) + label_thresholds(judged)
         body += f'<h2>{name}</h2><div class="row">{tables}</div>'
         body += gallery(predictions, most, metrics_of(run))
     return pages.document("vltune report", STYLE, body)

@@ -123,7 +123,7 @@ from torch import Tensor, nn
 
 from vltune import options
 from vltune.cli import Script, command, parse_options
-from vltune.data import coordinates, images
+from vltune.data import coordinates, documents, images
 from vltune.data.samples import Sample, Turn, question, with_system
 from vltune.errors import BadRow, fail
 from vltune.files import read_mapping
@@ -160,7 +160,7 @@ __all__ = [
     "model_sizes", "Sizes",
 
     # Defined below.
-    "Options", "Checkpoint", "image_sizes", "Grid", "Prompter", "VLM",
+    "Options", "Checkpoint", "image_sizes", "has_json", "Grid", "Prompter", "VLM",
 
     # For a model's layers. Each computes what plain torch would, but faster.
     "FusedMatmul",  # a module without weights: `q, k, v = fused(x, q_proj, k_proj, v_proj)`
@@ -186,7 +186,7 @@ __all__ = [
     "question",  # (images, prompt): a Sample whose answer is yet to be generated
     "answer",  # (model, prompter, packs, rows): yields each prompt's sample and `Completion`
     "Generation",  # a list of generated ids
-    "Completion",  # a generated answer: a str, with `.ids`, `.confidence` and `.thinking`
+    "Completion",  # a generated answer: a str, with `.ids`, `.confidence`, `.fields` and more
     "inference",  # (opts): a context with the run's autocast, and without gradients
 
     # Small helpers.
@@ -278,6 +278,11 @@ def image_sizes(rows: Sequence[Sample]) -> list[tuple[int, int]]:
     return images.some_sizes([path for sample in rows for path in sample.images], most=1000)
 
 
+def has_json(rows: Sequence[Sample]) -> bool:
+    """Whether most of the rows' answers are JSON objects or lists."""
+    return documents.are_documents([sample.turns[-1].content for sample in rows])
+
+
 # -------------------------------------------------------------------------------- prompt and labels
 
 
@@ -348,8 +353,19 @@ class Prompter(prompting.Prompter):
         return self.tokenizer.decode(ids)
 
     def turns(self, sample: Sample) -> tuple[Turn, ...]:
-        """A sample's turns, after --system if it has no system turn of its own."""
+        """A sample's turns, after --system if it has no system turn of its own.
+
+        An answer that the tokenizer cannot represent raises `BadRow`.
+        """
+        for role, content, supervised in sample.turns:
+            if role == "assistant" and supervised:
+                self.require_round_trip(content, self.encode(content))
         return with_system(sample.turns, self.opts.system)
+
+    def require_round_trip(self, answer: str, ids: list[int]) -> None:
+        """Raise `BadRow` unless `ids` decode to `answer`, which the model could not else learn."""
+        if not self.opts.keeps_earlier_rows:
+            vocabulary.require_same_text(answer, self.decode(ids))
 
     @once_per_batch
     def picture(self, path: str, training: bool = False, **how: Any) -> Picture:
@@ -400,10 +416,9 @@ class Prompter(prompting.Prompter):
 
     def reply(self, sample: Sample, ids: Generation, thought_tokens: int = 0) -> Completion:
         """The text after any reasoning, with its boxes converted to the image's own pixels."""
-        text = self.shown(ids[thought_tokens:])
-        reply = Completion.of(text.lstrip("\n") if thought_tokens else text, ids, thought_tokens)
+        reply = Completion.of(ids, self.shown, thought_tokens)
         if self.box_scale:
-            reply.found = coordinates.find(text, sample, self.box_scale, self.opts.answers_locate)
+            reply.found = coordinates.find(reply, sample, self.box_scale, self.opts.answers_locate)
         return reply
 
 

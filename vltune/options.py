@@ -314,6 +314,11 @@ class Options:
         return self.mode in ("train", "check")
 
     @property
+    def keeps_earlier_rows(self) -> bool:
+        """A resumed run of format 1 to 4 goes on with rows that a new run would skip."""
+        return 0 < self.began_in_format < 5
+
+    @property
     def has_lora(self) -> bool:
         """Whether adapters train in the language model."""
         return self.tune in ("lora", "moelora")

@@ -11,7 +11,7 @@ from harness import refusal, write_lines
 from tools import score
 from vltune.data.samples import Sample, Turn
 from vltune.options import Options
-from vltune.scores import detection, metrics, scoring
+from vltune.scores import detection, fields, metrics, scoring
 from vltune.tree.answers import Completion
 
 
@@ -103,7 +103,7 @@ RECEIPT = '{"shop": "Café", "total": 3.50, "items": [{"name": "tea"}, {"name": 
     ids=["reordered", "one of two", "misplaced", "invalid", "deep"],
 )
 def test_json_is_the_f1_of_the_fields(answer, wanted):
-    assert metrics.json_f1(answer, [RECEIPT]) == pytest.approx(wanted)
+    assert fields.json_f1(answer, [RECEIPT]) == pytest.approx(wanted)
 
 
 def test_iou_pairs_boxes_in_any_order_and_counts_missing_and_spare_ones():
@@ -231,8 +231,8 @@ def test_map_is_cocos():
 def test_json_pairs_the_items_of_a_list_before_it_compares_their_fields():
     right = '[{"name": "tea", "price": 1}, {"name": "bun", "price": 2}]'
     swapped = '[{"name": "tea", "price": 2}, {"name": "bun", "price": 1}]'
-    assert metrics.json_f1(swapped, [right]) == 0.5
-    assert metrics.json_f1(f"Here it is:\n```json\n{right}\n```", [right]) == 1
+    assert fields.json_f1(swapped, [right]) == 0.5
+    assert fields.json_f1(f"Here it is:\n```json\n{right}\n```", [right]) == 1
 
 
 def test_the_edit_distance_is_that_of_the_usual_table():

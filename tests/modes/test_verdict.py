@@ -298,7 +298,8 @@ def test_each_span_of_a_video_is_a_caption_of_its_own():
 
 def test_the_report_scores_each_field_of_json_answers_and_names_their_rows():
     row = {"reference": '{"total": 3, "shop": "A"}', "prediction": '{"total": 3, "shop": "B"}'}
-    assert report.fields_of([row] * 3) == {"total": [1] * 3, "shop": [0] * 3}
+    scores = scoring.score_all([row] * 3, ["json"])
+    assert (scores["field.total"], scores["field.shop"]) == (1, 0)
     assert not report.confusion([row, row, row | {"reference": "{}"}])
     where = {"images": [], "prompt": "", "file": "/data/a.jsonl", "row": 7}
     assert "a.jsonl, row 7" in report.card(row | where, [])

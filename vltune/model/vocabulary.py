@@ -1,6 +1,8 @@
 """Loads tokenizers strictly, and keeps users' text from being encoded as control tokens."""
 
 import re
+import unicodedata
+from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -8,7 +10,7 @@ from typing import Any
 import sentencepiece
 import transformers
 
-from vltune.errors import fail
+from vltune.errors import BadRow, fail
 from vltune.files import read_optional
 
 TOKENIZER_FILES = ("tokenizer.json", "vocab.json", "vocab.txt", "tokenizer.model", "spiece.model")
@@ -42,6 +44,22 @@ def load_tokenizer(folder: Path, rows: int | None = None, **kwargs: Any) -> Any:
         fail(f"the tokenizer in {folder} has an empty vocabulary; {cure}")
     require_rows(folder, len(tokenizer), rows)
     return tokenizer
+
+
+def require_same_text(answer: str, decoded: str) -> None:
+    """Raise BadRow if an answer changed in the tokenizer, by more than spaces or Unicode forms."""
+
+    def characters(text: str) -> str:
+        return re.sub(r"[^\S\n\t]", "", unicodedata.normalize("NFKC", text).strip())
+
+    if answer == decoded or characters(answer) == characters(decoded):
+        return
+    lost = "".join(Counter(characters(answer)) - Counter(characters(decoded)))
+    loss = f"it loses {lost[:20]!r}" if lost else f"it becomes {decoded[:60]!r}"
+    raise BadRow(
+        f"this model's tokenizer cannot give the answer back: {loss}; "
+        "rewrite the answer, or use another model"
+    )
 
 
 def sentence_pieces(file: Path) -> Any:

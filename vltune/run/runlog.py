@@ -23,7 +23,7 @@ from vltune.progress import Bar
 from vltune.ranks import all_gather_object, print0, rank, world_size
 from vltune.run import runs, summary
 from vltune.run.validation import Scored
-from vltune.scores import intervals, scoring
+from vltune.scores import intervals, scoring, thresholds
 from vltune.scores.scoring import Evaluation, Result
 from vltune.tree.packing import Batch
 
@@ -184,7 +184,8 @@ class RunLog(ExitStack):
         if rank() == 0:
             row_scorers = {name: s for name, s in scorers.items() if name not in evaluation.scores}
             cis = intervals.of_scores(row_scorers, groups)
-            self.show(step, rows, intervals.in_a_line(metrics, cis), lines)
+            shown = {name: metrics[name] for name in scoring.worth_showing(metrics, primary)}
+            self.show(step, rows, intervals.in_a_line(shown, cis), lines)
 
             metadata: dict[str, Any] = {
                 "step": step,
@@ -195,6 +196,7 @@ class RunLog(ExitStack):
             metadata["skipped"] = len({skip[:2] for skip in self.skips.all})
             metadata["notes"] = rows.notes_with(self.skips.all)
             metadata["decoding"] = {name: getattr(self.opts, name) for name in summary.DECODING}
+            metadata |= thresholds.of_records(lines, primary)
             write_json(folder / "predictions.jsonl", *lines)
             write_json(folder / "metrics.json", metrics | metadata | cis)
         return results, metrics

@@ -11,7 +11,7 @@ from vltune.files import read_log, read_optional, update_json
 from vltune.options import Options, flag
 from vltune.ranks import print0
 from vltune.run import runs
-from vltune.scores import comparisons, intervals, scoring
+from vltune.scores import comparisons, intervals, scoring, thresholds
 from vltune.scores.metrics import lower_is_better
 
 BEFORE = "before"  # the run's subfolder for its baseline, the evaluation at step 0
@@ -20,7 +20,7 @@ DECODING = ("labels", "max_new_tokens", "temperature", "top_k", "top_p")
 
 # What metrics.json holds besides scores.
 ABOUT = {"step", "rows", "on", "notes", "images", "intervals", "primary", "skipped", "decoding"}
-ABOUT |= {"comparisons", "majority_answer"}
+ABOUT |= {"comparisons", "majority_answer", "thresholds"}
 
 AGAINST = {
     "before": "the baseline",
@@ -99,7 +99,8 @@ def read_summary(run: Path) -> Summary | None:
         columns["with shuffled images"] = control
 
     table = []
-    for name in [name for name in after if name not in (*ABOUT, "rouge1", "rouge2")]:
+    names = [name for name in after if name not in ABOUT]
+    for name in scoring.worth_showing(names, after.get("primary", "")):
         table.append([name, *(cell(scores, name) for scores in columns.values())])
     rows = f"{after.get('rows', '')} {after['on']}".strip()
     if "images" in after:
@@ -172,21 +173,33 @@ def verdict(metrics: dict[str, Any]) -> tuple[str, bool]:
     return " ".join(sentences), is_useful
 
 
-def show(run: Path) -> None:
-    summary = read_summary(run)
-    assert summary is not None
-    print0(f"\nOn {summary.rows}:")
-    lines = [summary.header, *summary.table]
+def print_table(lines: list[list[str]]) -> None:
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     for name, *cells in lines:
         padded = [cell.rjust(width + 3) for cell, width in zip(cells, widths[1:], strict=True)]
         print0(f"  {name.ljust(widths[0])}{''.join(padded)}")
+
+
+def show_thresholds(folder: Path) -> None:
+    if found := read_metrics(folder).get("thresholds"):
+        lines, note = thresholds.as_table(found)
+        print0(f"\nIf you accept only the {found['of']} that have a certain confidence:")
+        print_table(lines)
+        print0(note)
+
+
+def show(run: Path) -> None:
+    summary = read_summary(run)
+    assert summary is not None
+    print0(f"\nOn {summary.rows}:")
+    print_table([summary.header, *summary.table])
     for note in summary.notes:
         print0(note)
     if summary.comparisons:
         print0("\nPaired differences, with 95% confidence intervals:")
     for line in summary.comparisons:
         print0(f"  {line}")
+    show_thresholds(run)
 
 
 def typed(name: str, *values: object) -> str:

@@ -1,12 +1,10 @@
 """Benchmark metrics, as their authors define them. docs/evaluation.md has worked examples."""
 
-import json
 import math
 import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -39,6 +37,20 @@ class Mean:
 def composed(text: str) -> str:
     """Normalize to Unicode NFC before comparing text, since tokenizers may compose accents."""
     return unicodedata.normalize("NFC", text)
+
+
+def paired(scores: np.ndarray) -> list[tuple[int, int]]:
+    """Greedily match the rows of a score matrix to its columns, highest score first."""
+    pairs: dict[int, int] = {}
+    taken = set()
+    for flat_index in np.argsort(-scores, axis=None, kind="stable").tolist():
+        row, column = divmod(flat_index, scores.shape[1])
+        if row not in pairs and column not in taken:
+            pairs[row] = column
+            taken.add(column)
+            if len(pairs) == min(scores.shape):
+                break
+    return list(pairs.items())
 
 
 # Thai, Lao, Burmese, Khmer, Japanese and Chinese, which are written without spaces.
@@ -151,77 +163,6 @@ def relaxed(prediction: str, references: list[str]) -> float:
     """Relaxed accuracy: numbers may be 5% off, and text must match up to case and a full stop."""
     answer, *truths = (text.strip().rstrip(".。 ") for text in (prediction, *references))
     return float(any(is_close(answer, truth) for truth in truths))
-
-
-# --------------------------------------------------------------------------------------------- JSON
-
-WRAPPERS = (("```", "```"), ("<tool_call>", "</tool_call>"))
-INVALID = object()
-
-
-def parsed(text: str) -> Any:
-    """Parse JSON that is bare, in a Markdown fence or in a tool call. Return INVALID otherwise."""
-    inside = [text.partition(start)[2].partition(end)[0] for start, end in WRAPPERS]
-    for candidate in (text, *(re.sub(r"^(?i:json\w*|[a-z]+\n)", "", body) for body in inside)):
-        with suppress(ValueError, RecursionError):
-            return json.loads(candidate)
-    return INVALID
-
-
-def field_count(value: Any) -> int:
-    if isinstance(value, dict | list) and value:
-        return sum(map(field_count, value.values() if isinstance(value, dict) else value))
-    return 1
-
-
-def as_field(value: Any) -> object:
-    """Normalize a value so that 1 equals "1", while true, false and null equal no string."""
-    if value is None or isinstance(value, bool):
-        return (value,)
-    is_integer = isinstance(value, float) and value.is_integer()
-    return composed(str(int(value) if is_integer else value)).strip()
-
-
-def paired(scores: np.ndarray) -> list[tuple[int, int]]:
-    """Greedily match the rows of a score matrix to its columns, highest score first."""
-    pairs: dict[int, int] = {}
-    taken = set()
-    for flat_index in np.argsort(-scores, axis=None, kind="stable").tolist():
-        row, column = divmod(flat_index, scores.shape[1])
-        if row not in pairs and column not in taken:
-            pairs[row] = column
-            taken.add(column)
-            if len(pairs) == min(scores.shape):
-                break
-    return list(pairs.items())
-
-
-def equal_fields(ours: Any, theirs: Any) -> int:
-    """Count the leaf values that two JSON documents share, under the same keys and list items."""
-    if isinstance(ours, dict) and isinstance(theirs, dict) and ours and theirs:
-        ours, theirs = ({composed(key): item for key, item in d.items()} for d in (ours, theirs))
-        return sum(equal_fields(ours[key], theirs[key]) for key in ours.keys() & theirs.keys())
-    if not (isinstance(ours, list) and isinstance(theirs, list) and ours and theirs):
-        return int(
-            as_field(ours) == as_field(theirs) and field_count(ours) == field_count(theirs) == 1
-        )
-
-    if all(isinstance(item, int | float) for item in theirs):  # as in a box, their order counts
-        return sum(map(equal_fields, ours, theirs))
-    shared = np.array([[equal_fields(a, b) for b in theirs] for a in ours])
-    sizes = np.add.outer(list(map(field_count, ours)), list(map(field_count, theirs)))
-    return int(sum(shared[pair] for pair in paired(shared / sizes)))
-
-
-def json_f1(prediction: str, references: list[str]) -> float:
-    """Return the F1 score over the fields of a JSON answer, against the best reference."""
-    ours, best = parsed(prediction), 0.0
-    for theirs in map(parsed, references):
-        if INVALID not in (ours, theirs):
-            with suppress(RecursionError):
-                size = field_count(ours) + field_count(theirs)
-                best = max(best, 2 * equal_fields(ours, theirs) / size)
-    return best
 
 
 # ----------------------------------------------------------------------------------------- captions

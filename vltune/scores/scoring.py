@@ -10,18 +10,18 @@ A script adds a metric of its own like this, and `--metrics` and `--best` then t
 import math
 import unicodedata
 from collections import Counter, defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from torch import Tensor
 
-from vltune.data import coordinates, splits
+from vltune.data import coordinates, documents, splits
 from vltune.data.samples import Sample, Skip
 from vltune.errors import fail, require
 from vltune.options import Options
 from vltune.ranks import print0
-from vltune.scores import metrics
+from vltune.scores import fields, metrics
 from vltune.scores.metrics import UNSPACED, Mean, Scorer, composed, ratio
 from vltune.tree.answers import Completion
 
@@ -36,7 +36,8 @@ OF_ONE_ANSWER: dict[str, Metric] = {
     "vqa": metrics.vqa,
     "anls": metrics.anls,
     "relaxed": metrics.relaxed,
-    "json": metrics.json_f1,
+    "json": fields.json_f1,
+    "valid_json": fields.valid_json,
 }
 
 
@@ -71,6 +72,8 @@ def as_record(sample: Sample, reply: Completion) -> Record:
     for name in ("confidence", "probabilities", "thinking"):
         if getattr(reply, name) not in (None, ""):
             record[name] = getattr(reply, name)
+    if reply.fields:
+        record |= {"fields": reply.fields, "logprobs": reply.logprobs}
     record |= reply.found.as_record()
     if sample.objects and (truth := coordinates.right_answer(sample)) is not None:
         record |= truth.as_record("reference_") or {"reference_boxes": []}
@@ -303,10 +306,15 @@ def of_labels(rows: dict[int, Record]) -> dict[str, Scorer]:
 def of_answers(records: Sequence[Record], names: Sequence[str]) -> dict[str, Scorer]:
     """Return scorers of ROUGE, exact match and the named metrics."""
     rows = one_for_each_row(records)
+    if "json" in names:
+        names = [*names, "valid_json"]
     values: dict[str, dict[int, float]] = defaultdict(dict)
     for index, record in rows.items():
         for name, value in score_one(record, names).items():
             values[name][index] = value
+    if "json" in names:
+        answers = {i: (row["prediction"], references_of(row)) for i, row in rows.items()}
+        values |= fields.top_level(answers)
 
     scorers: dict[str, Scorer] = {name: Mean(per_row) for name, per_row in values.items()}
     scorers |= {name: of_a_whole_set(name, rows) for name in names if name in OF_A_WHOLE_SET}
@@ -347,8 +355,7 @@ def primary_metric(records: Sequence[Record], names: Sequence[str], answered: bo
     references = [refs[0] for refs in map(references_of, records) if refs]
     if not references:  # GRPO's rows need none
         return next(iter(records[0].get("scores", ())), "loss")
-    documents = [isinstance(metrics.parsed(text), dict | list) for text in references]
-    if 2 * sum(documents) > len(references):
+    if documents.are_documents(references):
         return "json"
     is_short = np.median([len(words(text)) for text in references]) <= SHORT_ANSWER
     return "exact_match" if is_short or "probabilities" in records[0] else "rougeL"
@@ -359,6 +366,12 @@ def of_an_evaluation(records: Sequence[Record], opts: Options) -> tuple[dict[str
     names, answered = chosen(opts), opts.max_new_tokens > 0
     primary = primary_metric(records, names, answered)
     return of_records(records, names or [primary], answered), primary
+
+
+def worth_showing(names: Collection[str], primary: str = "") -> list[str]:
+    """Leave out ROUGE-1 and ROUGE-2, and for JSON, whose keys alone would score, ROUGE-L too."""
+    hidden = ("rouge1", "rouge2", "rougeL") if "valid_json" in names else ("rouge1", "rouge2")
+    return [name for name in names if name == primary or name not in hidden]
 
 
 def value_of(scorer: Scorer, rows: int) -> float:
@@ -402,7 +415,7 @@ def why_always_zero(name: str, records: Sequence[Record]) -> str | None:
     if name == "vqa" and all(len(refs) < 2 for refs in references):
         return "it needs every annotator's answer, including repeats; list them under `answers`"
     if name == "json" and all(
-        metrics.parsed(a) is metrics.INVALID for refs in references for a in refs
+        documents.parsed(a) is documents.INVALID for refs in references for a in refs
     ):
         return "no reference is valid JSON"
     subjects = {repr((record.get("images"), record.get("videos"))) for record in records}

@@ -2,13 +2,14 @@
 
 import math
 import random
-from collections.abc import Collection, Sequence
-from typing import Self
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, Self
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from vltune.data import documents
 from vltune.data.coordinates import Detections
 from vltune.data.samples import Sample
 from vltune.options import Options
@@ -90,18 +91,32 @@ class Completion(str):
     stop: int | None = None
     truncated = False
     confidence: float | None = None  # the model's probability of this exact answer
+    logprobs: list[float] | None = None  # of each of `ids`, and then of any stop token
     probabilities: dict[str, float] | None = None  # with --labels, normalized over the labels
     thinking = ""
     found = Detections()
 
+    def __init__(self, _text: str = "") -> None:
+        self.fields: dict[str, dict[str, Any]] = {}  # of JSON: each field's value and confidence
+
     @classmethod
-    def of(cls, text: str, answer: Generation, thought_tokens: int = 0) -> Self:
-        """The confidence covers only the tokens after the first `thought_tokens`."""
-        reply = cls(text)
+    def of(
+        cls, answer: Generation, decode: Callable[[list[int]], str], thought_tokens: int = 0
+    ) -> Self:
+        """The text and its confidences cover only the tokens after the first `thought_tokens`."""
+        ids, logprobs = answer[thought_tokens:], answer.logprobs[thought_tokens:]
+        text = decode(ids)
+
+        reply = cls(text.lstrip("\n") if thought_tokens else text)
         reply.ids = list(answer)
+        reply.logprobs = answer.logprobs
         reply.stop = answer.stop
         reply.truncated = answer.stop is None
-        reply.confidence = math.exp(sum(answer.logprobs[thought_tokens:]))
+        reply.confidence = math.exp(sum(logprobs))
+        if documents.is_document(text):
+            from vltune.tree import confidence
+
+            reply.fields = confidence.of_fields(text, ids, logprobs, decode)
         return reply
 
     @property
