@@ -1548,7 +1548,7 @@ def write_prompt_settings(prompter: Prompter, folder: Path) -> list[str]:
     files.update_json(folder / "config.json", image_token_index=image_token, text_config=text)
     queries = prompter.config.num_query_tokens
     files.update_json(folder / "processor_config.json", num_query_tokens=queries)
-    exporting.write_generation_config(folder, prompter.stops)
+    exporting.write_generation_config(folder, prompter)
 
     language = prompter.config.text_config
     if image_token >= language.vocab_size:

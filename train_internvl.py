@@ -638,6 +638,10 @@ class Prompter(api.Prompter):
         """A control token's id as a list, which is empty if the vocabulary lacks the token."""
         return [self.special[name]] if name in self.special else []
 
+    def tiles_each(self, images: int) -> int:
+        """A row's images share --max-tiles. In other software, the limit is for each image."""
+        return max(1, self.tiles // images)
+
     def grid(self, width: int, height: int, most: int = 1, like: Any = None) -> Grid:
         """Up to `most` tiles and a thumbnail. If given, the size `like` decides the tiling."""
         width, height = like or (width, height)
@@ -682,7 +686,7 @@ class Prompter(api.Prompter):
                 first, *rest = content.split("<image>") if role == "user" else [content]
                 row.add(self.encode(header.format(role=role) + first))
                 for piece in rest:
-                    most = max(1, self.tiles // len(sample.images))  # images share --max-tiles
+                    most = self.tiles_each(len(sample.images))
                     row.add(self.tag("<img>"))
                     row.add_picture(self.picture(next(paths), training, most=most))
                     row.add(self.tag("</img>") + self.encode(piece))
@@ -698,6 +702,14 @@ class Prompter(api.Prompter):
                 "once; lower --max-tiles or --image-size"
             )
         return row.checked(self.opts.max_length)
+
+    @property
+    def after_image(self) -> str:
+        """What an export's template puts after an image: a newline, if the question has one."""
+        return "" if re.search("<image>(?!\n)", self.opts.question) else "\n"
+
+    def text_parts(self, question: str) -> list[str]:
+        return question.split("<image>" + self.after_image)
 
     def save(self, folder: Path) -> None:
         """Save the checkpoint's processor with this run's settings. A joined model has none."""
@@ -819,7 +831,7 @@ CHAT = r"""{%- for message in messages -%}
 {%- else -%}{%- for part in message.content -%}
 {%- if part.type == 'text' -%}{{- part.text -}}
 {%- elif part.type == 'video' -%}{{- '<video>\n' -}}
-{%- else -%}{{- image + '\n' -}}
+{%- else -%}{{- image -}}
 {%- endif -%}{%- endfor -%}{%- endif -%}
 {{- (stop if message.role == 'assistant' else end) + after -}}
 {%- endfor -%}
@@ -831,6 +843,7 @@ def chat_template(prompter: Prompter, config: Any) -> str:
     variables = {"opening": start + header, "end": end, "after": after}
     variables["stop"] = prompter.decode(prompter.stops)
     variables["image"] = "<image>" if config.original else "<IMG_CONTEXT>"
+    variables["image"] += prompter.after_image
     lines = [f"{{%- set {name} = {json.dumps(text)} -%}}" for name, text in variables.items()]
     if prompter.start:
         lines.append("{{- bos_token -}}")
@@ -867,7 +880,8 @@ def write_processor(prompter: Prompter, folder: Path) -> None:
     files.update_json(folder / "processor_config.json", image_seq_length=prompter.side**2)
     pixels = {"image_mean": prompter.settings["mean"], "image_std": prompter.settings["std"]}
     pixels["size"] = {"height": size, "width": size}
-    processors.update_processor(folder, **pixels, crop_to_patches=True, max_patches=prompter.tiles)
+    tiles = prompter.tiles_each(prompter.opts.images_per_row)
+    processors.update_processor(folder, **pixels, crop_to_patches=True, max_patches=tiles)
     if pretrained.processor_settings(folder, "video"):
         processors.update_processor(folder, "video", **pixels)
 
@@ -878,7 +892,8 @@ def write_image_size(prompter: Prompter, file: Path) -> None:
     vision = files.read_mapping(file)["vision_config"]
     if prompter.config.original:
         files.update_json(file, vision_config=vision | {"image_size": size}, force_image_size=size)
-        files.update_json(file, max_dynamic_patch=prompter.tiles, dynamic_image_size=True)
+        tiles = prompter.tiles_each(prompter.opts.images_per_row)
+        files.update_json(file, max_dynamic_patch=tiles, dynamic_image_size=True)
     else:
         files.update_json(file, vision_config=vision | {"image_size": [size, size]})
         files.update_json(file, image_seq_length=prompter.side**2)
@@ -908,13 +923,21 @@ def export(model: Model, prompter: Prompter, folder: Path) -> Any:
         write_tensors(model, folder)
         write_image_size(prompter, folder / "config.json")
         write_processor(prompter, folder)
-        exporting.write_generation_config(folder, prompter.stops)
+        exporting.write_generation_config(folder, prompter)
 
     settings = {name: getattr(opts, name, value) for name, value in prompter.settings.items()}
     settings["pieces"] = prompter.pieces
     updates = {"template": opts.template, "system_message": opts.system, "vltune": settings}
     files.update_json(folder / "config.json", **updates)
-    return exporting.Card(limits_of(opts, config), is_served=is_stock(opts))
+
+    limits = limits_of(opts, config)
+    if prompter.tiles > 1 and not (config.joined or opts.pool):
+        count, tiles = opts.images_per_row, prompter.tiles_each(opts.images_per_row)
+        limits.append(
+            f"other software gives each image up to {tiles} tiles, as the run did in rows of "
+            f"{count} images; it tiles rows with another number of images otherwise"
+        )
+    return exporting.Card(limits, is_served=is_stock(opts))
 
 
 # ------------------------------------------------------------- optional: probes, and sums of images

@@ -540,6 +540,10 @@ class Prompter(api.Prompter):
     def shown(self, ids: list[int]) -> str:
         return self.decode(self.added.shown(ids))
 
+    def text_parts(self, question: str) -> list[str]:
+        """`row` strips the text around an image, and the template that a server uses does not."""
+        return [text.strip() for text in question.split("<image>")]
+
     def save(self, folder: Path) -> None:
         """Write the pretrained checkpoint's processor, with this run's settings as its defaults."""
         opts = self.opts

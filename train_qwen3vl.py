@@ -778,6 +778,28 @@ class Prompter(api.Prompter):
         reply.thinking = reasoning.rpartition("<think>")[2].strip("\n")
         return reply
 
+    def vllm_flags(self) -> list[str]:
+        """Return `vllm serve` flags for the settings that vLLM does not read from an export."""
+        opts = self.opts
+
+        # vLLM's Qwen3-VL video loader calls the limit max_frames, and its generic one num_frames.
+        fps = self.video_settings.rate
+        frames = {"num_frames": opts.max_frames, "max_frames": opts.max_frames, "fps": fps}
+        flags = ["--media-io-kwargs", json.dumps({"video": frames})]
+
+        # Without a parser, vLLM rejects requests with tools. From Qwen3.5 on, tool calls are XML.
+        if "tool_call" in self.template:
+            parser = "qwen3_coder" if "<function=" in self.template else "hermes"
+            flags += ["--enable-auto-tool-choice", "--tool-call-parser", parser]
+
+        if opts.thinking:  # without thinking, this parser would treat the whole answer as reasoning
+            flags += ["--reasoning-parser", "qwen3"]
+        return flags
+
+    def text_parts(self, question: str) -> list[str]:
+        """`row` strips the text around an image, and the template that a server uses does not."""
+        return [text.strip() for text in question.split("<image>")]
+
     def save(self, folder: Path) -> None:
         """Write the pretrained checkpoint's processor, with this run's settings as its defaults."""
         opts = self.opts
@@ -924,37 +946,10 @@ def load_template(opts: Options) -> str:
     return template.rpartition(END_OF_DEFAULTS)[2]
 
 
-def vllm_flags(prompter: Prompter) -> list[str]:
-    """Return `vllm serve` flags for the settings that vLLM does not read from an export."""
-    opts = prompter.opts
-
-    # vLLM's Qwen3-VL video loader calls the limit max_frames, and its generic one num_frames.
-    fps = prompter.video_settings.rate
-    frames = {"num_frames": opts.max_frames, "max_frames": opts.max_frames, "fps": fps}
-    flags = ["--media-io-kwargs", json.dumps({"video": frames})]
-
-    # Without a parser, vLLM rejects requests with tools. From Qwen3.5 on, tool calls are XML.
-    if "tool_call" in prompter.template:
-        parser = "qwen3_coder" if "<function=" in prompter.template else "hermes"
-        flags += ["--enable-auto-tool-choice", "--tool-call-parser", parser]
-
-    if opts.thinking:  # without thinking, this parser would treat the whole answer as reasoning
-        flags += ["--reasoning-parser", "qwen3"]
-    return flags
-
-
-def export(model: Model, prompter: Prompter, folder: Path) -> Any:
-    from vltune.modes import exporting  # only this mode needs it
-
-    return exporting.export(model, prompter, folder)._replace(vllm_flags=vllm_flags(prompter))
-
-
 # --------------------------------------------------------------------------------------------- main
 
 # The other modes and the recipes use these parts of the script.
-SCRIPT = api.Script(
-    Options, Model, Prompter, load_model, token_losses, evaluate, model_sizes, export
-)
+SCRIPT = api.Script(Options, Model, Prompter, load_model, token_losses, evaluate, model_sizes)
 load = SCRIPT.load  # `ask = load(folder)`, and then `ask("photo.jpg", "What is this?")`
 
 

@@ -86,6 +86,7 @@ class Options(api.Options):
                 self.vision_lr = 1e-4  # full fine-tuning takes a tenth of LoRA's learning rate
 
         _, config, processor = self.checkpoint
+        self.require_template("<|im_start|>", "Assistant", "<end_of_utterance>")
         self.require(
             decoder=(config.text_config.model_type, "llama"),
             hidden_act=(config.text_config.hidden_act, "silu"),

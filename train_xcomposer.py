@@ -679,7 +679,7 @@ def export(model: Model, prompter: Any, folder: Path) -> Any:
     added[POSITIONS] = pretrained.resize_position_table(table, prompter.side)
     added = {name: merger.merged(name, tensor) for name, tensor in added.items()}
     exporting.write_merged(model, folder, merger, added)
-    exporting.write_generation_config(folder, prompter.stops)
+    exporting.write_generation_config(folder, prompter)
 
     released_size = getattr(config, "released_img_size", config.img_size)
     sizes = {"img_size": prompter.size, "released_img_size": released_size}

@@ -270,7 +270,22 @@ class Options(options.Options):
         """Refuse a checkpoint of another architecture: name=(its value, the script's value)."""
         for name, (found, written) in choices.items():
             if found != written:
-                fail(f"{self.model} has {name} {found}, and the script is written for {written}")
+                cause = f"{self.model} has {name} {found}, and the script is written for {written}"
+                fail(f"{cause}; choose another --model, or adapt a copy of the script")
+
+    def require_template(self, *markers: str) -> None:
+        """Refuse a checkpoint whose chat template, or else vocabulary, lacks any of these texts."""
+        folder = self.model_folder
+        stated = processors.read_template(folder)
+        if not stated and (folder / "tokenizer.json").exists():
+            stated = (folder / "tokenizer.json").read_text("utf-8-sig")
+            markers = tuple(marker for marker in markers if marker.startswith("<"))
+
+        # A run that was trained with the script's template has to keep it.
+        missing = [marker for marker in markers if marker not in stated]
+        if stated and missing and not (self.init or self.began_in_format):
+            cause = f"{self.model} has another chat template than the script, without {missing[0]}"
+            fail(f"{cause}; choose another --model, or adapt `Prompter` in a copy of the script")
 
 
 def image_sizes(rows: Sequence[Sample]) -> list[tuple[int, int]]:
@@ -310,6 +325,7 @@ class Prompter(prompting.Prompter):
     .reach           The most tokens that the model can take, with a generated answer.
     .as_written(sample)       The sample with its boxes and tool calls in the model's own syntax.
     .training_rows(samples)   What the samples train as, if that is not one row each.
+    .vllm_flags(), .text_parts(question)   For the server and the client in a model card.
     .packed(rows, size)       Forward passes of up to `size` rows, if those are not `Pack`s.
     """
 
@@ -364,7 +380,7 @@ class Prompter(prompting.Prompter):
 
     def require_round_trip(self, answer: str, ids: list[int]) -> None:
         """Raise `BadRow` unless `ids` decode to `answer`, which the model could not else learn."""
-        if not self.opts.keeps_earlier_rows:
+        if not self.opts.began_in_format_before(5):
             vocabulary.require_same_text(answer, self.decode(ids))
 
     @once_per_batch

@@ -29,9 +29,14 @@ class BadRow(ValueError):
     """This row cannot be used; the message says why."""
 
 
+def printable(text: str) -> str:
+    """Escape the control characters in a user's text, which a terminal would act on."""
+    return re.sub("[\0-\x08\x0b-\x1f\x7f-\x9f]", lambda match: f"\\x{ord(match[0]):02x}", text)
+
+
 def fail(message: str) -> NoReturn:
     """Exit on a user error, without a traceback. The message gives the cause and the fix."""
-    raise SystemExit(f"error: {message}")
+    raise SystemExit(f"error: {printable(message)}")
 
 
 def convert_command(path: Path, *flags: str) -> str:
@@ -79,7 +84,7 @@ def raised_in_plumbing(error: BaseException) -> bool:
 
 
 @contextmanager
-def clear_errors(memory_flags: str) -> Iterator[None]:
+def clear_errors(memory_flags: str, resumes: bool = False) -> Iterator[None]:
     """Turn expected failures (memory, disk, corrupt files, Ctrl-C) into short messages.
 
     Anything else, such as a bug in an edited script, keeps its traceback.
@@ -92,7 +97,8 @@ def clear_errors(memory_flags: str) -> Iterator[None]:
         fail(str(error))
     except OSError as error:
         if error.errno in DISK_FULL:
-            fail(f"{error}; free some disk space and continue with --resume")
+            again = "continue with --resume" if resumes else "run the command again"
+            fail(f"{error}; free some disk space and {again}")
         if not raised_in_plumbing(error):
             raise
         fail(str(error))

@@ -4,7 +4,6 @@ import hashlib
 import importlib.metadata
 import io
 import json
-import math
 import os
 import re
 import shutil
@@ -159,12 +158,10 @@ def jsonable(value: object) -> object:
 
 
 def json_line(value: Any, indent: int | None = None) -> bytes:
-    if isinstance(value, dict):
-        value = dict(value)
-        for key, item in value.items():
-            if isinstance(item, float) and not math.isfinite(item):
-                value[key] = None  # JSON has no NaN
     text = json.dumps(value, ensure_ascii=False, indent=indent, default=jsonable)
+    if "NaN" in text or "Infinity" in text:  # JSON has neither, so they become null
+        finite = json.loads(text, parse_constant=lambda _name: None)
+        text = json.dumps(finite, ensure_ascii=False, indent=indent)
 
     # Escape the characters that some readers treat as line breaks.
     text = re.sub("[\x85\u2028\u2029]", lambda match: f"\\u{ord(match[0]):04x}", text)

@@ -91,6 +91,8 @@ class Options:
     # the output folder. Without it, eval and predict write to a subfolder of the --init run
     out: Local[Annotated[str, Modes("train eval predict export")]] = "runs"
     init: str | None = None  # load the trained weights of this run folder, or of a peft adapter
+    # load --init although --model has other weights than those it was trained on
+    allow_other_base: Free[bool] = False
     # continue the interrupted run in --out, or start it if there is none
     resume: Free[Annotated[bool, Modes("train predict")]] = False
     seed: ForRunning[NonNegativeInt] = 0  # seeds the data order, new weights, dropout and sampling
@@ -107,6 +109,8 @@ class Options:
     check_coordinates: Free[ForRows[bool]] = True
     # parse bare numbers in generated answers as boxes (default: on if training answers have boxes)
     answers_locate: Free[Saved[bool]] = False
+    # the number of images in a row, for an export's client and tiling (default: as in training)
+    images_per_row: Free[Saved[Annotated[PositiveInt, Modes("train export")]]] = 1
     image: Free[ForAsking[list[str]]] = listed()  # the images to ask about in --mode ask
 
     # --- Prompt
@@ -266,6 +270,8 @@ class Options:
             idle["val_fraction"] = "beside --val-data or --val-split"
         if not self.temperature:
             idle |= dict.fromkeys(["top_k", "top_p"], "without a --temperature")
+        if not self.init:
+            idle["allow_other_base"] = "without --init"
         if not self.shard:
             idle["shard_ranks"] = "without --shard"
         if "WORLD_SIZE" not in os.environ and self.mode != "check":
@@ -282,6 +288,10 @@ class Options:
         other = copy.copy(self)
         vars(other).update(changes)
         return other
+
+    def began_in_format_before(self, version: int) -> bool:
+        """Whether this resumes an older run, which keeps the rules that it began with."""
+        return 0 < self.began_in_format < version
 
     def checkpoints(self, tokens: int = 0, patches: int = 0) -> bool:
         """Whether a pass over so many tokens, or image patches, uses gradient checkpointing."""
@@ -312,11 +322,6 @@ class Options:
     def is_training(self) -> bool:
         """--mode check plans the same run as --mode train."""
         return self.mode in ("train", "check")
-
-    @property
-    def keeps_earlier_rows(self) -> bool:
-        """A resumed run of format 1 to 4 goes on with rows that a new run would skip."""
-        return 0 < self.began_in_format < 5
 
     @property
     def has_lora(self) -> bool:

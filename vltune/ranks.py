@@ -10,6 +10,8 @@ import torch.distributed as dist
 from torch import Tensor
 from tqdm import tqdm
 
+from vltune.errors import printable
+
 
 def rank() -> int:
     return dist.get_rank() if dist.is_initialized() else 0
@@ -24,7 +26,7 @@ def print0(text: str) -> None:
     if rank() > 0:
         return
     try:
-        tqdm.write(text)
+        tqdm.write(printable(text))
         sys.stdout.flush()
     except (OSError, ValueError):
         # stdout was closed, as by `| head`. That must not end a run.

@@ -195,7 +195,8 @@ def test_pascal_voc_with_its_splits(given):
     move(**{name: f"voc/JPEGImages/{name}.png" for name in "abc"})
     write({"voc/SegmentationClass/a.png": None, "voc/ImageSets/Main/test.txt": "c\n"})
     for name, things in zip("abc", [*WANTED, WANTED[0]], strict=True):
-        write({f"voc/Annotations/{name}.xml": voc(things)})
+        from_one = [(label, (x + 1, y + 1, *far)) for label, (x, y, *far) in things]
+        write({f"voc/Annotations/{name}.xml": voc(from_one)})
     rows = cured(given)
     assert objects(rows) == WANTED
     assert objects(rows, mode="eval") == WANTED[:1]

@@ -46,7 +46,7 @@ def test_the_report_is_self_contained_worst_first_and_keeps_text_as_text(caption
     assert len(page.sources) == 14 and all(
         source.startswith("data:image/jpeg") for source in page.sources
     )
-    assert page.tags.count("svg") == 3 and "Forgetting matrix: rougeL" in page.texts
+    assert page.tags.count("svg") == 5 and "Forgetting matrix: rougeL" in page.texts
     assert summary.cell(summary.read_metrics(plain / "before"), "loss") in page.texts
     cards = page.texts[page.texts.index("Answers, worst loss first") :]
     losses = [cards[i + 1] for i, text in enumerate(cards) if text == "loss"][:9]

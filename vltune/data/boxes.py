@@ -65,7 +65,7 @@ def has_placeholders(sample: Sample) -> bool:
     return any(text and count_placeholders(text) != (0, 0) for text in texts_of(sample))
 
 
-def inside(box: Box, size: tuple[int, int]) -> Box:
+def inside(box: Box, size: tuple[int, int], box_format: str | None = None) -> Box:
     """Validate a box, and clip it to the image if it crosses an edge only slightly."""
     if len(box) not in (2, 4) or not all(map(math.isfinite, box)):
         raise BadRow(SHAPE)
@@ -76,9 +76,12 @@ def inside(box: Box, size: tuple[int, int]) -> Box:
     is_outside = any(abs(old - new) > max(1, OVERSHOOT * side) for old, new, side in excess)
     is_empty = len(box) == 4 and not (clipped[0] < clipped[2] and clipped[1] < clipped[3])
     if is_outside or is_empty:
+        fix = "use [left, top, right, bottom] in pixels, or set --box-format"
+        if box_format:
+            fix = f"it was read as {box_format}, so correct that or the box"
         raise BadRow(
             f"a box in `objects` is empty or outside its image: {list(box)} in {size[0]} x "
-            f"{size[1]}; use [left, top, right, bottom] in pixels, or set --box-format"
+            f"{size[1]}; {fix}"
         )
     return clipped
 
@@ -139,7 +142,9 @@ def read_objects(value: Any, sample: Sample, box_format: str | None = None) -> O
 
     sizes = tuple(upright_size(path) for path in sample.images)
     kept = tuple(
-        inside(in_pixels(as_corners(box, box_format), stated, sizes[image]), sizes[image])
+        inside(
+            in_pixels(as_corners(box, box_format), stated, sizes[image]), sizes[image], box_format
+        )
         for box, image in zip(boxes, images, strict=True)
     )
     before_last_answer = sum(count for _, count in counts[:-2])

@@ -7,6 +7,11 @@ from vltune.errors import BadRow
 
 Record = tuple[str, int, Any, str]  # a file, a row's number, its record, and its split if known
 A_ROW = '{"image": "a.jpg", "question": "What is it?", "answer": "A cat."}'  # for messages
+A_BOX = '{"image": "a.jpg", "objects": {"ref": ["cat"], "bbox": [[10, 20, 80, 90]]}}'
+
+
+class UnknownColumns(BadRow):
+    """The row's columns are not understood. The reader adds them to the message."""
 
 
 class Described(dict[str, Any]):

@@ -46,9 +46,12 @@ def model_folder(name: str, revision: str | None = None, weights: bool = False) 
     if folder.is_absolute() and not folder.exists():
         fail(f"the model {name} does not exist; if it has moved, give its new folder")
     if not folder.is_dir():
-        folder = snapshot(name, revision, SMALL_FILES, "model")
+        repository, _, commit = name.partition("@")  # as a run records a part of its model
+        folder = snapshot(repository, commit or revision, SMALL_FILES, "model")
         for pattern in ("*.safetensors", "pytorch_model*.bin") if weights else ():
-            if any(snapshot(name, revision, (pattern,), "model").glob(pattern)):
+            # The folder's name is its commit. The client would warn if no file at all matched.
+            snapshot(repository, folder.name, (pattern, "config.json"), "model")
+            if any(folder.glob(pattern)):
                 break
 
     config = read_optional(folder / "config.json")

@@ -67,6 +67,15 @@ class Prompter:
     def save(self, folder: Path) -> None:
         """Write the files from which transformers' AutoProcessor makes the same prompts."""
 
+    def vllm_flags(self) -> list[str]:
+        """The flags of `vllm serve` for any settings that it does not read from those files."""
+        return []
+
+    def text_parts(self, question: str) -> list[str]:
+        """The texts before, between and after a question's images, as a client should send them."""
+        first, *rest = question.split("<image>")
+        return [first, *(text.removeprefix("\n") for text in rest)]
+
     def packed(
         self, rows: list[Row], size: int, to_generate: bool = False, together: int = 1
     ) -> list[Any]:

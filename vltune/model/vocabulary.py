@@ -10,7 +10,7 @@ from typing import Any
 import sentencepiece
 import transformers
 
-from vltune.errors import BadRow, fail
+from vltune.errors import BadRow, fail, require
 from vltune.files import read_optional
 
 TOKENIZER_FILES = ("tokenizer.json", "vocab.json", "vocab.txt", "tokenizer.model", "spiece.model")
@@ -38,6 +38,8 @@ def load_tokenizer(folder: Path, rows: int | None = None, **kwargs: Any) -> Any:
         )
     except Exception as error:  # each format has its own errors
         reason = " ".join(str(error).split())[:150]
+        if any(folder.glob("*.model")) and not (folder / "tokenizer.json").exists():
+            require("protobuf", "google.protobuf")  # to read a sentencepiece file
         fail(f"cannot load the tokenizer in {folder} ({reason}); copy its files again")
     if tokenizer.get_vocab().keys() <= tokenizer.get_added_vocab().keys():
         cure = "copy tokenizer.json from the original model"

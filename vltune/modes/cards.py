@@ -1,19 +1,53 @@
 """The model card (README.md) of an export: how to prompt and serve it, and its scores."""
 
 import html
+import inspect
 import json
 import os
 import re
 import shlex
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from vltune.data import images
 from vltune.data.splits import GROUP
 from vltune.files import read_mapping, update_json
 from vltune.options import Options, Tag, flag
 from vltune.ranks import print0
-from vltune.run import runs, summary, validation, weights
+from vltune.run import runs, serving, summary, validation, weights
+
+INFERRED = ("prompt_needed", "answers_locate", "images_per_row")  # nobody needs to type these
+NO_QUANTIZING = (
+    "It was trained with QLoRA, and quantizing it again undoes the training. "
+    "To run it quantized, load the run with --init, which keeps the adapter apart."
+)
+ABOUT_THE_CLIENT = (
+    "Either server has an OpenAI-compatible API. This client prepares images as training did: it "
+    "turns them upright, scales 16-bit images, and puts transparent ones on white."
+)
+CLIENT = """import base64, io, openai
+import numpy as np
+from PIL import Image, ImageOps
+
+{as_rgb}
+def image_part(path):
+    png = io.BytesIO()
+    with open(path, "rb") as file:
+        as_rgb(ImageOps.exif_transpose(Image.open(file)), blend={blend}).save(png, "PNG")
+    url = "data:image/png;base64," + base64.b64encode(png.getvalue()).decode()
+    return {{"type": "image_url", "image_url": {{"url": url}}}}
+
+content = [
+{parts}]
+client = openai.OpenAI(base_url="http://localhost:8000/v1", api_key="none")
+reply = client.chat.completions.create(
+    model="THIS_FOLDER",
+    messages=[{{"role": "user", "content": content}}],
+    max_tokens={max_tokens},
+    temperature=0,
+)
+print(reply.choices[0].message.content)"""
 
 
 class Card(NamedTuple):
@@ -21,7 +55,6 @@ class Card(NamedTuple):
 
     limits: Sequence[str] = ()  # known problems in other software, which are also printed
     is_served: bool = False  # whether transformers and vLLM have a class for it
-    vllm_flags: Sequence[str] = ()
 
 
 def as_text(words: str) -> str:
@@ -30,11 +63,16 @@ def as_text(words: str) -> str:
     return re.sub(r"[\\`*\[\]|~$]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", line)
 
 
-def write_card(out: Path, opts: Options, card: Card) -> None:
+def write_card(out: Path, prompter: Any, card: Card) -> None:
     """Record the preprocessing and prompt options in config.json, and write the model card."""
+    opts = prompter.opts
     saved = {name: getattr(opts, name) for name in opts.tagged(Tag.SAVED)}
     update_json(out / "config.json", vltune_options=saved, vltune_format=runs.FORMAT_VERSION)
     update_json(out / "config.json", vltune_step=weights.step_of(opts))
+    if opts.quantize and opts.init:
+        update_json(out / "config.json", vltune_quantize=opts.quantize)
+    if read_mapping(out / "config.json").get("vltune_quantize"):
+        card = card._replace(limits=[*card.limits, NO_QUANTIZING])
 
     # Leave out --split-by values, such as patient ids, which could be guessed from their digests.
     sides = [
@@ -48,6 +86,7 @@ def write_card(out: Path, opts: Options, card: Card) -> None:
 
     parts = [getattr(opts, name, None) for name in ("vision_model", "text_model")]
     bases = [name for name in (opts.base_model, *parts) if name]
+    bases = [name if os.path.isdir(name) else name.partition("@")[0] for name in bases]
     on_the_hub = [name for name in bases if not os.path.isdir(name)]
     names = [name if name in on_the_hub else Path(name).name for name in bases]
     if (out / "README.md").exists():  # its licence and credits still apply
@@ -60,7 +99,6 @@ def write_card(out: Path, opts: Options, card: Card) -> None:
         ask += ' --prompt "YOUR QUESTION"'
         introduction = "The model was trained on many questions, and has these default settings:"
         del saved["prompt"]
-    del saved["prompt_needed"]
 
     # Indented lines are Markdown code blocks, so a prompt in one needs no escaping.
     lines = [
@@ -75,12 +113,10 @@ def write_card(out: Path, opts: Options, card: Card) -> None:
         f"    {ask}\n",
         f"{introduction}\n",
     ]
-    for name, value in saved.items():
-        lines.append(f"    {flag(name)} {json.dumps(value, ensure_ascii=False)}")
+    lines += [f"    {typed}" for typed in as_flags(saved, opts)]
     if card.is_served:
-        serving = serving_commands(out, opts, card.vllm_flags)
-        lines += ["\n## Serving it\n", *(f"    {command}" for command in serving)]
-        lines += ["\nBoth serve an OpenAI-compatible API:\n", *client_lines(opts)]
+        lines += ["\n## Serving it\n", *indented(serving_commands(out, prompter))]
+        lines += [f"\n{ABOUT_THE_CLIENT}\n", *indented(client_code(prompter))]
     lines += ["\n## Sharing it\n", "    hf upload YOUR_NAME/MODEL_NAME THIS_FOLDER"]
     if card.limits:
         lines += ["\n## Limitations\n", *(f"- {limit}" for limit in card.limits)]
@@ -88,38 +124,57 @@ def write_card(out: Path, opts: Options, card: Card) -> None:
     (out / "README.md").write_text("\n".join(lines) + "\n", "utf-8")
 
 
-def serving_commands(out: Path, opts: Options, vllm_flags: Sequence[str]) -> list[str]:
-    """Return the commands that serve the export in `out` with transformers and with vLLM."""
-    # By default vLLM needs a KV cache for the model's full context. It refuses a longer length.
-    config = read_mapping(out / "config.json")
-    text = config.get("text_config") or config.get("llm_config") or config
-    length = opts.max_length + opts.max_new_tokens
-    length = min(length, text.get("max_position_embeddings", length))
-
-    vllm = ["vllm", "serve", "THIS_FOLDER", "--max-model-len", str(length)]
-    vllm += ["--override-generation-config", '{"temperature": 0}']  # it ignores do_sample
-    return ["transformers serve THIS_FOLDER", shlex.join([*vllm, *vllm_flags])]
-
-
-def client_lines(opts: Options) -> list[str]:
-    question = opts.question.replace("<image>", "").strip()
-    if opts.prompt_needed:
-        question = "YOUR QUESTION"
-    code = f"""import base64, openai
-url = "data:image/jpeg;base64," + base64.b64encode(open("photo.jpg", "rb").read()).decode()
-content = [
-    {{"type": "image_url", "image_url": {{"url": url}}}},
-    {{"type": "text", "text": {question!r}}},
-]
-client = openai.OpenAI(base_url="http://localhost:8000/v1", api_key="none")
-reply = client.chat.completions.create(
-    model="THIS_FOLDER",
-    messages=[{{"role": "user", "content": content}}],
-    max_tokens={opts.max_new_tokens},
-    temperature=0,
-)
-print(reply.choices[0].message.content)"""
+def indented(code: str) -> list[str]:
     return [f"    {line}" for line in code.split("\n")]
+
+
+def as_flags(saved: dict[str, Any], opts: Options) -> list[str]:
+    """Return the settings as they would be typed, without those that are off anyway."""
+    defaults = type(opts)()
+    flags = []
+    for name, value in saved.items():
+        if value is None or value in ([], ()) or name in INFERRED:
+            continue
+        if value is True:
+            flags.append(flag(name))
+        elif value is not False:
+            flags.append(
+                summary.typed(name, *(value if isinstance(value, list | tuple) else [value]))
+            )
+        elif getattr(defaults, name):
+            flags.append(flag(f"no_{name}"))
+    return flags
+
+
+def serving_commands(out: Path, prompter: Any) -> str:
+    """Return the commands that serve the export in `out` with transformers, or with vLLM."""
+    install = 'pip install "transformers[serving]" torchvision openai'
+    if read_mapping(out / "config.json").get("model_type") == "smolvlm":
+        install += " num2words"  # SmolVLM2's processor imports it
+    vllm = shlex.join(serving.vllm_command("THIS_FOLDER", out, prompter))
+    return f"{install}\ntransformers serve THIS_FOLDER\n\n{vllm}"
+
+
+def client_code(prompter: Any) -> str:
+    """Return a program that sends a server the same pixels and the same prompt as the run had."""
+    opts = prompter.opts
+    question = "YOUR QUESTION" if opts.prompt_needed else opts.question.replace("<video>", "")
+    if "<image>" not in question:
+        question = "<image>\n" * opts.images_per_row + question
+
+    parts = []
+    for number, text in enumerate(prompter.text_parts(question)):
+        if number:
+            parts.append(f'image_part("photo{number if number > 1 else ""}.jpg")')
+        if text:
+            parts.append(f'{{"type": "text", "text": {text!r}}}')
+
+    return CLIENT.format(
+        as_rgb=inspect.getsource(images.as_rgb),
+        blend=prompter.BLENDS_ALPHA,
+        parts="".join(f"    {part},\n" for part in parts),
+        max_tokens=opts.max_new_tokens or None,
+    )
 
 
 def describe_scores(init: str | None) -> str:
@@ -130,7 +185,7 @@ def describe_scores(init: str | None) -> str:
         return "These weights were not evaluated during training."
     lines = [f"On {as_text(scores.rows)}:\n", "| " + " | ".join(scores.header) + " |"]
     lines.append("|---" * len(scores.header) + "|")
-    lines += ["| " + " | ".join(cells) + " |" for cells in scores.table]
+    lines += ["| " + " | ".join(map(as_text, cells)) + " |" for cells in scores.table]
     return "\n".join(
         [*lines, *(f"\n{as_text(note)}" for note in (*scores.notes, *scores.comparisons))]
     )

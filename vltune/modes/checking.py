@@ -13,6 +13,7 @@ from PIL import Image, ImageOps
 from vltune.data.images import open_header
 from vltune.data.samples import Sample, Skip, group_by_image
 from vltune.data.skips import Skips, by_cause
+from vltune.errors import fail
 from vltune.files import atomic, json_line
 from vltune.model import memory
 from vltune.modes import pages
@@ -58,8 +59,8 @@ def size_of(picture: Picture) -> str:
     return f"{size}, {picture.tokens} tokens"
 
 
-def try_rows(samples: Sequence[Sample], encode: Encode, skips: Skips) -> Tried:
-    """Load and tokenize each row, and record those that fail."""
+def try_rows(samples: Sequence[Sample], encode: Encode, skips: Skips, trains: bool) -> Tried:
+    """Load and tokenize each row, and record those that fail. If they train, most must not."""
     tried = Tried()
     skipped: list[Skip] = []
     usable = set()
@@ -87,7 +88,7 @@ def try_rows(samples: Sequence[Sample], encode: Encode, skips: Skips) -> Tried:
         with open_header(path) as file:
             tried.stretched += file.mode.startswith(("I", "F"))
     tried.usable = [sample for sample in samples if id(sample) in usable]
-    skips.add(sorted(skipped), among=0 if tried.usable else len(skipped))
+    skips.add(sorted(skipped), among=len(samples) if trains or not tried.usable else 0)
     skips.require_every_file(tried.usable, skipped)
     return tried
 
@@ -227,14 +228,14 @@ def check(opts: Options, data: Data, encode: Encode, decode: Decode, sizes: memo
     samples, val, skips = data.as_read, data.val.samples, data.skips
     out = Path(opts.out)
     inputs = {sample.file for sample in (*samples, *val)}
-    train = try_rows(samples, encode, skips)
+    train = try_rows(samples, encode, skips, trains=True)
     where = write_samples(out / "samples.jsonl", train.usable, inputs)
     span = f"{min(train.lengths)} to {max(train.lengths)} tokens"
     lines = [f"{len(train.usable)} usable rows of {span}; {where}"]
 
     held_out = Tried()
     if val:
-        held_out = try_rows(val, encode, skips)
+        held_out = try_rows(val, encode, skips, trains=False)
         where = write_samples(out / "val_samples.jsonl", held_out.usable, inputs)
         lines.append(f"{len(held_out.usable)} usable validation rows; {where}")
 
@@ -259,7 +260,5 @@ def check(opts: Options, data: Data, encode: Encode, decode: Decode, sizes: memo
         print0(f"these chats train as {len(data.train)} rows, one per answer, which adds steps")
 
     # The plan is shown first, but a check must not pass what training would refuse.
-    if skips.all:
-        usable = len(train.usable) + len(held_out.usable)
-        bad_rows = [skip for skip in skips.all if skip.row]  # row 0 is a file that was left unread
-        skips.require_most(len(bad_rows), len(bad_rows) + usable, next(reversed(skips.all)))
+    if skips.refusal:
+        fail(skips.refusal)

@@ -4,7 +4,7 @@ import math
 import re
 import shutil
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from vltune.errors import DISK_FULL, fail
-from vltune.files import atomic, read_mapping, read_optional, write_json
+from vltune.files import atomic, read_mapping, read_optional, update_json, write_json
 from vltune.model import pretrained, quantizing
 from vltune.model.added import is_added
 from vltune.model.pretrained import mapped_anew, require_match
@@ -143,16 +143,51 @@ def untie_config(out: Path) -> None:
     write_json(out / "config.json", config)
 
 
-def write_generation_config(out: Path, stops: Sequence[int]) -> None:
-    """Write the stop tokens used in training, and select greedy decoding, as in evaluation."""
+def write_generation_config(out: Path, prompter: Any) -> None:
+    """Make other software generate as an evaluation does: greedily, to the same stop and length."""
     settings = read_optional(out / "generation_config.json")
     for name in ("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "max_length"):
         settings.pop(name, None)
     settings.pop("_from_model_config", None)
 
     # Sampling with top_k=1 is not greedy: it still samples among ties, which occur in bf16.
-    settings |= {"do_sample": False, "eos_token_id": list(stops)}
+    settings |= {"do_sample": False, "eos_token_id": list(prompter.stops)}
+    if prompter.opts.max_new_tokens:
+        settings["max_new_tokens"] = prompter.opts.max_new_tokens
     write_json(out / "generation_config.json", settings)
+
+    # A decoder continues from the last position, so in a batch that must not be padding.
+    config = read_mapping(out / "config.json")
+    if not config.get("text_config", config).get("is_encoder_decoder"):
+        update_json(out / "tokenizer_config.json", padding_side="left")
+    keep_in_answers(out, set(prompter.added.ids))
+
+
+def keep_in_answers(out: Path, tokens: set[str]) -> None:
+    """Turn special tokens, such as those around a box, into ordinary ones, which servers keep."""
+    config = read_optional(out / "tokenizer_config.json")
+    roles = config | (
+        extra if isinstance(extra := config.get("extra_special_tokens"), dict) else {}
+    )
+    for name, token in roles.items():
+        if name.endswith("_token"):  # such as eos_token
+            tokens = tokens - {token.get("content") if isinstance(token, dict) else token}
+
+    for name in ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"):
+        if not (tokens and (out / name).exists()):
+            continue
+        content = read_mapping(out / name)
+        added = [
+            *content.get("added_tokens", ()),
+            *content.get("added_tokens_decoder", {}).values(),
+        ]
+        for token in added:
+            token["special"] = token["special"] and token["content"] not in tokens
+        for key in ("additional_special_tokens", "extra_special_tokens"):
+            if isinstance(content.get(key), list):
+                texts = [t["content"] if isinstance(t, dict) else t for t in content[key]]
+                content[key] = [text for text in texts if text not in tokens]
+        write_json(out / name, content)
 
 
 def rounded(exact: Tensor, dtype: torch.dtype, seed: str) -> Tensor:
@@ -347,5 +382,5 @@ def export(model: Any, prompter: Any, out: Path, merger: LoraMerger | None = Non
     """The default export: write the merged weights, the processor and the generation config."""
     write_merged(model, out, merger)
     prompter.save(out)
-    write_generation_config(out, prompter.stops)
+    write_generation_config(out, prompter)
     return Card(is_served=True)

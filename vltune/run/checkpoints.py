@@ -21,7 +21,7 @@ from vltune.model.prompting import Prompter
 from vltune.model.tuning import TrainableState
 from vltune.options import Options
 from vltune.ranks import all_gather_object, rank, world_size
-from vltune.run import weights
+from vltune.run import serving, weights
 from vltune.run.runs import FIRST_SAVE, FORMAT_VERSION, STATE, migrations
 
 # -------------------------------------------------------------------------------------------- files
@@ -168,6 +168,7 @@ class Saver:
         weights.write_weights(folder, self.opts, self.trainable, step)
         if rank() == 0 and folder not in self.with_processor:
             self.prompter.save(folder)
+            serving.write_readme(folder, self.prompter)
             self.with_processor.add(folder)
 
     def write_checkpoint(self, step: int) -> None:

@@ -10,7 +10,7 @@ from vltune.files import read_mapping, read_optional
 from vltune.model import pretrained
 from vltune.options import Options, OptionsT, Tag, convert_options, flag
 from vltune.ranks import warn_once
-from vltune.run import runs, weights
+from vltune.run import bases, runs, weights
 from vltune.run.runs import Holds
 from vltune.scores import scoring
 
@@ -38,9 +38,9 @@ def from_export(opts: Options) -> dict[str, Any]:
 def saved_with(init: Path, cls: type[Options]) -> dict[str, Any]:
     """Return the options of the run that trained the --init weights, as far as they are known."""
     weights.weights_file(init)  # fails if there are no weights
-    if run := weights.run_of(init):
-        return runs.read_config(run, cls)
-    saved = read_optional(weights.weights_folder(init) / weights.OPTIONS)  # weights/ was copied
+    saved = read_optional(weights.weights_folder(init) / weights.OPTIONS)
+    if run := weights.run_of(init):  # unless weights/ was copied out of it
+        return saved | runs.read_config(run, cls)
     if saved.get("family", cls.family) != cls.family:
         fail(f"{init} is not a run of this script; use train_{saved['family']}.py")
     return saved
@@ -48,7 +48,8 @@ def saved_with(init: Path, cls: type[Options]) -> dict[str, Any]:
 
 def recipe_of(saved: dict[str, Any], cls: type[Options], given: dict[str, Any]) -> dict[str, Any]:
     """Return an earlier run's learning rates and metrics, unless the training setup differs."""
-    setup = [name for name in cls.tagged(Tag.FROM_INIT) if name not in ("model", "split_by")]
+    setup = [name for name in cls.tagged(Tag.FROM_INIT) if name not in ("model", "revision")]
+    setup.remove("split_by")
     setup_differs = any(given[name] != saved.get(name) for name in setup if name in given)
     if setup_differs or saved.get("objective") != cls.objective:
         return {}
@@ -92,6 +93,8 @@ def from_init(
         # For an adapter from another trainer, only its peft config names the base model.
         if not saved and adapter.get("base_model_name_or_path"):
             inherited["model"] = adapter["base_model_name_or_path"]
+            if given.get("model", inherited["model"]) == inherited["model"]:
+                inherited["revision"] = adapter.get("revision")
     return convert_options(cls, inherited)
 
 
@@ -160,13 +163,14 @@ def resolve(cls: type[OptionsT], given: dict[str, Any]) -> OptionsT:
     if mode in ("train", "eval", "predict", "check") and not chosen.get("data"):
         fail("give the annotations as --data FILE_OR_FOLDER; see --help")
     saved = saved_with(Path(chosen["init"]), cls) if chosen.get("init") else {}
+    chosen |= bases.with_commits(given, record or saved)
     inherited = from_init(Path(chosen["init"]), saved, cls, chosen) if chosen.get("init") else {}
     inherited = from_export(cls(**inherited | chosen)) | inherited
 
     # A prompt that was inferred from an earlier dataset does not apply to new training data.
     is_supervised = mode in ("train", "check") and cls.objective == "supervised"
     is_old_format = 0 < record.get("began_in_format", 0) < 4
-    prompt_was_given = saved.get("format_version", 0) >= 4 and "prompt" in saved["given"]
+    prompt_was_given = "prompt" in saved.get("given", ()) and saved.get("format_version", 4) >= 4
     if is_supervised and not (is_old_format or prompt_was_given):
         inherited.pop("prompt", None)
     opts = cls(**inherited | chosen)

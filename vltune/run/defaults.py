@@ -118,6 +118,9 @@ def resolve_training(opts: Options, data: Data, prompter: Prompter) -> None:
     resolve_prompts(opts, without_unusable_outliers(train, prompter))
     if "answers_locate" not in opts.given:
         opts.answers_locate |= any(row.objects and row.objects.in_last_answer for row in rows)
+    counts = Counter(len(row.images) for row in train if row.images)
+    if counts and "images_per_row" not in opts.given:
+        opts.images_per_row = counts.most_common(1)[0][0]
     if opts.epochs is None:
         opts.epochs = epochs_for(len(train))
     if opts.batch_size is None:

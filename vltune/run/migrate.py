@@ -4,7 +4,7 @@
 2   vltune 0.2: runs record their objective and a digest of their images
 3   the optimizer state is stored by name, and validation is split by a hash of the image file
 4   vltune 0.4: a run records which options the user gave, and validation is split by pixels
-5   resized and recompressed copies are one image, and a run lists the images that it holds out
+5   resized and recompressed copies are one image; a run records its held-out images and its base
 """
 
 import hashlib
@@ -21,8 +21,16 @@ from vltune.data import splits
 from vltune.data.images import open_image
 from vltune.data.samples import Sample, Skip
 from vltune.errors import BadRow, fail
-from vltune.files import of_each_file, read_mapping, read_optional, stream_log, update_json
+from vltune.files import (
+    fingerprint,
+    of_each_file,
+    read_mapping,
+    read_optional,
+    stream_log,
+    update_json,
+)
 from vltune.model import vocabulary
+from vltune.model.pretrained import model_folder
 from vltune.model.tuning import TrainableState
 
 # ------------------------------------------------------------------------------------------ options
@@ -169,6 +177,19 @@ def hold_out_by_name(
 
 
 # ------------------------------------------------------------------------------- weights and scores
+
+
+def has_another_base(opts: Any, saved: dict[str, Any]) -> bool:
+    """Before format 5, a run has only a digest of its base's files, and only of local ones."""
+    names = [getattr(opts, part, None) for part in ("vision_model", "text_model")]
+    had_parts = saved.get("vision_model") or saved.get("text_model")
+    if any(names) or had_parts or not os.path.isabs(saved.get("model") or ""):
+        return False
+
+    folder = model_folder(opts.model, opts.revision, weights=opts.mode != "check")
+    files = [file for file in sorted(folder.iterdir()) if file.suffix in (".safetensors", ".bin")]
+    digest = hashlib.sha1(repr(list(map(fingerprint, files))).encode()).hexdigest()[:12]
+    return bool(files) and saved.get("model_digest", digest) != digest
 
 
 def name_the_moments(parts: list[dict[str, Any]], run: Path, trainable: TrainableState) -> None:

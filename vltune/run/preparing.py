@@ -34,7 +34,7 @@ def read_data(opts: Options, prompter: Prompter, make_row: MakeRow | None = None
 
     A recipe passes the `make_row` that it uses in place of `prompter.row`.
     """
-    data = validation.read_to_train(opts, Skips(Path(opts.out)))
+    data = validation.read_to_train(opts, Skips(Path(opts.out), defers=opts.mode == "check"))
     print0(overview.describe(data.train))
     if "questions" not in opts.reads and not opts.began_in_format:  # not on --resume
         overview.require_variety(data.train)

@@ -100,7 +100,9 @@ class RunLog(ExitStack):
             id_file = self.out / "wandb-id"  # so that --resume continues the same wandb run
             if not (step and id_file.exists()):
                 id_file.write_text(hashlib.sha1(os.urandom(16)).hexdigest()[:12])
-            names = {"project": "vltune", "name": self.out.name, "id": id_file.read_text()}
+            names = {"id": id_file.read_text()}
+            names["project"] = os.environ.get("WANDB_PROJECT") or "vltune"
+            names["name"] = os.environ.get("WANDB_NAME") or self.out.name
             run = require("wandb").init(**names, resume="allow", dir=self.out, config=config)
             self.writers.append(self.enter_context(run).log)
 

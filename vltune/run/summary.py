@@ -1,5 +1,6 @@
 """The end of a run: its table of scores, the comparisons, the verdict and the next commands."""
 
+import re
 import shlex
 from collections.abc import Sequence
 from pathlib import Path
@@ -202,12 +203,24 @@ def show(run: Path) -> None:
     show_thresholds(run)
 
 
+def quoted(word: str) -> str:
+    """Quote a word for the shell, on one line and with no control character in it."""
+    if not re.search("[\0-\x1f\x7f-\x9f]", word):
+        return shlex.quote(word)
+    escaped = word.replace("\\", "\\\\").replace("'", "\\'")
+
+    def as_bytes(match: re.Match[str]) -> str:
+        return "".join(f"\\x{byte:02x}" for byte in match[0].encode())
+
+    return "$'" + re.sub("[\0-\x1f\x7f-\x9f]", as_bytes, escaped.replace("\n", "\\n")) + "'"
+
+
 def typed(name: str, *values: object) -> str:
     """Format a flag for the shell. A value that starts with a dash needs the --flag=value form."""
     words = list(map(str, values))
     if any(word.startswith("-") for word in words):
-        return shlex.join(f"{flag(name)}={word}" for word in words)
-    return shlex.join([flag(name), *words])
+        return " ".join(quoted(f"{flag(name)}={word}") for word in words)
+    return " ".join(map(quoted, [flag(name), *words]))
 
 
 def program_of(file: Path) -> str:

@@ -301,9 +301,9 @@ def without_training_rows(
 
 def read_to_train(opts: Options, skips: Skips) -> Data:
     """Read and split the rows for --mode train or --mode check."""
-    reader, strict = Reader(opts), opts.mode == "train"
+    reader = Reader(opts)
     sources = [replace(src, split=src.split or opts.split) for src in sources_in(opts.data, opts)]
-    parts = dataset.read_parts(sources, reader, USUAL_SPLITS[opts.mode], skips, strict)
+    parts = dataset.read_parts(sources, reader, USUAL_SPLITS[opts.mode], skips, strict=True)
     train = dataset.samples_of(parts)
 
     val = Scored()
@@ -311,7 +311,9 @@ def read_to_train(opts: Options, skips: Skips) -> Data:
     sources = validation_sources(opts, parts)
     if sources:
         sources = asking_as_trained(sources, train, opts)
-        val_parts = dataset.read_parts(sources, reader, ["val", "test", "train"], skips, strict)
+        val_parts = dataset.read_parts(
+            sources, reader, ["val", "test", "train"], skips, strict=True
+        )
         val = Scored(dataset.samples_of(val_parts), f"validation rows of {name_of(val_parts)}")
     subjects = subjects_of([*train, *val.samples], opts)
     trained_on, held_out = earlier_split(opts)

@@ -23,16 +23,12 @@ from vltune.model.tuning import (
 )
 from vltune.options import Options, Tag
 from vltune.ranks import rank
+from vltune.run import bases
 
 PEFT_CONFIG = "adapter_config.json"
 OWN_CONFIG = "lora.json"  # the LoRA config, under a name that peft does not look for
 OPTIONS = "options.json"  # the options that stay with the weights if they are copied
 OUR_NAMES = "names.json"  # maps peft's tensor names to ours, where they differ
-ABOUT = """These are the weights that a vltune run trained, without their base model.
-options.json names the base model as `model`. If it has moved, add --model to this command:
-
-    python {script} --mode ask --init THIS_FOLDER --image photo.jpg
-"""
 FILES = ("adapter_model.safetensors", "adapter_model.bin", "trained.safetensors")
 
 # peft LoRA settings that change more than a layer's output, so our merge cannot reproduce them.
@@ -213,8 +209,8 @@ def write_weights(folder: Path, opts: Options, trainable: TrainableState, step: 
         options = {
             name: getattr(opts, name) for name in opts.tagged(Tag.SAVED, Tag.FROM_INIT, Tag.RECIPE)
         }
-        write_json(folder / OPTIONS, options | {"family": opts.family, "objective": opts.objective})
-        (folder / "README.md").write_text(ABOUT.format(script=opts.script))
+        options |= {"family": opts.family, "objective": opts.objective, "given": opts.given}
+        write_json(folder / OPTIONS, options | {"base_digests": bases.digests(opts)})
         if renamed := {stock: ours for ours, stock in (theirs or {}).items() if stock != ours}:
             write_json(folder / OUR_NAMES, renamed)
         if trainable.adapter:
