@@ -57,6 +57,7 @@ from vltune.api import (
     Row,
 )
 from vltune.api import Sample, Saved, NonNegativeInt, fail, upload
+from vltune.data import documents
 from vltune.model import any_model, feature_cache, processors, pretrained, vocabulary
 from vltune.scores import scoring
 from vltune.tree import answers
@@ -1231,9 +1232,11 @@ def stage_2_row(prompter: Prompter, sample: Sample, picture: Callable[[str], Pic
         row.add(start, supervised=True)
         row.add(prompt_end)
         row.prompt_length = len(row.ids)
+        if documents.is_document(texts[-1]) and not prompter.opts.began_in_format_before(5):
+            raise BadRow("a caption loses its punctuation; to train on JSON, add a --prompt")
         cleaned = clean(texts[-1], prompter.whole)
         caption = prompter.encode(cleaned)
-        prompter.require_round_trip(texts[-1] if api.has_json([sample]) else cleaned, caption)
+        prompter.require_round_trip(cleaned, caption)
         caption += prompter.stops
         if prompter.opts.longest_caption:
             longest = min(prompter.opts.longest_caption, prompter.positions - slots)

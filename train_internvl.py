@@ -639,7 +639,7 @@ class Prompter(api.Prompter):
         return [self.special[name]] if name in self.special else []
 
     def tiles_each(self, images: int) -> int:
-        """A row's images share --max-tiles. In other software, the limit is for each image."""
+        """A row's images share --max-tiles."""
         return max(1, self.tiles // images)
 
     def grid(self, width: int, height: int, most: int = 1, like: Any = None) -> Grid:
@@ -706,7 +706,12 @@ class Prompter(api.Prompter):
     @property
     def after_image(self) -> str:
         """What an export's template puts after an image: a newline, if the question has one."""
-        return "" if re.search("<image>(?!\n)", self.opts.question) else "\n"
+        return "" if re.search("<image>(?!\n)", self.opts.usual_question) else "\n"
+
+    @property
+    def exported_tiles(self) -> int:
+        """Other software has a limit for each image, so it gets their share in a usual row."""
+        return self.tiles_each(max(1, self.opts.usual_question.count("<image>")))
 
     def text_parts(self, question: str) -> list[str]:
         return question.split("<image>" + self.after_image)
@@ -880,7 +885,7 @@ def write_processor(prompter: Prompter, folder: Path) -> None:
     files.update_json(folder / "processor_config.json", image_seq_length=prompter.side**2)
     pixels = {"image_mean": prompter.settings["mean"], "image_std": prompter.settings["std"]}
     pixels["size"] = {"height": size, "width": size}
-    tiles = prompter.tiles_each(prompter.opts.images_per_row)
+    tiles = prompter.exported_tiles
     processors.update_processor(folder, **pixels, crop_to_patches=True, max_patches=tiles)
     if pretrained.processor_settings(folder, "video"):
         processors.update_processor(folder, "video", **pixels)
@@ -892,7 +897,7 @@ def write_image_size(prompter: Prompter, file: Path) -> None:
     vision = files.read_mapping(file)["vision_config"]
     if prompter.config.original:
         files.update_json(file, vision_config=vision | {"image_size": size}, force_image_size=size)
-        tiles = prompter.tiles_each(prompter.opts.images_per_row)
+        tiles = prompter.exported_tiles
         files.update_json(file, max_dynamic_patch=tiles, dynamic_image_size=True)
     else:
         files.update_json(file, vision_config=vision | {"image_size": [size, size]})
@@ -932,10 +937,9 @@ def export(model: Model, prompter: Prompter, folder: Path) -> Any:
 
     limits = limits_of(opts, config)
     if prompter.tiles > 1 and not (config.joined or opts.pool):
-        count, tiles = opts.images_per_row, prompter.tiles_each(opts.images_per_row)
         limits.append(
-            f"other software gives each image up to {tiles} tiles, as the run did in rows of "
-            f"{count} images; it tiles rows with another number of images otherwise"
+            f"other software gives each image up to {prompter.exported_tiles} tiles, as the run "
+            f"did in most rows, while this script shares {prompter.tiles} among the images of a row"
         )
     return exporting.Card(limits, is_served=is_stock(opts))
 

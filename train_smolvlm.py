@@ -61,7 +61,8 @@ class Options(api.Options):
 
     model: str = "HuggingFaceTB/SmolVLM-256M-Instruct"  # a Hugging Face id, or a folder
     out: str = "runs/smolvlm"
-    # resize images to this longest side before tiling (default: enough for 90% of the images)
+    # resize images to this longest side before tiling (default: enough for 90% of the images,
+    # and half as much again for JSON answers)
     longest_edge: Saved[Edge | None] = None
 
     tune: Literal["lora", "full", "frozen"] = "lora"  # how the language model trains
@@ -110,6 +111,8 @@ class Options(api.Options):
 
         edges = [max(size) for size in api.image_sizes(rows)]
         edge = np.quantile(edges, 0.9, method="inverted_cdf") if edges else limit
+        if api.has_documents(rows):  # the model reads small print much better when it is enlarged
+            edge *= 1.5
         self.longest_edge = min(tile * math.ceil(edge / tile), limit)
 
 

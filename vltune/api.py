@@ -123,7 +123,7 @@ from torch import Tensor, nn
 
 from vltune import options
 from vltune.cli import Script, command, parse_options
-from vltune.data import coordinates, documents, images
+from vltune.data import coordinates, images
 from vltune.data.samples import Sample, Turn, question, with_system
 from vltune.errors import BadRow, fail
 from vltune.files import read_mapping
@@ -139,6 +139,7 @@ from vltune.model.sizes import Sizes, model_sizes
 from vltune.modes.evaluating import answer, evaluate
 from vltune.options import DTYPES, Fraction, NonNegativeFloat, NonNegativeInt, PositiveInt
 from vltune.options import ForAsking, ForScoring, ForTraining, Free, FromInit, Modes, Saved, listed
+from vltune.run.defaults import has_documents
 from vltune.run.preparing import plan_memory, read_data
 from vltune.run.protocol import Run
 from vltune.run.validation import Data
@@ -160,7 +161,7 @@ __all__ = [
     "model_sizes", "Sizes",
 
     # Defined below.
-    "Options", "Checkpoint", "image_sizes", "has_json", "Grid", "Prompter", "VLM",
+    "Options", "Checkpoint", "image_sizes", "Grid", "Prompter", "VLM",
 
     # For a model's layers. Each computes what plain torch would, but faster.
     "FusedMatmul",  # a module without weights: `q, k, v = fused(x, q_proj, k_proj, v_proj)`
@@ -192,6 +193,7 @@ __all__ = [
     # Small helpers.
     "fail",  # `fail("the cause; the cure")` ends a command on a user's mistake, with no traceback
     "metric",  # a decorator: `def name(prediction, references) -> float` becomes --metrics name
+    "has_documents",  # (rows): whether most of their answers are JSON objects with several keys
     "upload",  # (tensor or list, device): a host-to-device copy that does not synchronize
     "open_cache",  # (model, prompter): turn the feature cache on outside `Run.cache_features`
     "load_init_state",  # (opts): what --init brings, as `.tensors` and peft's config `.adapter`
@@ -293,11 +295,6 @@ def image_sizes(rows: Sequence[Sample]) -> list[tuple[int, int]]:
     return images.some_sizes([path for sample in rows for path in sample.images], most=1000)
 
 
-def has_json(rows: Sequence[Sample]) -> bool:
-    """Whether most of the rows' answers are JSON objects or lists."""
-    return documents.are_documents([sample.turns[-1].content for sample in rows])
-
-
 # -------------------------------------------------------------------------------- prompt and labels
 
 
@@ -379,7 +376,7 @@ class Prompter(prompting.Prompter):
         return with_system(sample.turns, self.opts.system)
 
     def require_round_trip(self, answer: str, ids: list[int]) -> None:
-        """Raise `BadRow` unless `ids` decode to `answer`, which the model could not else learn."""
+        """Raise `BadRow` unless `ids` decode to `answer`, since the model could never give it."""
         if not self.opts.began_in_format_before(5):
             vocabulary.require_same_text(answer, self.decode(ids))
 

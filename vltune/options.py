@@ -109,8 +109,9 @@ class Options:
     check_coordinates: Free[ForRows[bool]] = True
     # parse bare numbers in generated answers as boxes (default: on if training answers have boxes)
     answers_locate: Free[Saved[bool]] = False
-    # the number of images in a row, for an export's client and tiling (default: as in training)
-    images_per_row: Free[Saved[Annotated[PositiveInt, Modes("train export")]]] = 1
+    # where a question's images and text (`{}`) stand, for an export's client and tiling (default:
+    # as in most training rows)
+    question_layout: Free[Saved[Annotated[str, Modes("train export")]]] = "<image>\n{}"
     image: Free[ForAsking[list[str]]] = listed()  # the images to ask about in --mode ask
 
     # --- Prompt
@@ -138,7 +139,8 @@ class Options:
     quantize: FromInit[Literal["4bit", "8bit"] | None] = None
 
     # --- Optimization
-    # passes over the data (default: 1 from 10,000 rows on, and up to 10 for a small dataset)
+    # passes over the data (default: 1 from 10,000 rows on, and up to 10 for a small dataset; half
+    # as many for JSON answers)
     epochs: ForTraining[PositiveInt | None] = None
     max_steps: ForTraining[PositiveInt | None] = None  # optimizer steps, in place of --epochs
     # rows per device (default: 16, or without --max-steps 8 or 4 for a small dataset)
@@ -302,6 +304,16 @@ class Options:
     def question(self) -> str:
         """--prompt as one text. BLIP-2 takes several."""
         return self.prompt if isinstance(self.prompt, str) else " ".join(self.prompt)
+
+    @property
+    def usual_question(self) -> str:
+        """The question with its image markers, as a client of an export should ask it."""
+        if self.prompt_needed:
+            return self.question_layout.replace("{}", "YOUR QUESTION")
+        question = self.question.replace("<video>", "")
+        if "<image>" in question:
+            return question
+        return "<image>\n" * self.question_layout.count("<image>") + question
 
     @property
     def script_file(self) -> Path:

@@ -68,7 +68,7 @@ def test_an_unknown_file_gets_its_columns_and_a_row_but_no_untried_advice(name):
 @pytest.mark.parametrize(
     "folders",
     ["invalid valid", "car train", "image table text", "boxes labels receipts"]
-    + ["invalid/back valid/back", "image/2023 table/2023 text/2024"],
+    + ["invalid/back valid/back", "image/2023 table/2023 text/2024", "car train/2023"],
 )
 @pytest.mark.parametrize("above", ["", "train/"])
 def test_a_class_may_be_named_like_a_split_or_like_a_folder_of_images(folders, above):
@@ -76,7 +76,9 @@ def test_a_class_may_be_named_like_a_split_or_like_a_folder_of_images(folders, a
     assert answers("set", mode="train") == [name.split("/")[0] for name in folders.split()]
 
 
-@pytest.mark.parametrize("extra", ["unlabelled/3.png", "test/eel/3.png more/eel/4.png"])
+@pytest.mark.parametrize(
+    "extra", ["unlabelled/3.png", "unlabeled/batch/3.png", "test/eel/3.png more/eel/4.png"]
+)
 def test_another_folder_beside_the_splits_makes_no_classes_of_them(extra):
     write({f"set/{name}": None for name in ("train/cat/1.png", "train/dog/2.png", *extra.split())})
     assert answers("set", mode="train")[-2:] == ["cat", "dog"]
@@ -196,7 +198,7 @@ def test_labelmes_embedded_image_is_used_and_never_a_strangers(capsys):
     convert.main(["set/labels", "--out", "rows.jsonl"])
     (row,) = lines(Path("rows.jsonl"))
     assert Path(row["image"]).read_bytes() == Path("b.png").read_bytes()
-    assert "b.json, row 1: its image a.png was not found" in capsys.readouterr().err
+    assert "b.json, row 1: no image has its name" in capsys.readouterr().err
 
 
 def test_an_answer_file_without_its_image_is_listed(capsys):

@@ -9,8 +9,10 @@ import shutil
 
 import pytest
 from harness import BLIP_2, QWEN_3_5, SMOLVLM, lines, read_json, tiles, write_lines
+from PIL import Image
 
 from tools import report
+from vltune import api, cli
 from vltune.data import documents
 from vltune.data.samples import question
 from vltune.modes import spreadsheet
@@ -244,7 +246,7 @@ def test_no_cell_or_heading_is_a_formula(text, tmp_path):
     with (tmp_path / "a.csv").open(encoding="utf-8-sig", newline="") as file:
         cells = [cell for row in csv.reader(file) for cell in row]
     assert [cell for cell in cells if cell.startswith(text)] == []
-    assert cells.count(f"'{text}") == 6 and "-3.50" in cells
+    assert cells.count(f"'{text}") == 6 and f"input.{text}" in cells and "-3.50" in cells
 
 
 # ------------------------------------------------------------------------------------------- labels
@@ -293,3 +295,23 @@ def test_a_character_that_the_vocabulary_lacks_is_named(tmp_path):
     (model / "tokenizer.json").write_text(json.dumps(tokenizer))
     skipped = checked(SMOLVLM, tmp_path, ["red", "blue", "~ 3 kg"], "--model", model)
     assert list(skipped) == [3] and "loses '~'" in skipped[3]
+
+
+def test_broken_json_is_found_even_if_it_is_half_of_the_answers(tmp_path):
+    answers = ['{"a": 1}', '{"a": 2}', "{'a': 3}", "{a: 4}"]
+    assert list(checked(SMOLVLM, tmp_path, answers)) == [3, 4]
+
+
+def test_documents_get_a_larger_image_and_fewer_epochs_than_other_answers(tmp_path):
+    def defaults(answer_of):
+        opts = SMOLVLM.options("--mode", "check", "--data", tiles(tmp_path, 4, answer_of))
+        cli.resolve_options(opts)
+        tile = opts.checkpoint.config.vision_config.image_size
+        for number in range(4):
+            Image.new("L", (tile, tile), 60 * number).save(tmp_path / f"{number}.png")
+        opts.out = str(tmp_path / "out")
+        api.read_data(opts, SMOLVLM.module.Prompter(opts))
+        return opts.longest_edge // tile, opts.epochs
+
+    assert defaults(lambda number, _: {"shop": "a", "total": number}) == (2, 5)
+    assert defaults(lambda number, _: f"class {number}") == (1, 10)

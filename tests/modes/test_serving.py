@@ -150,6 +150,15 @@ def test_an_export_generates_whole_answers_pads_left_and_keeps_box_tokens(tmp_pa
     assert (ours.decode(ids, skip_special_tokens=True), ours.padding_side) == (box, "left")
 
 
+def test_the_client_puts_the_image_where_training_did_though_the_questions_vary(captions, tmp_path):
+    rows = [
+        {"image": "0.png", "question": f"Is it {n}?\n<image>", "answer": f"{n}"} for n in (1, 2)
+    ]
+    run = QWEN.train(tmp_path / "run", "--max-steps", 1, data=write_lines(captions, rows))
+    card = (exported(QWEN, tmp_path / "merged", "--init", run) / "README.md").read_text()
+    assert re.search(r"content = \[\s*.*'YOUR QUESTION'.*\s*image_part", card)
+
+
 def test_internvls_export_gives_each_image_its_share_of_the_tiles(captions, tmp_path):
     rows = [{"images": ["0.png", f"{n}.png"], "question": "?", "answer": f"{n}"} for n in (1, 2)]
     data = write_lines(captions, rows)

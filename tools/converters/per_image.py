@@ -93,12 +93,7 @@ def labelme_image(file: Path, document: Row, images: Images, extracted: Path) ->
     nearby = [Path(os.path.normpath(file.parent / name)) for name in (stated, Path(stated).name)]
     beside = next((path for path in nearby if path.is_file()), None)
     if not document.get("imageData"):
-        if beside is None and images.is_guessed:  # another project may have an image of that name
-            raise BadRow(f"its image {stated} was not found; see --image-root")
-        if beside is None:
-            return images.of(file, stated)
-        images.unused.discard(beside)
-        return beside
+        return images.take(beside, file) if beside else images.of(file, stated)
 
     images.unused -= {beside, *images.by_name.get(file.stem, ())}
     content = base64.b64decode(document["imageData"])

@@ -2,11 +2,11 @@
 
 import math
 import os
+import re
 import sys
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
-from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +21,8 @@ from vltune.importers.locate import find_image, image_folders
 Row = dict[str, Any]
 Rows = Iterator[Row | Skip]
 Thing = tuple[str | None, Sequence[Any]]  # a label, and a box or a point in pixels
+
+FOR_IMAGES = re.compile(f"imag|img|jpe?g|png|photo|pic|scan|{listing.SPLIT_WORDS}", re.IGNORECASE)
 
 changes = Counter[str]()  # what was changed or left out within rows, which is printed at the end
 
@@ -81,13 +83,17 @@ class Images:
     """An index of the images under a folder, by file name without the suffix."""
 
     def __init__(self, folder: Path, is_guessed: bool = False) -> None:
-        """`is_guessed` says that the folder is only the parent of the one that the user gave."""
-        self.is_guessed = is_guessed
+        """If `folder` is a guess, only those of its subfolders count that are named for images."""
         self.folder = folder.absolute()
         self.by_name = defaultdict(list)
+        self.suffixes = defaultdict(set)  # the folders that have images with each suffix
         self.unused = set()
+        self.taken: set[Path] = set()
         for name in filter(is_image_name, files_under(folder)):
-            if not any(map(listing.MASKS.fullmatch, Path(name).parts[:-1])):
+            above = Path(name).parts[:-1]
+            is_foreign = is_guessed and above and not FOR_IMAGES.search(above[0])
+            if not (is_foreign or any(map(listing.MASKS.fullmatch, above))):
+                self.suffixes[Path(name).suffix.lower()].add(self.folder.joinpath(*above))
                 self.by_name[bare_name(name)].append(self.folder / name)
                 self.unused.add(self.folder / name)
 
@@ -104,29 +110,45 @@ class Images:
         best, *others = sorted(found, key=nearness, reverse=True)
         if others and nearness(others[0]) == nearness(best):
             raise BadRow(f"two images have its name: {best} and {others[0]}; see --image-root")
-        if best not in self.unused:
-            fail(f"{file} and another file both describe {best}; give the folder of the right ones")
-        self.unused.remove(best)
-        return best
+
+        # The stated suffix is often out of date, but a depth map or a mask may have the stem too.
+        holders = self.suffixes.get(Path(name).suffix.lower())
+        if holders and best.parent not in holders:
+            raise BadRow(f"its image {name} was not found, only {best}")
+        return self.take(best, file)
+
+    def take(self, image: Path, file: Path) -> Path:
+        if image in self.taken:
+            fail(
+                f"{file} and another file both describe {image}; give the folder of the right ones"
+            )
+        self.taken.add(image)
+        self.unused.discard(image)
+        return image
 
 
-def finder(file: Path, root: str | None) -> Callable[[str], str]:
-    """A function that finds an image by name: where a script would look, or in any subfolder."""
+def finder(file: Path, root: str | None, names: Iterable[str]) -> Callable[[str], str]:
+    """A function that finds the image of any of `names`, and returns the name if there is none.
+
+    It looks where a script would. Only if none of them is there, it searches the subfolders.
+    """
     folders = image_folders(file, root)
-
-    @cache
-    def below() -> Images:
-        return Images(Path(root or file.parent))
-
-    def find(name: str) -> str:
+    found = {}
+    for name in dict.fromkeys(names):
         with suppress(BadRow):
-            return find_image(name, folders, "", {})
-        found = below().by_name.get(name, [])
-        if is_image_name(name):  # photo.png in another folder is not photo.jpg
-            found = [path for path in below().by_name.get(bare_name(name), []) if path.name == name]
-        return str(found[0]) if len(found) == 1 and Path(name).name == name else name
+            found[name] = find_image(name, folders, "", {})
+    if found:
+        return lambda name: found.get(name, name)
 
-    return find
+    by_name = Images(Path(root or file.parent)).by_name
+
+    def search(name: str) -> str:
+        paths = by_name.get(name, [])
+        if is_image_name(name):  # photo.png is not photo.jpg
+            paths = [path for path in by_name.get(bare_name(name), []) if path.name == name]
+        return str(paths[0]) if len(paths) == 1 else name
+
+    return search
 
 
 def with_images(numbered: Iterable[tuple[Path, int, Row | str]]) -> Rows:

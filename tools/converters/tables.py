@@ -5,7 +5,6 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -64,7 +63,9 @@ def read_table(file: Path, root: str | None, split: str = "") -> Table:
     for number, line in numbered:
         if not isinstance(line, dict):  # skipping it would silently drop a box from some image
             fail(f"{file}, row {number}: {line}")
-    return Table(file, split, numbered, image_column([numbered[0][1]]), cache(finder(file, root)))
+    image = image_column([numbered[0][1]])
+    names = [str(line[image]).strip() for _, line in numbered]
+    return Table(file, split, numbered, image, finder(file, root, names))
 
 
 def image_column(records: list[Row]) -> str:
@@ -116,14 +117,14 @@ def are_image_sizes(table: Table, columns: list[str]) -> bool:
 
 
 def are_box_sizes(table: Table, box: list[str], box_format: str | None, size: list[str]) -> bool:
-    """Whether the two columns of `size` only repeat the width and height of each box."""
+    """Whether the two columns of `size` repeat the width and height of most boxes."""
+    matches = []
     for line, numbers in readable(table, box):
         with suppress(ValueError, KeyError, TypeError):
             left, top, right, bottom = boxes.as_corners(numbers, box_format)
             width, height = numbers_in(line, size)
-            if max(abs(right - left - width), abs(bottom - top - height)) > 1:
-                return False
-    return True
+            matches.append(max(abs(right - left - width), abs(bottom - top - height)) <= 2)
+    return 2 * sum(matches) > len(matches)
 
 
 def box_rows(table: Table) -> Reading:
@@ -134,7 +135,7 @@ def box_rows(table: Table) -> Reading:
     size = [others.get(side, "") for side in ("width", "height")]
 
     # `width` and `height` may be those of the image, or of the box.
-    if size == columns[2:] and are_image_sizes(table, size):
+    if box_format == "xywh" and are_image_sizes(table, columns[2:]):
         is_at_the_corner = not any(any(numbers) for _, numbers in readable(table, columns[:2]))
         columns = columns if is_at_the_corner else columns[:2]  # points
     if not all(size) or set(size) & set(columns) or are_box_sizes(table, columns, box_format, size):
@@ -202,13 +203,14 @@ def rows_of(table: Table, reading: Reading) -> Iterator[tuple[Path, int, Row | s
 
 def require_one_table_each(tables: list[Table]) -> None:
     """A table of all rows beside those of the splits would put the test images into training."""
-    described_in: dict[str, Path] = {}
+    described_in: dict[str, str] = {}
     for table in tables:
-        for image in map(table.image_of, table.records):
-            other = described_in.setdefault(image, table.file)
-            if other != table.file:
-                fix = "move one of them out of the folder, or convert each table alone"
-                fail(f"{other} and {table.file} both describe {image}; {fix}")
+        split = match_columns(tuple(table.records[0]), ()).get("split", "")
+        for line in table.records:
+            place = f"{table.file} ({line[split]})" if split else str(table.file)
+            other = described_in.setdefault(table.image_of(line), place)
+            if other != place:
+                fail(f"{other} and {place} both describe {table.image_of(line)}; keep only one")
 
 
 def from_tables(tables: list[Table], kind: str) -> Rows:

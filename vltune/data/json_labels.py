@@ -13,8 +13,10 @@ RARE = 0.2  # a key is listed if fewer than this fraction of the objects in its 
 MOST_LINES = 20
 MOST_ROWS = 10  # in one line
 
-NOT_JSON = "the answer is not valid JSON, unlike the others; check its quotes, commas and brackets"
-BEGINS_AS_JSON = re.compile(r"\s*(\{|```json|\[\s*[{\"'])")
+NOT_JSON = (
+    "the answer is not valid JSON, though it should be; check its quotes, commas and brackets"
+)
+BEGINS_AS_JSON = re.compile(r"""\s*(```json|\{\s*(["']|\w+:|$)|\[\s*[{"'])""")
 
 # Typed boxes are JSON too, but an image without the object may have a sentence for its answer.
 BOXES = re.compile(r'"(bbox|point)_2d"|\A[\[\s]+[\d.]+,')
@@ -34,13 +36,21 @@ def by_task(samples: Sequence[Sample]) -> list[list[Sample]]:
     return list(groups.values())
 
 
+def are_meant_as_json(rows: Sequence[Sample]) -> bool:
+    """Whether most answers are JSON or begin like it. Python's syntax throughout is left alone."""
+    answers = [answer_of(row) for row in rows[:: len(rows) // 1000 + 1]]
+    valid = list(map(documents.is_document, answers))
+    alike = sum(ok or bool(BEGINS_AS_JSON.match(a)) for a, ok in zip(answers, valid, strict=True))
+    return any(valid) and 2 * alike > len(answers)
+
+
 def invalid_rows(samples: Sequence[Sample]) -> list[Skip]:
     """Return the rows that should have a JSON answer, and whose answer does not parse."""
     tasks = by_task(samples)
-    is_json_file = documents.are_documents([answer_of(row) for rows in tasks for row in rows])
+    is_json_file = are_meant_as_json([row for rows in tasks for row in rows])
     skipped = []
     for rows in tasks:
-        if not documents.are_documents(list(map(answer_of, rows))):
+        if not are_meant_as_json(rows):
             rows = [row for row in rows if is_json_file and BEGINS_AS_JSON.match(answer_of(row))]
         for row in rows:
             if documents.parsed(answer_of(row)) is documents.INVALID:

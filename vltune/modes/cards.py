@@ -17,7 +17,7 @@ from vltune.options import Options, Tag, flag
 from vltune.ranks import print0
 from vltune.run import runs, serving, summary, validation, weights
 
-INFERRED = ("prompt_needed", "answers_locate", "images_per_row")  # nobody needs to type these
+INFERRED = ("prompt_needed", "answers_locate", "question_layout")  # nobody needs to type these
 NO_QUANTIZING = (
     "It was trained with QLoRA, and quantizing it again undoes the training. "
     "To run it quantized, load the run with --init, which keeps the adapter apart."
@@ -158,12 +158,8 @@ def serving_commands(out: Path, prompter: Any) -> str:
 def client_code(prompter: Any) -> str:
     """Return a program that sends a server the same pixels and the same prompt as the run had."""
     opts = prompter.opts
-    question = "YOUR QUESTION" if opts.prompt_needed else opts.question.replace("<video>", "")
-    if "<image>" not in question:
-        question = "<image>\n" * opts.images_per_row + question
-
     parts = []
-    for number, text in enumerate(prompter.text_parts(question)):
+    for number, text in enumerate(prompter.text_parts(opts.usual_question)):
         if number:
             parts.append(f'image_part("photo{number if number > 1 else ""}.jpg")')
         if text:

@@ -60,7 +60,7 @@ def size_of(picture: Picture) -> str:
 
 
 def try_rows(samples: Sequence[Sample], encode: Encode, skips: Skips, trains: bool) -> Tried:
-    """Load and tokenize each row, and record those that fail. If they train, most must not."""
+    """Load and tokenize each row, and record those that fail. Training needs most of its rows."""
     tried = Tried()
     skipped: list[Skip] = []
     usable = set()

@@ -61,13 +61,16 @@ def columns_of(path: Path) -> dict[Column, str]:
             return KINDS.index("field"), ranks[name.split(".")[0]]
         return KINDS.index(kind), 0
 
-    headings: dict[str, Column] = {}
-    for kind, name in sorted(found, key=place):
+    # If names collide, a field keeps its own, so that it still goes with its confidence.
+    headings: dict[Column, str] = {}
+    taken = set()
+    for kind, name in sorted(found, key=lambda column: column[0] in ("row", "input")):
         heading = f"{name}_confidence" if kind == "confidence" else name
-        while heading in headings:
-            heading += "_"
-        headings[heading] = kind, name
-    return {column: heading for heading, column in headings.items()}
+        while heading in taken:
+            heading = f"{kind}.{heading}"
+        headings[kind, name] = heading
+        taken.add(heading)
+    return {column: headings[column] for column in sorted(found, key=place)}
 
 
 def write_csv(path: Path, target: Path) -> None:

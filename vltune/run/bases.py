@@ -54,7 +54,7 @@ def with_commits(given: dict[str, Any], earlier: dict[str, Any]) -> dict[str, An
     given = given | {
         part: pinned.get(given[part], given[part]) for part in PARTS if given.get(part)
     }
-    if given.get("model", earlier.get("model")) != earlier.get("model"):
+    if earlier and given.get("model", earlier.get("model")) != earlier.get("model"):
         given.setdefault("revision", None)  # that run's commit is not one of this repository
     return given
 
@@ -103,10 +103,10 @@ def require_same(opts: Options, saved: dict[str, Any]) -> None:
     else:
         changed = ["model"] if runs.migrations().has_another_base(opts, saved) else []
     if changed:
-        then = saved.get(changed[0]) or "the weights of --model"
+        origin = f", which were at {saved[changed[0]]}" if saved.get(changed[0]) else ""
         fail(
-            f"{opts.init} was trained on {then}, and {flag(changed[0])} now has other weights; "
-            "give those that it was trained on or, to do this on purpose, add --allow-other-base"
+            f"{flag(changed[0])} has other weights than those that {opts.init} was trained on"
+            f"{origin}; give those or, to do this on purpose, add --allow-other-base"
         )
 
 

@@ -21,7 +21,7 @@ from vltune.model.prompting import Prompter
 from vltune.model.tuning import TrainableState
 from vltune.options import Options
 from vltune.ranks import all_gather_object, rank, world_size
-from vltune.run import serving, weights
+from vltune.run import bases, serving, weights
 from vltune.run.runs import FIRST_SAVE, FORMAT_VERSION, STATE, migrations
 
 # -------------------------------------------------------------------------------------------- files
@@ -95,6 +95,7 @@ class Saver:
         self.trainable = trainable
         self.optimizer = optimizer
         self.scaler = scaler
+        self.base_digests = bases.digests(self.opts) if rank() == 0 else {}
         self.saved_step = 0
         self.with_processor: set[Path] = set()
 
@@ -165,7 +166,7 @@ class Saver:
             write()
 
     def write_weights(self, folder: Path, step: int) -> None:
-        weights.write_weights(folder, self.opts, self.trainable, step)
+        weights.write_weights(folder, self.opts, self.trainable, step, self.base_digests)
         if rank() == 0 and folder not in self.with_processor:
             self.prompter.save(folder)
             serving.write_readme(folder, self.prompter)

@@ -2,6 +2,7 @@
 
 import heapq
 import math
+import re
 import string
 import sys
 from collections import Counter
@@ -9,6 +10,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
+from vltune.data import documents
 from vltune.data.samples import Sample, shared_question, shared_system
 from vltune.errors import BadRow
 from vltune.model.prompting import Prompter
@@ -28,6 +30,13 @@ LONG_ENOUGH = {"train": 150, "predict": 4000}  # steps or rows that amortize com
 def epochs_for(rows: int) -> int:
     """Return 10 epochs for 100 rows, 5 for 500 and 2 for 5,000; see docs/results.md."""
     return min(math.ceil(math.sqrt(ENOUGH_ROWS / rows)), MOST_EPOCHS)
+
+
+def has_documents(rows: Sequence[Sample]) -> bool:
+    """Whether most answers are JSON objects with several keys, as the fields of a document are."""
+    answers = [sample.turns[-1].content for sample in rows[:: len(rows) // 1000 + 1]]
+    values = [documents.parsed(text) for text in answers if "{" in text]
+    return 2 * sum(isinstance(value, dict) and len(value) > 1 for value in values) > len(answers)
 
 
 def batch_size_for(rows: int, opts: Options) -> int:
@@ -84,6 +93,17 @@ def room_for_answers(samples: Sequence[Sample], prompter: Prompter) -> int:
     return min(math.ceil(1.25 * room) + 8, prompter.opts.max_length or sys.maxsize)
 
 
+def usual_layout(train: Sequence[Sample]) -> str:
+    """Return the commonest arrangement of a question's images and text, with `{}` for the text."""
+    layouts = Counter[str]()
+    for sample in train[:: len(train) // 1000 + 1]:
+        asked = (turn.content for turn in sample.turns if turn.role == "user")
+        if question := next((text for text in asked if "<image>" in text), None):
+            pieces = [re.sub(r"(?s)\S(.*\S)?", "{}", text) for text in question.split("<image>")]
+            layouts["<image>".join(pieces)] += 1
+    return max(layouts, key=layouts.__getitem__, default="")
+
+
 def resolve_prompts(opts: Options, train: Sequence[Sample]) -> None:
     if (system := shared_system(train)) is not None:
         opts.system = system
@@ -118,11 +138,12 @@ def resolve_training(opts: Options, data: Data, prompter: Prompter) -> None:
     resolve_prompts(opts, without_unusable_outliers(train, prompter))
     if "answers_locate" not in opts.given:
         opts.answers_locate |= any(row.objects and row.objects.in_last_answer for row in rows)
-    counts = Counter(len(row.images) for row in train if row.images)
-    if counts and "images_per_row" not in opts.given:
-        opts.images_per_row = counts.most_common(1)[0][0]
+    if "question_layout" not in opts.given:
+        opts.question_layout = usual_layout(train) or opts.question_layout
     if opts.epochs is None:
         opts.epochs = epochs_for(len(train))
+        if has_documents(train):  # their long answers are learnt by heart sooner
+            opts.epochs = math.ceil(opts.epochs / 2)
     if opts.batch_size is None:
         opts.batch_size = batch_size_for(len(train), opts)
     if "labels" not in opts.given and opts.objective == "supervised" and opts.max_new_tokens:

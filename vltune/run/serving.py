@@ -41,8 +41,10 @@ def why_not_served(folder: Path, prompter: Any) -> str:
     """Return the reason why vLLM cannot serve the weights in `folder` as an adapter, if any."""
     opts = prompter.opts
     adapter = read_optional(folder / weights.PEFT_CONFIG)
-    if not (adapter and (folder / "chat_template.jinja").exists()):
-        return "it has no class that takes them as a peft adapter"
+    if not adapter:
+        return "they are not a LoRA adapter of a model that it knows"
+    if not (folder / "chat_template.jinja").exists():
+        return "this model has no chat template"
     if adapter.get("modules_to_save") or adapter.get("use_dora"):
         return "it would drop all but their plain LoRA tensors"
     if any(
@@ -88,7 +90,7 @@ def adapter_command(folder: Path, prompter: Any) -> str:
 
 def write_readme(folder: Path, prompter: Any) -> None:
     """Say how to use a weights/ folder, into which the processor's files have been written."""
-    script = shlex.quote(" ".join(prompter.opts.script.split()))
+    script = shlex.quote(" ".join(prompter.opts.script.split()))  # a file name may have line breaks
     lines = [
         "These are the weights that a vltune run trained, without their base model.",
         "options.json names the base model as `model`. If that has moved, add --model here:",

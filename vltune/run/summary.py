@@ -184,7 +184,7 @@ def print_table(lines: list[list[str]]) -> None:
 def show_thresholds(folder: Path) -> None:
     if found := read_metrics(folder).get("thresholds"):
         lines, note = thresholds.as_table(found)
-        print0(f"\nIf you accept only the {found['of']} that have a certain confidence:")
+        print0(f"\nIf you accept only the {found['of']} with at least this confidence:")
         print_table(lines)
         print0(note)
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from vltune.data import dataset, splits
+from vltune.data import dataset, overview, splits
 from vltune.data.dataset import Part
 from vltune.data.samples import Sample, Skip, Turn, shared_question, shared_system
 from vltune.data.skips import Skips
@@ -305,6 +305,7 @@ def read_to_train(opts: Options, skips: Skips) -> Data:
     sources = [replace(src, split=src.split or opts.split) for src in sources_in(opts.data, opts)]
     parts = dataset.read_parts(sources, reader, USUAL_SPLITS[opts.mode], skips, strict=True)
     train = dataset.samples_of(parts)
+    overview.require_images(train, opts)
 
     val = Scored()
     val_parts: list[Part] = []

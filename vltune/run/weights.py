@@ -23,7 +23,6 @@ from vltune.model.tuning import (
 )
 from vltune.options import Options, Tag
 from vltune.ranks import rank
-from vltune.run import bases
 
 PEFT_CONFIG = "adapter_config.json"
 OWN_CONFIG = "lora.json"  # the LoRA config, under a name that peft does not look for
@@ -193,7 +192,9 @@ def peft_settings(opts: Options, adapter: Any, names: dict[str, str]) -> dict[st
     return settings
 
 
-def write_weights(folder: Path, opts: Options, trainable: TrainableState, step: int) -> None:
+def write_weights(
+    folder: Path, opts: Options, trainable: TrainableState, step: int, base_digests: dict[str, str]
+) -> None:
     """Write all trained weights in fp32, as a peft adapter if peft can load all of them."""
     layout = {name: getattr(weight, "whole", weight) for name, weight in trainable.weights.items()}
     theirs = peft_names(trainable.weights, trainable.peft_name) if trainable.adapter else None
@@ -210,7 +211,7 @@ def write_weights(folder: Path, opts: Options, trainable: TrainableState, step: 
             name: getattr(opts, name) for name in opts.tagged(Tag.SAVED, Tag.FROM_INIT, Tag.RECIPE)
         }
         options |= {"family": opts.family, "objective": opts.objective, "given": opts.given}
-        write_json(folder / OPTIONS, options | {"base_digests": bases.digests(opts)})
+        write_json(folder / OPTIONS, options | {"base_digests": base_digests})
         if renamed := {stock: ours for ours, stock in (theirs or {}).items() if stock != ours}:
             write_json(folder / OUR_NAMES, renamed)
         if trainable.adapter:
