@@ -172,7 +172,7 @@ def test_ranks_with_uneven_or_no_rows_finish_and_evaluate_like_one(flags, captio
         read_json(tmp_path / name / "metrics.json") | {"notes": 0, "on": 0}
         for name in ("one", "run")
     )
-    for key in ("intervals", "decoding"):
+    for key in ("intervals", "thresholds", "decoding"):
         assert two.pop(key) == one.pop(key)
     assert two.pop("comparisons")["before"]["rows"] == 8
     two.pop("majority_answer", None)

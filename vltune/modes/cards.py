@@ -133,6 +133,8 @@ def as_flags(saved: dict[str, Any], opts: Options) -> list[str]:
     defaults = type(opts)()
     flags = []
     for name, value in saved.items():
+        if name == "prompt":
+            value = value or ""  # BLIP-2's is a list, which may be empty
         if value is None or value in ([], ()) or name in INFERRED:
             continue
         if value is True:

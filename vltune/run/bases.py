@@ -91,9 +91,11 @@ def changed_since(opts: Options, saved: dict[str, Any]) -> list[str]:
     before, now = saved["base_digests"], digests(opts)
     changed = [option for option in now if now[option] != before.get(option)]
     changed += [option for option in before if option not in names_of(opts)]
-    if saved.get("stage") == 1:  # BLIP-2's second stage adds a language model to its first
-        return [option for option in changed if option != "text_model"]
-    return changed
+
+    # Training may go on with a part that the run lacked, which gets a new projector of its own.
+    may_be_new = {"vision_model", "text_model"} if saved.get("stage") == 1 else {"vision_model"}
+    added = may_be_new - before.keys() if opts.is_training else set()
+    return [option for option in changed if option not in added]
 
 
 def require_same(opts: Options, saved: dict[str, Any]) -> None:

@@ -19,7 +19,7 @@ IMAGE_SETTINGS = (
 )
 
 
-def vllm_command(model: str, folder: Path, prompter: Any) -> list[str]:
+def vllm_command(model: str, folder: Path, prompter: Any, **decoding: int) -> list[str]:
     """Return the command that serves `model`, whose config.json is in `folder`."""
     opts = prompter.opts
 
@@ -29,10 +29,7 @@ def vllm_command(model: str, folder: Path, prompter: Any) -> list[str]:
     length = opts.max_length + opts.max_new_tokens
     length = min(length, text.get("max_position_embeddings", length))
 
-    # It ignores do_sample, and would apply the pretrained checkpoint's repetition penalty.
-    decoding = {"temperature": 0, "repetition_penalty": 1}
-    if opts.max_new_tokens:
-        decoding["max_new_tokens"] = opts.max_new_tokens
+    decoding["temperature"] = 0  # it ignores do_sample
     command = ["vllm", "serve", model, "--max-model-len", str(length)]
     return [*command, "--override-generation-config", json.dumps(decoding), *prompter.vllm_flags()]
 
@@ -65,7 +62,10 @@ def why_not_served(folder: Path, prompter: Any) -> str:
 def adapter_command(folder: Path, prompter: Any) -> str:
     """vLLM reads only tensors from an adapter's folder, so all the rest has to be in flags."""
     opts = prompter.opts
-    command = vllm_command(opts.model, prompter.folder, prompter)
+    decoding = {"repetition_penalty": 1}  # the pretrained checkpoint may have one
+    if opts.max_new_tokens:
+        decoding["max_new_tokens"] = opts.max_new_tokens
+    command = vllm_command(opts.model, prompter.folder, prompter, **decoding)
     if opts.revision:
         command += ["--revision", opts.revision]
 
