@@ -21,10 +21,11 @@ try:
 
     import vltune.api  # noqa: F401 (which imports all the other libraries)
     from vltune.data.images import open_image as open_image
-    from vltune.model import sharding, sizes
+    from vltune.model import sharding
     from vltune.model.sharding import grad_scaler as grad_scaler
     from vltune.options import DTYPES as DTYPES
     from vltune.ranks import print0
+    from vltune.tree import packing
 except ModuleNotFoundError as missing:
     raise SystemExit(
         f"error: {missing.name} is not installed. Run `pip install -e .` in vltune's checkout,\n"
@@ -134,7 +135,7 @@ def embed_patches(conv: Any, patches: Tensor) -> Tensor:
 
 def in_chunks(loss: Callable[[Tensor, Tensor], Tensor], hidden: Tensor, targets: Tensor) -> Tensor:
     """Compute the loss in chunks. To save memory, the backward pass recomputes their logits."""
-    chunk_size = sizes.LOSS_CHUNK
+    chunk_size = packing.LOSS_CHUNK
     if len(hidden) <= chunk_size:
         return loss(hidden, targets)
     chunks = zip(hidden.split(chunk_size), targets.split(chunk_size), strict=True)

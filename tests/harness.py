@@ -25,7 +25,7 @@ from vltune import api, cli, options
 from vltune.data import dataset
 from vltune.data.samples import Sample
 from vltune.run import config_merge
-from vltune.run.weights import load_init_state
+from vltune.run.inheriting import load_init_state
 from vltune.tree import attention, packing
 from vltune.tree.answers import Generation
 from vltune.tree.decoder_runner import DecoderRunner

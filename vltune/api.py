@@ -112,10 +112,11 @@ Script(Options, Model, Prompter, load_model, token_losses, evaluate)
 """
 
 import hashlib
+import importlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar, NamedTuple, NoReturn, Self
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, NoReturn, Self
 
 import torch
 from PIL import Image
@@ -123,19 +124,18 @@ from torch import Tensor, nn
 
 from vltune import options
 from vltune.cli import Script, command, parse_options
-from vltune.data import coordinates, images
+from vltune.data import images
 from vltune.data.samples import Sample, Turn, question, with_system
 from vltune.errors import BadRow, fail
 from vltune.files import read_mapping
 from vltune.kernels import full_attention, rms_norm
-from vltune.model import added, pretrained, processors, prompting, quantizing, tuning
+from vltune.model import added, pretrained, processors, prompting, tuning
 from vltune.model import vocabulary
 from vltune.model.cache_key import open_cache
 from vltune.model.devices import inference
 from vltune.model.feature_cache import FeatureCache
 from vltune.model.fusion import FusedMatmul, linear
 from vltune.model.pretrained import CLIP
-from vltune.model.sizes import Sizes, model_sizes
 from vltune.modes.evaluating import answer, evaluate
 from vltune.options import DTYPES, Fraction, NonNegativeFloat, NonNegativeInt, PositiveInt
 from vltune.options import ForAsking, ForScoring, ForTraining, Free, FromInit, Modes, Saved, listed
@@ -143,7 +143,6 @@ from vltune.run.defaults import has_documents
 from vltune.run.preparing import plan_memory, read_data
 from vltune.run.protocol import Run
 from vltune.run.validation import Data
-from vltune.run.weights import load_init_state
 from vltune.scores.scoring import Evaluation, metric
 from vltune.transfers import upload
 from vltune.tree import answers
@@ -153,6 +152,9 @@ from vltune.tree.generation import Scheduler
 from vltune.tree.packing import SLOT, Batch, Pack, Picture, Row, once_per_batch
 from vltune.tree.trees import Tree
 
+if TYPE_CHECKING:
+    from vltune.model.sizes import Sizes, model_sizes
+
 # fmt: off
 __all__ = [
     # Explained above.
@@ -161,7 +163,7 @@ __all__ = [
     "model_sizes", "Sizes",
 
     # Defined below.
-    "Options", "Checkpoint", "image_sizes", "Grid", "Prompter", "VLM",
+    "Options", "Checkpoint", "image_sizes", "load_init_state", "Grid", "Prompter", "VLM",
 
     # For a model's layers. Each computes what plain torch would, but faster.
     "FusedMatmul",  # a module without weights: `q, k, v = fused(x, q_proj, k_proj, v_proj)`
@@ -196,11 +198,18 @@ __all__ = [
     "has_documents",  # (rows): whether most of their answers are JSON objects with several keys
     "upload",  # (tensor or list, device): a host-to-device copy that does not synchronize
     "open_cache",  # (model, prompter): turn the feature cache on outside `Run.cache_features`
-    "load_init_state",  # (opts): what --init brings, as `.tensors` and peft's config `.adapter`
     "once_per_batch",  # a decorator for a prompter's method, whose equal calls then share a result
     "CLIP",  # the pixel mean and std of OpenAI's CLIP, for `VLM.STATISTICS`
 ]
 # fmt: on
+
+
+def __getattr__(name: str) -> Any:
+    """Only a GPU and --mode check need the memory estimate, so it is imported on use."""
+    if name not in ("Sizes", "model_sizes"):
+        raise AttributeError(f"vltune.api has no {name}")
+    return getattr(importlib.import_module("vltune.model.sizes"), name)
+
 
 # ------------------------------------------------------------------------------------------ options
 
@@ -430,12 +439,21 @@ class Prompter(prompting.Prompter):
     def reply(self, sample: Sample, ids: Generation, thought_tokens: int = 0) -> Completion:
         """The text after any reasoning, with its boxes converted to the image's own pixels."""
         reply = Completion.of(ids, self.shown, thought_tokens)
-        if self.box_scale:
-            reply.found = coordinates.find(reply, sample, self.box_scale, self.opts.answers_locate)
+        reply.found = self.boxes_in(reply, sample)
         return reply
 
 
 # -------------------------------------------------------------------------------------------- model
+
+
+def load_init_state(opts: Options, rename: tuning.Rename = str) -> tuning.InitState:
+    """What --init brings, as `.tensors` and peft's config `.adapter`."""
+    if not opts.init:
+        return tuning.InitState({}, None)
+
+    from vltune.run import inheriting
+
+    return inheriting.load_init_state(opts, rename)
 
 
 class VLM(nn.Module):
@@ -625,6 +643,8 @@ class VLM(nn.Module):
         pretrained.stack_experts(stored, self)
         pretrained.tie_head(self, stored)
         if opts.quantize:
+            from vltune.model import quantizing
+
             within = self.QUANTISED or self.LAYERS
             quantizing.replace_layers(self, within, opts.quantize, self.NESTED)
         pretrained.load_weights(self, stored, opts, spare=self.UNUSED)

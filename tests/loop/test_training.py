@@ -28,7 +28,7 @@ from PIL import Image, ImageOps
 from safetensors.torch import save_file
 
 from vltune.data import images
-from vltune.model import pretrained, sizes, tuning
+from vltune.model import pretrained, tuning
 from vltune.options import DTYPES
 from vltune.tree import packing
 
@@ -112,7 +112,7 @@ def test_chunked_loss_gives_the_plain_gradients(
     decoder, captions, gradients, tmp_path, monkeypatch
 ):
     decoder.train(tmp_path / "plain", *STEADY, *plain(decoder), "--max-steps", 1, data=captions)
-    monkeypatch.setattr(sizes, "LOSS_CHUNK", 3)
+    monkeypatch.setattr(packing, "LOSS_CHUNK", 3)
     decoder.train(tmp_path / "chunked", *STEADY, "--max-steps", 1, data=captions)
     assert relative_error(gradients[1], gradients[0]) < 1e-5
 

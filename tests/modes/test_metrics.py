@@ -11,7 +11,7 @@ from harness import refusal, write_lines
 from tools import score
 from vltune.data.samples import Sample, Turn
 from vltune.options import Options
-from vltune.scores import detection, fields, metrics, scoring
+from vltune.scores import benchmarks, detection, fields, metrics, scoring
 from vltune.tree.answers import Completion
 
 
@@ -31,7 +31,7 @@ def iou(*arguments):
 @pytest.mark.parametrize(("agreeing", "wanted"), [(0, 0), (1, 0.3), (2, 0.6), (3, 0.9), (4, 1)])
 def test_vqa_leaves_each_annotator_out_in_turn(agreeing, wanted):
     references = ["red"] * agreeing + ["blue"] * (10 - agreeing)
-    assert metrics.vqa("red", references) == pytest.approx(wanted)
+    assert benchmarks.vqa("red", references) == pytest.approx(wanted)
 
 
 @pytest.mark.parametrize(
@@ -52,7 +52,7 @@ def test_vqa_leaves_each_annotator_out_in_turn(agreeing, wanted):
     ],
 )
 def test_vqa_normalises_as_its_authors_do(answer, reference, same):
-    assert metrics.vqa(answer, [reference] * 10) == same
+    assert benchmarks.vqa(answer, [reference] * 10) == same
 
 
 @pytest.mark.parametrize(
@@ -67,7 +67,7 @@ def test_vqa_normalises_as_its_authors_do(answer, reference, same):
     ],
 )
 def test_anls(answer, references, wanted):
-    assert metrics.anls(answer, references) == pytest.approx(wanted)
+    assert benchmarks.anls(answer, references) == pytest.approx(wanted)
 
 
 @pytest.mark.parametrize(
@@ -85,7 +85,7 @@ def test_anls(answer, references, wanted):
     ],
 )
 def test_relaxed_accuracy(answer, reference, wanted):
-    assert metrics.relaxed(answer, [reference]) == wanted
+    assert benchmarks.relaxed(answer, [reference]) == wanted
 
 
 RECEIPT = '{"shop": "Café", "total": 3.50, "items": [{"name": "tea"}, {"name": "bun"}]}'
@@ -115,7 +115,7 @@ def test_iou_pairs_boxes_in_any_order_and_counts_missing_and_spare_ones():
 
 
 def test_captions_lose_their_case_and_punctuation():
-    found = metrics.caption_words('A two-lane road -- it\'s "3.5" km, isn’t it? 两条路')
+    found = benchmarks.caption_words('A two-lane road -- it\'s "3.5" km, isn’t it? 两条路')
     assert found == "a two-lane road it 's 3.5 km is n't it 两 条 路"
 
 
@@ -244,7 +244,7 @@ def test_the_edit_distance_is_that_of_the_usual_table():
             above, row = row, [row[0] + 1]
             for i, other in enumerate(b):
                 row.append(min(row[i] + 1, above[i + 1] + 1, above[i] + (letter != other)))
-        assert metrics.edit_distance(a, b) == row[-1]
+        assert benchmarks.edit_distance(a, b) == row[-1]
 
 
 def test_the_area_under_the_curve_counts_a_tie_as_half():

@@ -7,10 +7,10 @@ import re
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any, NamedTuple, NoReturn
+from typing import NoReturn
 
 from vltune.data import boxes
-from vltune.data.boxes import Scale
+from vltune.data.boxes import SPEAKS_OF_BOXES, Detection, Detections, Scale
 from vltune.data.images import upright_size
 from vltune.data.samples import Objects, Sample
 from vltune.errors import BadRow, fail
@@ -23,7 +23,6 @@ POINT = rf"\({PAIR}\)|\[{PAIR}\]"
 NAME = r"<\|object_ref_start\|>(.{0,300}?)<\|object_ref_end\|>|<ref>(.{0,300}?)</ref>"
 MENTION = re.compile(f"{NAME}|({BOX})|({POINT})")
 LABEL = re.compile(r'"(?:label|name|class|category)"\s*:\s*("(?:[^"\\]|\\.)*")')
-SPEAKS_OF_BOXES = re.compile(r"<\|box_start\|>|<box>|<point>|bbox_2d|point_2d")
 
 # Coordinates in the user's own JSON schema. In a tool call, that JSON may be inside a string.
 UNDER_A_KEY = re.compile(
@@ -32,42 +31,6 @@ UNDER_A_KEY = re.compile(
     re.IGNORECASE,
 )
 X_AND_Y = re.compile(rf'"x\\?"\s*+:({NUMBER}),\s*+\\?"y\\?"\s*+:({NUMBER})')
-
-
-class Detection(NamedTuple):
-    label: str | None
-    box: list[float]  # two numbers are a point
-
-
-class Detections(NamedTuple):
-    """Boxes and points, each with its label or None."""
-
-    things: tuple[Detection, ...] = ()
-
-    @property
-    def boxes(self) -> list[list[float]]:
-        return [thing.box for thing in self.things if len(thing.box) == 4]
-
-    @property
-    def points(self) -> list[list[float]]:
-        return [thing.box for thing in self.things if len(thing.box) == 2]
-
-    @property
-    def box_labels(self) -> list[str | None]:
-        return [thing.label for thing in self.things if len(thing.box) == 4]
-
-    @property
-    def point_labels(self) -> list[str | None]:
-        return [thing.label for thing in self.things if len(thing.box) == 2]
-
-    def as_record(self, prefix: str = "") -> dict[str, Any]:
-        """The boxes and points as fields for a line of predictions.jsonl."""
-        record: dict[str, Any] = {}
-        if self.boxes:
-            record |= {"boxes": self.boxes, "box_labels": self.box_labels}
-        if self.points:
-            record |= {"points": self.points, "point_labels": self.point_labels}
-        return {prefix + key: value for key, value in record.items()}
 
 
 def things_in(text: str) -> list[Detection]:

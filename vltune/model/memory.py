@@ -5,9 +5,10 @@ from typing import Any
 
 import torch
 
-from vltune.model.sizes import LOSS_CHUNK, Linear, Sizes, SizesOf, Stack, measure
+from vltune.model.sizes import Linear, Sizes, SizesOf, Stack, measure
 from vltune.options import Options
 from vltune.ranks import all_gather_object, print0, ranks_in_a_node, world_size
+from vltune.tree.packing import LOSS_CHUNK
 
 PACK_SIZES = (4096, 2048, 1024)
 LARGE_PACK_SIZES = (16384, 8192)
@@ -123,7 +124,7 @@ def free_bytes(device: str) -> float | None:
     return None
 
 
-def fit(opts: Options, model_class: Any, prompter: Any, sizes_of: SizesOf) -> None:
+def fit(opts: Options, model_class: Any, prompter: Any, sizes_of: SizesOf | None) -> None:
     """For training on a GPU, fill in --pack-tokens and --grad-checkpointing, and --shard-ranks."""
     free = free_bytes(opts.device) if opts.mode == "train" else None
     if free is None:

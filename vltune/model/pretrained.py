@@ -17,7 +17,6 @@ from torch.utils.weak import WeakTensorKeyDictionary
 from vltune.downloads import snapshot
 from vltune.errors import fail
 from vltune.files import read_mapping, read_optional
-from vltune.model import quantizing
 from vltune.options import DTYPES, Options
 from vltune.progress import Bar
 
@@ -211,6 +210,26 @@ def load_strictly(module: nn.Module, tensors: dict[str, Tensor], source: object)
     module.load_state_dict(tensors)
 
 
+def put_weight(module: nn.Module, name: str, tensor: Tensor, device: str | None) -> None:
+    """Set a frozen parameter. A bitsandbytes layer quantises it when it is moved to `device`."""
+    old = getattr(module, name)
+    kwargs = {}
+    if type(old).__name__ == "Params4bit":
+        kwargs = {
+            "quant_type": "nf4",
+            "compress_statistics": old.compress_statistics,
+            "module": module,
+        }
+        # By default a layer computes in the dtype of its first input, which is fp32 after a norm.
+        vars(module).update(compute_dtype=tensor.dtype, compute_type_is_set=True)
+    weight = type(old)(tensor, requires_grad=False, **kwargs)
+    if device:
+        weight = weight.to(device)
+    if not isinstance(weight, nn.Parameter):
+        weight = nn.Parameter(weight, requires_grad=False)
+    setattr(module, name, weight)
+
+
 def load_weights(model: nn.Module, stored: dict[str, Tensor], opts: Options, spare: str) -> None:
     """Fill a model's meta parameters, strictly. `spare` matches tensors that may go unused."""
     aliases = defaultdict(list)  # each weight's names, of which a tied weight has several
@@ -236,7 +255,7 @@ def load_weights(model: nn.Module, stored: dict[str, Tensor], opts: Options, spa
             elif not opts.shard:
                 tensor = made(tensor).to(dtype)
             owner, _, name = first.rpartition(".")
-            quantizing.put_weight(model.get_submodule(owner), name, tensor, device)
+            put_weight(model.get_submodule(owner), name, tensor, device)
             for owner, _, name in (other.rpartition(".") for other in others):
                 setattr(model.get_submodule(owner), name, model.get_parameter(first))
             bar.update()

@@ -2,20 +2,30 @@
 
 import copy
 import math
+import re
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
-from vltune.data import coordinates, loader
-from vltune.data.boxes import Scale
+from vltune.data import loader
+from vltune.data.boxes import SPEAKS_OF_BOXES, Detections, Scale
 from vltune.data.samples import Sample
 from vltune.errors import BadRow
 from vltune.model.feature_cache import CacheReader
 from vltune.options import Options
 from vltune.tree import packing
 from vltune.tree.packing import Batch, Row
+
+A_LIST_OF_NUMBERS = re.compile(r"\d\s*+[,\]]")
+
+
+def coordinates() -> Any:
+    """The parser of boxes in text, which is imported only for data that has some."""
+    import vltune.data.coordinates
+
+    return vltune.data.coordinates
 
 
 class Prompter:
@@ -50,7 +60,26 @@ class Prompter:
 
     def to_score(self, sample: Sample) -> Sample:
         """The sample with any boxes written in its answer parsed as the ground truth."""
-        return coordinates.with_typed_boxes(sample, self.box_scale) if self.box_scale else sample
+        if not (self.box_scale and SPEAKS_OF_BOXES.search(sample.turns[-1].content)):
+            return sample
+        return coordinates().with_typed_boxes(sample, self.box_scale)
+
+    def boxes_in(self, answer: str, sample: Sample) -> Detections:
+        """The boxes and points of a generated answer, in the pixels of the sample's image."""
+        is_expected = self.opts.answers_locate
+        if not (
+            self.box_scale and (sample.objects or is_expected or SPEAKS_OF_BOXES.search(answer))
+        ):
+            return Detections()
+        return coordinates().find(answer, sample, self.box_scale, is_expected)
+
+    def require_box_scale(self, samples: list[Sample]) -> None:
+        """Exit if coordinates that are typed into the rows' text do not fit the model's range."""
+        if not (self.box_scale and self.opts.check_coordinates):
+            return
+        texts = (text for row in samples for text in (*(t.content for t in row.turns), *row.calls))
+        if any(map(A_LIST_OF_NUMBERS.search, texts)):
+            coordinates().require_scale(samples, self.box_scale)
 
     def as_scored(self, samples: list[Sample]) -> list[Sample]:
         """The samples with their references as evaluation sees them. Invalid ones are dropped."""

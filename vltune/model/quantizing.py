@@ -2,9 +2,7 @@
 
 import logging
 import re
-import sys
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -12,19 +10,8 @@ import transformers
 from torch import Tensor, nn
 
 from vltune.errors import require
-
-
-@contextmanager
-def hidden(package: str) -> Iterator[None]:
-    """A context in which a package that has not been imported yet appears not to be installed."""
-    if package in sys.modules:
-        yield
-        return
-    sys.modules[package] = None  # type: ignore[assignment]
-    try:
-        yield
-    finally:
-        del sys.modules[package]
+from vltune.model.pretrained import put_weight
+from vltune.model.tuning import hidden
 
 
 def import_bitsandbytes() -> Any:
@@ -48,26 +35,6 @@ def config_for(quantize: str, dtype: torch.dtype, keep: Sequence[str]) -> Any:
         bnb_4bit_compute_dtype=dtype,
         llm_int8_skip_modules=list(keep),
     )
-
-
-def put_weight(module: nn.Module, name: str, tensor: Tensor, device: str | None) -> None:
-    """Set a frozen parameter. A bitsandbytes layer quantises it when it is moved to `device`."""
-    old = getattr(module, name)
-    kwargs = {}
-    if type(old).__name__ == "Params4bit":
-        kwargs = {
-            "quant_type": "nf4",
-            "compress_statistics": old.compress_statistics,
-            "module": module,
-        }
-        # By default a layer computes in the dtype of its first input, which is fp32 after a norm.
-        vars(module).update(compute_dtype=tensor.dtype, compute_type_is_set=True)
-    weight = type(old)(tensor, requires_grad=False, **kwargs)
-    if device:
-        weight = weight.to(device)
-    if not isinstance(weight, nn.Parameter):
-        weight = nn.Parameter(weight, requires_grad=False)
-    setattr(module, name, weight)
 
 
 def linear_layers(model: nn.Module, within: str) -> dict[str, Any]:

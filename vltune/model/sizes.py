@@ -12,7 +12,6 @@ from torch import Tensor, nn
 from vltune.model import pretrained
 
 TEXT_TOKENS = 256  # a guess at the number of text tokens in a row
-LOSS_CHUNK = 1024  # the number of supervised tokens whose logits are computed at a time
 
 
 class Linear(NamedTuple):
@@ -141,7 +140,7 @@ def model_sizes(model: Any, prompter: Any) -> Sizes:
     return Sizes.of(model, model.part_of, grid.tokens, patches, cached.numel() // grid.tokens)
 
 
-def measure(model_class: Any, prompter: Any, sizes_of: SizesOf = model_sizes) -> Sizes:
+def measure(model_class: Any, prompter: Any, sizes_of: SizesOf | None = None) -> Sizes:
     """The sizes of a script's model, without loading its weights."""
     opts = prompter.opts.but(device="meta", fast=False)
-    return sizes_of(pretrained.on_meta(model_class, opts), prompter)
+    return (sizes_of or model_sizes)(pretrained.on_meta(model_class, opts), prompter)

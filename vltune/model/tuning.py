@@ -1,6 +1,7 @@
 """A model's trainable weights: injecting LoRA adapters, and restoring those of an earlier run."""
 
 import re
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
@@ -11,7 +12,6 @@ from peft.import_utils import is_bnb_4bit_available, is_bnb_available
 from torch import Tensor, nn
 
 from vltune.errors import fail
-from vltune.model import quantizing
 from vltune.model.pretrained import require_match
 from vltune.options import DTYPES, Options
 
@@ -127,6 +127,19 @@ def weights_shown_as(dtype: torch.dtype, model: nn.Module) -> Iterator[None]:
             weight.data = data
 
 
+@contextmanager
+def hidden(package: str) -> Iterator[None]:
+    """A context in which a package that has not been imported yet appears not to be installed."""
+    if package in sys.modules:
+        yield
+        return
+    sys.modules[package] = None  # type: ignore[assignment]
+    try:
+        yield
+    finally:
+        del sys.modules[package]
+
+
 class AdapterHost(nn.ModuleDict):
     """The module that peft is given in place of a model: the same children, but no config.
 
@@ -153,7 +166,7 @@ def inject(adapter: Any, model: Any, opts: Options) -> None:
         if opts.shard and not reads_weights:
             stack.enter_context(weights_shown_as(DTYPES[opts.dtype], model))
         if not opts.quantize:  # peft would import bitsandbytes, which takes seconds
-            stack.enter_context(quantizing.hidden("bitsandbytes"))
+            stack.enter_context(hidden("bitsandbytes"))
             for is_available in (is_bnb_available, is_bnb_4bit_available):
                 is_available.cache_clear()
                 stack.callback(is_available.cache_clear)

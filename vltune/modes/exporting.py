@@ -15,11 +15,12 @@ from torch import Tensor
 
 from vltune.errors import DISK_FULL, fail
 from vltune.files import atomic, read_mapping, read_optional, update_json, write_json
+from vltune.model import added as added_modules
 from vltune.model import pretrained, quantizing
 from vltune.model.added import is_added
 from vltune.model.pretrained import mapped_anew, require_match
 from vltune.model.tensor_files import write_tensors
-from vltune.modes.cards import Card
+from vltune.modes.cards import Card, write_card
 from vltune.options import DTYPES, Options
 from vltune.ranks import print0
 from vltune.run import weights
@@ -384,3 +385,17 @@ def export(model: Any, prompter: Any, out: Path, merger: LoraMerger | None = Non
     prompter.save(out)
     write_generation_config(out, prompter)
     return Card(is_served=True)
+
+
+def write_export(prompter: Any, model_class: Any, write: Callable[..., Card] | None) -> None:
+    """--mode export. `write` is a script's replacement for `export`, if it has one."""
+    opts = prompter.opts
+    opts.is_frozen = True
+    with staged(opts.out) as folder:
+        model = model_class.load(opts, weights=False)
+        modules = added_modules.export(model, folder)
+        card = (write or export)(model, prompter, folder)
+        if modules:
+            limit = f"Only the script that defines {', '.join(modules)} loads {added_modules.FILE}."
+            card = card._replace(limits=[*card.limits, limit])
+        write_card(folder, prompter, card)

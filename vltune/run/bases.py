@@ -14,8 +14,7 @@ from torch import Tensor
 from vltune.errors import fail
 from vltune.files import read_optional
 from vltune.model import pretrained
-from vltune.options import Options, flag
-from vltune.run import runs
+from vltune.options import Options
 
 PARTS = ("vision_model", "text_model", "bert_model")  # options that name a part of the model
 COMMIT = re.compile("[0-9a-f]{40}")
@@ -84,32 +83,6 @@ def digests(opts: Options) -> dict[str, str]:
             files = pretrained.weight_files(folder)
             found[option] = digest_of(tuple((file, file.stat().st_ctime_ns) for file in files))
     return found
-
-
-def changed_since(opts: Options, saved: dict[str, Any]) -> list[str]:
-    """Return the options whose weights differ from those that a run recorded."""
-    before, now = saved["base_digests"], digests(opts)
-    changed = [option for option in now if now[option] != before.get(option)]
-    changed += [option for option in before if option not in names_of(opts)]
-
-    # Training may go on with a part that the run lacked, which gets a new projector of its own.
-    may_be_new = {"vision_model", "text_model"} if saved.get("stage") == 1 else {"vision_model"}
-    added = may_be_new - before.keys() if opts.is_training else set()
-    return [option for option in changed if option not in added]
-
-
-def require_same(opts: Options, saved: dict[str, Any]) -> None:
-    """Refuse to put the weights of --init, whose run has the options `saved`, on another base."""
-    if "base_digests" in saved:
-        changed = changed_since(opts, saved)
-    else:
-        changed = ["model"] if runs.migrations().has_another_base(opts, saved) else []
-    if changed:
-        origin = f", which were at {saved[changed[0]]}" if saved.get(changed[0]) else ""
-        fail(
-            f"{flag(changed[0])} has other weights than those that {opts.init} was trained on"
-            f"{origin}; give those or, to do this on purpose, add --allow-other-base"
-        )
 
 
 def require_unquantized_base(opts: Options) -> None:

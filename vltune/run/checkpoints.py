@@ -6,23 +6,21 @@ and a save is complete once it exists. It holds the weights and the optimizer st
 """
 
 import shutil
-import zipfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
 
-from vltune.errors import DISK_FULL, fail
+from vltune.errors import DISK_FULL
 from vltune.files import atomic, copy_file, write_json
-from vltune.model import feature_cache, pretrained, sharding
+from vltune.model import feature_cache
 from vltune.model.prompting import Prompter
 from vltune.model.tuning import TrainableState
 from vltune.options import Options
 from vltune.ranks import all_gather_object, rank, world_size
 from vltune.run import bases, serving, weights
-from vltune.run.runs import FIRST_SAVE, FORMAT_VERSION, STATE, migrations
+from vltune.run.runs import FIRST_SAVE, FORMAT_VERSION, STATE
 
 # -------------------------------------------------------------------------------------------- files
 
@@ -32,46 +30,8 @@ def write_state(file: Path, state: dict[str, Any]) -> None:
         torch.save(state, opened)
 
 
-def read_state(file: Path, out: str) -> dict[str, Any]:
-    """Verify a checkpoint file's checksums, and load it memory-mapped."""
-    try:
-        with zipfile.ZipFile(file) as archive:
-            if archive.testzip() is None:
-                return torch.load(file, map_location="cpu", weights_only=True, mmap=True)
-    except Exception:  # each kind of corruption raises a different exception
-        pass
-    fail(f"{file} is damaged or missing; start from the weights with --init {out} and a new --out")
-
-
 def parameters_of(optimizer: Any) -> list[Any]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
-
-
-def own_rows(pieces: Sequence[Any], weight: Any) -> Any:
-    """Return this rank's shard of a tensor that was saved unsharded or as shards in rank order."""
-    full = getattr(weight, "whole", weight)
-    first = pieces[0]
-    is_scalar = isinstance(first, int | float) or getattr(first, "ndim", 1) == 0
-    if is_scalar or (len(pieces) == 1 and not sharding.is_local_shard(weight)):
-        return first.clone() if isinstance(first, Tensor) else first  # clone releases the mmap
-    if not isinstance(first, Tensor) or (sum(map(len, pieces)), *first.shape[1:]) != full.shape:
-        fail("this optimizer's state cannot be resharded; resume with the same ranks as before")
-
-    start = getattr(weight, "first_row", 0)
-    stop = start + len(weight)
-    rows = []
-    for piece in pieces:
-        rows.append(piece[max(start, 0) : max(stop, 0)])
-        start -= len(piece)
-        stop -= len(piece)
-    return torch.cat(rows)
-
-
-def own_state(states: list[dict[str, Any]], weight: Any) -> dict[str, Any]:
-    """Return this rank's shard of the optimizer state of one parameter."""
-    if sharding.is_local_shard(weight) and len(states) == weight.ranks:  # no resharding needed
-        states, weight = [states[rank() % weight.ranks]], weight.data
-    return {key: own_rows([state[key] for state in states], weight) for key in states[0]}
 
 
 def save_size(trainable: TrainableState, opts: Options) -> int:
@@ -107,29 +67,11 @@ class Saver:
         """With --resume, restore the last save if there is one. Returns its step, or 0."""
         if not (self.opts.resume and (self.out / STATE).exists()):
             return 0
-        state = read_state(self.out / STATE, self.opts.out)
-        parts = [state]
-        if "parts" in state:
-            files = [self.out / "checkpoint" / name for name in state["parts"]]
-            parts = [read_state(file, self.opts.out) for file in files]
-        if "format_version" not in state:
-            migrations().name_the_moments(parts, self.out, self.trainable)
 
-        saved = {name for part in parts for name in part["weights"]}
-        parameters = self.trainable.weights
-        pretrained.require_match(self.out, parameters.keys() - saved, saved - parameters.keys(), [])
-        for name, weight in parameters.items():
-            pieces = [part["weights"][name] for part in parts if name in part["weights"]]
-            weight.data.copy_(own_rows(pieces, weight))
+        from vltune.run import resuming
 
-        moments = {}
-        for index, name in enumerate(self.names):
-            if states := [part["optimizer"][name] for part in parts if name in part["optimizer"]]:
-                moments[index] = own_state(states, parameters[name])
-        self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": moments})
-        self.scaler.load_state_dict(state["scaler"])
-
-        self.saved_step = state["step"]
+        parts = self.trainable, self.optimizer, self.names, self.scaler
+        self.saved_step = resuming.restore(self.out, *parts)
         if not (self.out / "weights").exists() or self.weights_step() != self.saved_step:
             self.write_weights(self.out / "weights", self.saved_step)  # a later save was cut off
         return self.saved_step

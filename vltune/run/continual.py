@@ -15,7 +15,7 @@ from vltune.errors import fail
 from vltune.model import devices
 from vltune.options import Options
 from vltune.ranks import print0
-from vltune.run import checkpoints, preparing, runs, weights
+from vltune.run import checkpoints, preparing, resuming, runs, weights
 from vltune.run.runlog import RunLog
 from vltune.run.validation import Data, Scored
 from vltune.scores import scoring
@@ -35,7 +35,7 @@ def train_in_turn(
 
     rows = []  # the metrics on every task: before training, and after each task
     if opts.resume and (out / runs.STATE).exists():
-        rows = checkpoints.read_state(out / runs.STATE, opts.out)["rows"]
+        rows = resuming.read_state(out / runs.STATE, opts.out)["rows"]
     folders = [str(out / f"task-{task}") for task in range(len(names))]
     starts = [opts.init, *folders]
 
@@ -52,7 +52,7 @@ def train_in_turn(
             task_opts = opts.but(init=starts[task], out=folders[task], cache_dir=cache_dir)
             devices.seed_new_weights(opts)
             skips = Skips(Path(task_opts.out))
-            identity = runs.begin(task_opts, samples, preparing.rows_per_step(task_opts))
+            identity = preparing.begin(task_opts, samples, preparing.rows_per_step(task_opts))
             task_data = Data(
                 samples, Scored(), skips, trained_on=data.trained_on, identity=identity
             )

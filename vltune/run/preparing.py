@@ -1,16 +1,15 @@
 """Turns --data into a run's rows, and runs every check that needs no model weights."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from vltune.data import coordinates, dataset, overview
+from vltune.data import dataset, overview
 from vltune.data.samples import Sample, question
 from vltune.data.skips import Skips
 from vltune.model.prompting import Prompter
-from vltune.model.sizes import SizesOf, model_sizes
 from vltune.options import Options
 from vltune.ranks import print0, world_size
 from vltune.run import defaults, runs, validation
@@ -27,6 +26,27 @@ def rows_per_step(opts: Options) -> int:
 
 def steps_for(opts: Options, rows: int) -> int:
     return opts.max_steps or (opts.epochs or 1) * math.ceil(rows / rows_per_step(opts))
+
+
+def begin(
+    opts: Options, train: Sequence[Sample], rows_per_step: int, val: Sequence[Sample] = ()
+) -> dict[str, Any]:
+    """Return what config.json stores besides the options, and check it on --resume."""
+    identity = {
+        "objective": opts.objective,
+        "rows_per_step": rows_per_step,
+        "data_digest": runs.text_digest(train),
+        "media_digest": runs.media_digest(train),
+        "model_digest": runs.model_digest(opts),
+    }
+    if val:  # otherwise the baseline and the final scores could be of different rows
+        identity["val_digest"] = runs.text_digest(val)
+        identity["val_media_digest"] = runs.media_digest(val)
+    if opts.resume:
+        from vltune.run import resuming
+
+        resuming.require_same_run(opts, runs.record(opts, **identity))
+    return identity
 
 
 def read_data(opts: Options, prompter: Prompter, make_row: MakeRow | None = None) -> Data:
@@ -48,12 +68,15 @@ def read_data(opts: Options, prompter: Prompter, make_row: MakeRow | None = None
     defaults.resolve_speed(opts, steps_for(opts, len(rows)))
     identity = {}
     if opts.mode == "train":
-        identity = runs.begin(opts, rows, rows_per_step(opts), data.val.samples)
+        identity = begin(opts, rows, rows_per_step(opts), data.val.samples)
     return replace(data, train=rows, as_read=data.train, identity=identity)
 
 
 def plan_memory(
-    opts: Options, model_class: Any, prompter: Prompter, sizes_of: SizesOf = model_sizes
+    opts: Options,
+    model_class: Any,
+    prompter: Prompter,
+    sizes_of: Callable[[Any, Any], Any] | None = None,
 ) -> None:
     """On a GPU, choose the --pack-tokens and --grad-checkpointing that fit its free memory."""
     if opts.device != "cpu":
@@ -67,8 +90,8 @@ def require_usable(
 ) -> None:
     """Fail on data errors that only appear once the rows are tokenized for this model."""
     opts = prompter.opts
-    if prompter.box_scale and opts.check_coordinates and not opts.began_in_format:
-        coordinates.require_scale(samples, prompter.box_scale)
+    if not opts.began_in_format:
+        prompter.require_box_scale(samples)
     if opts.mode != "check":  # which tries every row anyway
         dataset.try_every_file(samples, make_row, skips)
     for path in opts.image:

@@ -196,7 +196,9 @@ class Run:
         """Call `compute` before the first step and save its result, which --resume reloads."""
         file = self.out / f"checkpoint/{name}.pt"
         if self.step:
-            return checkpoints.read_state(file, self.opts.out)
+            from vltune.run import resuming
+
+            return resuming.read_state(file, self.opts.out)
         with self.stop.at_once(0):
             state = compute()
         if rank() == 0:

@@ -21,11 +21,10 @@ from vltune.files import (
     json_line,
     of_each_file,
     read_mapping,
-    read_optional,
     stream_log,
     versions,
 )
-from vltune.options import Options, Tag, flag
+from vltune.options import Options
 from vltune.ranks import print0, rank
 
 FORMAT_VERSION = 5  # of the run folder. migrate.py lists the earlier ones
@@ -150,17 +149,7 @@ def read_config(run: Path, cls: type[Options], name: str = "config.json") -> dic
     return saved
 
 
-# -------------------------------------------------------------------------------- checking a resume
-
-LABELS = {
-    "rows_per_step": "--batch-size x --grad-accum x ranks",
-    "data_digest": "the digest of the --data rows",
-    "media_digest": "the digest of the images and other contents of the --data rows",
-    "val_digest": "the digest of the --val-data rows",
-    "val_media_digest": "the digest of the images and other contents of the --val-data rows",
-    "model_digest": "the digest of the --model weights",
-    "objective": "the objective",
-}
+# ------------------------------------------------------------------------------- what a run records
 
 
 def text_digest(samples: Sequence[Sample]) -> str:
@@ -218,57 +207,3 @@ def record(opts: Options, **more: Any) -> dict[str, Any]:
     config["began_in_format"] = opts.began_in_format or FORMAT_VERSION
     config["versions"] = versions()
     return json.loads(json_line(config))
-
-
-def differences(before: dict[str, Any], now: dict[str, Any], opts: Options) -> str:
-    """Describe the differences between two recorded configs that would change the result."""
-    may_change = {"given", "versions", "format_version", "began_in_format", "family", "script"}
-    may_change.update(opts.tagged(Tag.FREE))
-    uses_its_answers = opts.trains_on_its_answers or opts.best not in (None, "loss")
-    if opts.mode == "train" and not uses_its_answers:
-        may_change.update(opts.tagged(Tag.DECODING))
-    if now.get("continual") and Path(now["out"]).name.startswith("task-"):
-        may_change.add("init")  # it names the previous task's folder, which may have moved
-
-    changes = []
-    for name, value in now.items():
-        if name not in may_change and before.get(name, value) != value:
-            changes.append(f"{LABELS.get(name, flag(name))} was {before[name]} and is {value}")
-    return "; ".join(changes)
-
-
-def require_same_run(opts: Options, now: dict[str, Any]) -> None:
-    """With --resume, fail if the options, data or model differ from those of the saved run."""
-    out = Path(opts.out)
-    if not (opts.resume and read_optional(out / "config.json")):
-        return
-    before = read_config(out, type(opts))
-    changes = differences(before, now, opts)
-    if changes and kind_of(out) in SAVED_RUNS:
-        fix = f"Undo that change, or start from its weights with --init {out} and a new --out"
-        if before["began_in_format"] < 4 and "rows" in changes:
-            fix = (
-                "An earlier version of vltune began this run. If its data is unchanged, a bug fix "
-                f"changed how the rows are read; load its weights with --init {out} and a new --out"
-            )
-        fail(f"cannot resume {out}: {changes}.\n{fix}")
-    if changes:
-        print0(f"{out} has no checkpoint, so it restarts with these changes: {changes}")
-
-
-def begin(
-    opts: Options, train: Sequence[Sample], rows_per_step: int, val: Sequence[Sample] = ()
-) -> dict[str, Any]:
-    """Return what config.json stores besides the options, and check it on --resume."""
-    identity = {
-        "objective": opts.objective,
-        "rows_per_step": rows_per_step,
-        "data_digest": text_digest(train),
-        "media_digest": media_digest(train),
-        "model_digest": model_digest(opts),
-    }
-    if val:  # otherwise the baseline and the final scores could be of different rows
-        identity["val_digest"] = text_digest(val)
-        identity["val_media_digest"] = media_digest(val)
-    require_same_run(opts, record(opts, **identity))
-    return identity

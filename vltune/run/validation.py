@@ -73,7 +73,7 @@ class Data:
     held_out: set[str] = field(default_factory=set)  # image digests of the automatic splits
     damaged: set[str] = field(default_factory=set)  # the paths of images that cannot be decoded
     as_read: list[Sample] = field(default_factory=list)  # `train` before `Prompter.training_rows`
-    identity: dict[str, object] = field(default_factory=dict)  # see runs.begin
+    identity: dict[str, object] = field(default_factory=dict)  # see preparing.begin
     is_one_task: bool = False  # a task of --continual, whose run ends without a verdict
 
 

@@ -1,25 +1,20 @@
 """Reads and writes trained weights: a run's weights/ folder, and other trainers' adapters."""
 
-import re
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
-import peft
 import safetensors.torch
 from torch import Tensor
 
 from vltune.errors import fail
 from vltune.files import copy_file, read_optional, write_json
-from vltune.model.pretrained import model_folder, read_tensors, require_match
+from vltune.model.pretrained import model_folder
 from vltune.model.tensor_files import write_tensors
 from vltune.model.tuning import (
     PEFT_PREFIX,
-    InitState,
-    Rename,
     TrainableState,
     adapted_module,
-    plain_name,
 )
 from vltune.options import Options, Tag
 from vltune.ranks import rank
@@ -29,10 +24,6 @@ OWN_CONFIG = "lora.json"  # the LoRA config, under a name that peft does not loo
 OPTIONS = "options.json"  # the options that stay with the weights if they are copied
 OUR_NAMES = "names.json"  # maps peft's tensor names to ours, where they differ
 FILES = ("adapter_model.safetensors", "adapter_model.bin", "trained.safetensors")
-
-# peft LoRA settings that change more than a layer's output, so our merge cannot reproduce them.
-UNSUPPORTED = ("alora_invocation_tokens", "arrow_config", "layer_replication", "use_qalora")
-UNSUPPORTED += ("target_parameters", "trainable_token_indices")  # type: ignore[assignment]
 
 
 # ------------------------------------------------------------------------------------------ reading
@@ -53,77 +44,6 @@ def weights_file(init: Path) -> Path:
         if file.is_file():
             return file
     fail(f"--init {init} holds no trained weights; a whole model goes in --model")
-
-
-def adapter_settings(folder: Path) -> dict[str, Any]:
-    """Return the LoRA config in a weights folder, or {} if it has none."""
-    settings = read_optional(folder / OWN_CONFIG) or read_optional(folder / PEFT_CONFIG)
-    if not settings:
-        return {}
-    unsupported = [name for name in UNSUPPORTED if settings.get(name)]
-    if re.match("pissa|olora|corda|loftq|lora_ga", str(settings.get("init_lora_weights"))):
-        # These initializations change the base weights.
-        unsupported.append(f"init_lora_weights {settings['init_lora_weights']}")
-    if settings.get("peft_type") != "LORA" or unsupported:
-        what = f"uses {unsupported[0]}" if unsupported else "is not a LoRA adapter"
-        fail(f"{folder} {what}; merge it with peft, and give the result as --model")
-    return settings
-
-
-def adapter_config(
-    settings: dict[str, Any], tensors: dict[str, Tensor], rename: Rename, **changes: Any
-) -> Any:
-    """Return a peft config whose target modules come from the tensors, not from `settings`."""
-    known = peft.LoraConfig.__dataclass_fields__.keys() - {"runtime_config"}
-    settings = {name: value for name, value in settings.items() if name in known}
-    targets, ranks = [], {}
-    alphas: dict[str, float] = {}
-    for name, tensor in tensors.items():
-        if name.endswith((".lora_A.weight", ".lora_embedding_A")):
-            stored, module = adapted_module(name), str(adapted_module(rename(name)))
-            targets.append(module)
-            if len(tensor) != settings["r"]:
-                ranks[module] = len(tensor)
-            for pattern, alpha in (settings.get("alpha_pattern") or {}).items():
-                if re.fullmatch(rf"(.*\.)?({pattern})", str(stored)):
-                    alphas.setdefault(module, alpha)
-
-    # A list of names would also match every layer whose name ends in one of them.
-    settings["target_modules"] = "|".join(map(re.escape, targets))
-    settings |= {"rank_pattern": ranks, "alpha_pattern": alphas}
-    settings |= {"exclude_modules": None, "layers_to_transform": None, "layers_pattern": None}
-    settings |= {"modules_to_save": None, "ensure_weight_tying": False}  # we restore those in place
-    settings |= {"inference_mode": False, "init_lora_weights": True}
-    return peft.LoraConfig(**settings | changes)
-
-
-def load_init_state(opts: Options, rename: Rename = str) -> InitState:
-    """Load the tensors and the LoRA config of --init, which is a run or a peft adapter.
-
-    `rename` gives the model's own name for a tensor that was saved under another.
-    """
-    if not opts.init:
-        return InitState({}, None)
-    folder = weights_folder(Path(opts.init))
-    extra_files = folder.glob("non_lora_trainables.bin")  # LLaVA's trainer saves these separately
-    stored = read_tensors(weights_file(Path(opts.init)), *extra_files)
-    stored = {plain_name(name): tensor for name, tensor in stored.items()}
-    our_names = read_optional(folder / OUR_NAMES)
-
-    def own_name(name: str) -> str:
-        return rename(our_names.get(name, name))
-
-    tensors = {own_name(name): tensor for name, tensor in stored.items()}
-    listed = {rename(plain_name(name)) for name in read_optional(folder / "tensors.json")}
-    require_match(folder, listed - tensors.keys(), [], [])
-
-    adapter = None
-    if settings := adapter_settings(folder):
-        adapter = adapter_config(settings, stored, own_name, lora_dropout=opts.lora_dropout)
-    elif any(map(adapted_module, tensors)):
-        fix = "give its whole folder"
-        fail(f"{opts.init} has LoRA weights but no {PEFT_CONFIG} to scale them; {fix}")
-    return InitState(tensors, adapter, opts.init, is_foreign=not listed)
 
 
 def run_of(init: str | Path) -> Path | None:

@@ -11,17 +11,18 @@ import math
 import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Sequence
+from importlib import import_module
 from typing import Any, NamedTuple
 
 import numpy as np
 from torch import Tensor
 
-from vltune.data import coordinates, documents, splits
+from vltune.data import documents, splits
 from vltune.data.samples import Sample, Skip
 from vltune.errors import fail, require
 from vltune.options import Options
 from vltune.ranks import print0
-from vltune.scores import fields, metrics
+from vltune.scores import metrics
 from vltune.scores.metrics import UNSPACED, Mean, Scorer, composed, ratio
 from vltune.tree.answers import Completion
 
@@ -32,12 +33,19 @@ ALWAYS = ("rouge1", "rouge2", "rougeL", "exact_match")
 OF_A_WHOLE_SET = ("cider", "bleu4", "cer", "map")
 SHORT_ANSWER = 4  # words
 OF_LABELS = ("label_accuracy", "auc")
+
+
+def on_use(module: str, name: str) -> Metric:
+    """A metric whose module is imported only by a run that computes it."""
+    return lambda *texts: getattr(import_module(f"vltune.scores.{module}"), name)(*texts)
+
+
 OF_ONE_ANSWER: dict[str, Metric] = {
-    "vqa": metrics.vqa,
-    "anls": metrics.anls,
-    "relaxed": metrics.relaxed,
-    "json": fields.json_f1,
-    "valid_json": fields.valid_json,
+    "vqa": on_use("benchmarks", "vqa"),
+    "anls": on_use("benchmarks", "anls"),
+    "relaxed": on_use("benchmarks", "relaxed"),
+    "json": on_use("fields", "json_f1"),
+    "valid_json": on_use("fields", "valid_json"),
 }
 
 
@@ -75,7 +83,12 @@ def as_record(sample: Sample, reply: Completion) -> Record:
     if reply.fields:
         record |= {"fields": reply.fields, "logprobs": reply.logprobs}
     record |= reply.found.as_record()
-    if sample.objects and (truth := coordinates.right_answer(sample)) is not None:
+    if not sample.objects:
+        return record
+
+    from vltune.data import coordinates
+
+    if (truth := coordinates.right_answer(sample)) is not None:
         record |= truth.as_record("reference_") or {"reference_boxes": []}
         image = sample.objects.images[-1] if sample.objects.images else -1
         if sample.images:
@@ -249,17 +262,19 @@ def one_for_each_row(records: Sequence[Record]) -> dict[int, Record]:
 
 def of_captions(name: str, rows: dict[int, Record]) -> Scorer:
     """Score each image or video span once against all its captions, even from several rows."""
+    from vltune.scores import benchmarks
+
     first: dict[str, int] = {}
     captions: dict[int, list[str]] = defaultdict(list)
     for index, record in rows.items():
         question = repr([record.get(key) for key in ("images", "videos", "start", "end", "prompt")])
         if references := references_of(record):
-            captions[first.setdefault(question, index)] += map(metrics.caption_words, references)
+            captions[first.setdefault(question, index)] += map(benchmarks.caption_words, references)
     if not any(map(any, captions.values())):
         return lambda _weights: 0.0  # no caption has a word
 
-    predictions = [metrics.caption_words(rows[index]["prediction"]) for index in captions]
-    measure = metrics.cider if name == "cider" else metrics.bleu4
+    predictions = [benchmarks.caption_words(rows[index]["prediction"]) for index in captions]
+    measure = benchmarks.cider if name == "cider" else benchmarks.bleu4
     return on_rows(list(captions), measure(predictions, list(captions.values())))
 
 
@@ -271,9 +286,13 @@ def of_a_whole_set(name: str, rows: dict[int, Record]) -> Scorer:
             {p: r for p, r in rows.items() if is_about_locating(r)}
         )
     if name == "cer":  # text predicted for an empty reference counts too
+        from vltune.scores import benchmarks
+
         rows = {p: r for p, r in rows.items() if references_of(r) or r.get("reference") == ""}
         edits = [
-            metrics.character_edits(composed(record["prediction"]), references_of(record) or [""])
+            benchmarks.character_edits(
+                composed(record["prediction"]), references_of(record) or [""]
+            )
             for record in rows.values()
         ]
         return on_rows(
@@ -313,6 +332,8 @@ def of_answers(records: Sequence[Record], names: Sequence[str]) -> dict[str, Sco
         for name, value in score_one(record, names).items():
             values[name][index] = value
     if "json" in names:
+        from vltune.scores import fields
+
         answers = {i: (row["prediction"], references_of(row)) for i, row in rows.items()}
         values |= fields.top_level(answers)
 

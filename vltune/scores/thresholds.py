@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from vltune.scores import fields, intervals, metrics, scoring
+from vltune.scores import intervals, metrics, scoring
 from vltune.scores.scoring import Record
 
 THRESHOLDS = (0.0, 0.5, 0.8, 0.9, 0.95, 0.99)
@@ -30,20 +30,29 @@ def judged(records: Sequence[Record], primary: str) -> tuple[str, list[Judged]]:
     if not (is_json or kind == "exact_match"):
         return "", []
 
+    groups = scoring.groups_of(records)
+    if is_json:
+        return "fields", judged_fields(records, groups)
+
     items = []
-    names = [primary] if primary in PER_ANSWER else []
-    for record, group in zip(records, scoring.groups_of(records), strict=True):
-        if not is_json:
-            verdict = scoring.verdict(record, names)
-            items.append(Judged(record["confidence"] or 0, bool(verdict and verdict[2]), group))
-            continue
+    for record, group in zip(records, groups, strict=True):
+        verdict = scoring.verdict(record, [primary] if primary in PER_ANSWER else [])
+        items.append(Judged(record["confidence"] or 0, bool(verdict and verdict[2]), group))
+    return "answers", items
+
+
+def judged_fields(records: Sequence[Record], groups: Sequence[object]) -> list[Judged]:
+    from vltune.scores import fields
+
+    items = []
+    for record, group in zip(records, groups, strict=True):
         for field in fields.of_record(record, scoring.references_of(record)):
             is_given = field.value is not fields.ABSENT
             if is_given and field.confidence is None:  # an earlier version wrote these answers
-                return "", []
+                return []
             if field.is_right is not None:
                 items.append(Judged(field.confidence or 0, field.is_right, group, is_given))
-    return "fields" if is_json else "answers", items
+    return items
 
 
 def at_threshold(items: Sequence[Judged], threshold: float) -> dict[str, Any]:

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from vltune.data import documents
-from vltune.data.coordinates import Detections
+from vltune.data.boxes import Detections
 from vltune.data.samples import Sample
 from vltune.options import Options
 from vltune.progress import heartbeat

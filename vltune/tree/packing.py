@@ -22,6 +22,7 @@ from vltune.errors import BadRow
 from vltune.options import Options
 from vltune.transfers import upload
 
+LOSS_CHUNK = 1024  # the number of supervised tokens whose logits are computed at a time
 IGNORE = -100  # the label of a token that is not supervised
 SLOT = -1  # the id of a token that an image's features will replace
 

@@ -16,7 +16,7 @@ from vltune.errors import in_brief
 from vltune.options import Options
 from vltune.ranks import warn_once
 from vltune.transfers import upload
-from vltune.tree import compiling, numerics
+from vltune.tree import compiling
 
 SMALL = 256  # windows up to this many patches are cheaper to pad than to run separately
 
@@ -52,6 +52,8 @@ class VarlenAttention:
             ):
                 output = compiled_block(block, *inputs, self.flash)
             if block not in checked:
+                from vltune.tree import numerics
+
                 numerics.require_close("outputs", output, block(*inputs, self), opts)
         except Exception as error:  # the compiler and CUDA raise many exception types
             warn_once(
