@@ -252,7 +252,7 @@ def confidence(predictions: Lines, primary: str) -> str:
         if line["count"]:
             x, y = point(line, line["accuracy"])
             svg += f'<circle cx="{x:.1f}" cy="{y:.1f}" r="3"/>'
-            svg += f'<text x="{x:.1f}" y="{y + 16:.1f}" text-anchor="end">{threshold}</text>'
+            svg += f'<text x="{x:.1f}" y="{y + 16:.1f}" text-anchor="middle">≥ {threshold}</text>'
     curve_title = f"Accuracy against the share of {kind} that pass"
     return table("Confidence thresholds", header, rows, note) + figure(curve_title, svg)
 
