@@ -732,7 +732,8 @@ class Prompter(api.Prompter):
                 row.prompt_length = len(row.ids)  # generation starts here
                 prefix, answer = self.answer_text(sample, turn)
                 ids = self.encode(answer)
-                self.require_round_trip(answer, ids)
+                if supervised:
+                    self.require_round_trip(answer, ids)
                 row.add(self.encode(prefix))
                 row.add(ids + end, supervised)
             elif role in ("user", "tool"):

@@ -572,10 +572,11 @@ def train(opts: Options) -> None:
 # ------------------------------------------------------------------------------------------- export
 
 
-def export(model: Model, _prompter: Prompter, folder: Path) -> Any:
+def export(model: Model, prompter: Prompter, folder: Path) -> Any:
     from vltune.modes import exporting  # only this mode needs it
 
     exporting.write_merged(model, folder)
+    exporting.write_generation_config(folder, prompter)
     if not model.opts.system:
         return exporting.Card()
     limit = (

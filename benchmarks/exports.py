@@ -1,9 +1,10 @@
-"""Count how many of a run's answers its export reproduces, in transformers or through a server.
+"""Compare an export's answers and scores with its run's, in transformers or through a server.
 
-python -m benchmarks.exports merged --data test.jsonl --scored runs/test
-python -m benchmarks.exports merged --data test.jsonl --scored runs/test --port 8000
+python -m benchmarks.exports merged --scored runs/test
+python -m benchmarks.exports merged --scored runs/test --port 8000
 
---scored is the folder of `--mode eval --init RUN` on the same data. A server needs `openai`.
+--scored is the folder of `--mode eval --init RUN`, on rows with one image before their question.
+A server needs `openai`.
 """
 
 import argparse
@@ -18,13 +19,14 @@ from PIL import Image
 
 from vltune import files
 from vltune.data.images import open_image
+from vltune.scores import comparisons, scoring
 
 ROWS = 50
 
 Ask = Callable[[Path, str], str]  # from an image and a question to the answer
 
 
-def in_transformers(export: str, new_tokens: int) -> Ask:
+def in_transformers(export: str) -> Ask:
     model = transformers.AutoModelForImageTextToText.from_pretrained(export)
     processor = transformers.AutoProcessor.from_pretrained(export)
 
@@ -33,7 +35,7 @@ def in_transformers(export: str, new_tokens: int) -> Ask:
         kwargs = {"tokenize": True, "return_dict": True, "return_tensors": "pt"}
         chat = [{"role": "user", "content": content}]
         inputs = processor.apply_chat_template(chat, add_generation_prompt=True, **kwargs)
-        (ids,) = model.generate(**inputs, max_new_tokens=new_tokens)
+        (ids,) = model.generate(**inputs)
         return processor.decode(ids[inputs["input_ids"].shape[1] :], skip_special_tokens=True)
 
     return ask
@@ -64,30 +66,37 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
     parser.add_argument("export")
-    parser.add_argument("--data", type=Path, required=True, help="rows with one image each")
     parser.add_argument("--scored", type=Path, required=True)
     parser.add_argument("--port", type=int, help="the port of a local OpenAI-compatible server")
     parser.add_argument("--resize", type=int, help="send square images of this size to the server")
     args = parser.parse_args()
 
-    settings = files.read_mapping(Path(args.export, "config.json"))["vltune_options"]
     if args.port:
+        settings = files.read_mapping(Path(args.export, "generation_config.json"))
         ask = from_a_server(args.export, settings["max_new_tokens"], args.port, args.resize)
     else:
-        ask = in_transformers(args.export, settings["max_new_tokens"])
+        ask = in_transformers(args.export)
 
-    rows = files.read_log(args.data)
-    answers = [line["prediction"] for line in files.read_log(args.scored / "predictions.jsonl")]
-    pairs = list(zip(rows, answers, strict=True))[:: max(1, len(rows) // ROWS)][:ROWS]
-    same = 0
-    for row, expected in pairs:
-        actual = ask(
-            args.data.parent / row["image"], row.get("question", settings["prompt"])
-        ).strip()
-        same += actual == expected
-        if actual != expected:
-            print(f"{row['image']}: {actual!r}, where the run said {expected!r}", flush=True)
+    of_run = files.read_log(args.scored / "predictions.jsonl")
+    of_run = of_run[:: max(1, len(of_run) // ROWS)][:ROWS]
+    of_export = []
+    for record in of_run:
+        (image,) = record["images"]
+        answer = ask(Path(image), record["prompt"].removeprefix("<image>\n")).strip()
+        of_export.append(record | {"prediction": answer})
+        if answer != record["prediction"]:
+            print(f"{image}: {answer!r}, where the run said {record['prediction']!r}", flush=True)
+
+    pairs = list(zip(of_export, of_run, strict=True))
+    same = sum(ours["prediction"] == theirs["prediction"] for ours, theirs in pairs)
     print(f"{same} of {len(pairs)} answers match the run's")
+
+    metric = scoring.primary_metric(of_run, [])
+    before, after = (scoring.score_all(records, [metric]) for records in (of_run, of_export))
+    for name in scoring.worth_showing(before, metric):
+        print(f"{name}: {before[name]:.3f} in the run, and {after[name]:.3f} in the export")
+    if comparison := comparisons.compare(metric, pairs):
+        print(f"{metric}, export minus run: {comparisons.in_words(comparison)}")
 
 
 if __name__ == "__main__":

@@ -277,6 +277,23 @@ def test_broken_json_is_skipped_and_irregular_labels_are_listed(tmp_path, capsys
     ]
 
 
+def test_a_key_that_is_given_twice_is_listed(tmp_path, capsys):
+    answers = [{"total": "1"}] * 3 + ['{"total": "1", "total": "2"}']
+    assert not checked(SMOLVLM, tmp_path, answers)
+    assert "  the key 'total' is given twice in: row 4\n" in capsys.readouterr().out
+
+
+def test_broken_json_in_an_earlier_turn_is_a_bad_row(tmp_path):
+    def chat(answer):
+        texts = ["Read it.", answer, "Is it paid?", "yes"]
+        roles = ["user", "assistant"] * 2
+        return {"messages": [{"role": r, "content": t} for r, t in zip(roles, texts, strict=True)]}
+
+    data = write_lines(tmp_path / "rows.jsonl", map(chat, ['{"a": 1}', '{"a": 2', '{"a": 3}']))
+    SMOLVLM.run("--mode", "check", "--data", data, "--out", tmp_path / "check")
+    assert [skip["row"] for skip in lines(tmp_path / "check/skipped.jsonl")] == [2]
+
+
 def test_another_task_in_a_file_of_json_keeps_its_text(tmp_path):
     answers = [{"a": n} for n in range(4)] + ["A receipt.", '{"a": ']
     questions = ["Read it."] * 4 + ["What is it?", "Read this one."]

@@ -77,15 +77,16 @@ def publish(tmp_path, monkeypatch):
     downloads.snapshot.cache_clear()
 
 
-def test_a_run_keeps_the_commit_that_it_began_with(publish, stopped_after, tmp_path):
+@pytest.mark.parametrize("branch", [(), ("--revision", "main")], ids=["default", "named"])
+def test_a_run_keeps_the_commit_that_it_began_with(branch, publish, stopped_after, tmp_path):
     publish(SMOLVLM.model, "model", "a" * 40)
     whole = SMOLVLM.train(tmp_path / "whole", "--model", "org/model")
     with stopped_after(1):
-        SMOLVLM.train(tmp_path / "run", "--model", "org/model")
+        SMOLVLM.train(tmp_path / "run", "--model", "org/model", *branch)
     wanted = SMOLVLM.losses(tmp_path / "a", "--init", whole)
 
     publish(changed_copy(SMOLVLM.model, tmp_path / "other"), "model", "b" * 40)
-    run = SMOLVLM.train(tmp_path / "run", "--model", "org/model", "--resume")
+    run = SMOLVLM.train(tmp_path / "run", "--model", "org/model", *branch, "--resume")
     assert SMOLVLM.losses(tmp_path / "b", "--init", run) == wanted
     assert read_json(run / "weights/adapter_config.json")["revision"] == "a" * 40
     assert "other weights" in refusal(SMOLVLM.losses, tmp_path, "--init", run, "--revision", "main")
@@ -138,11 +139,18 @@ def test_a_checkpoint_with_another_chat_template_does_not_get_smolvlms(tmp_path)
 # ------------------------------------------------------------------------------------ the export
 
 
-def test_an_export_generates_whole_answers_pads_left_and_keeps_box_tokens(tmp_path):
-    run = QWEN.train(tmp_path / "run", "--max-steps", 1)
-    export = exported(QWEN, tmp_path / "merged", "--init", run, "--max-new-tokens", 77)
-    assert transformers.GenerationConfig.from_pretrained(export).max_new_tokens == 77
+def test_an_export_generates_whole_answers_greedily(script, tmp_path):
+    if script.contrastive:
+        pytest.skip("transformers does not generate with BLIP-2's stage 1")
+    run = script.train(tmp_path / "run", "--max-steps", 1)
+    export = exported(script, tmp_path / "merged", "--init", run, "--max-new-tokens", 77)
+    settings = transformers.GenerationConfig.from_pretrained(export)
+    assert (settings.max_new_tokens, settings.do_sample) == (77, False)
 
+
+def test_an_export_pads_left_and_keeps_box_tokens(tmp_path):
+    run = QWEN.train(tmp_path / "run", "--max-steps", 1)
+    export = exported(QWEN, tmp_path / "merged", "--init", run)
     ours, base = map(transformers.AutoTokenizer.from_pretrained, (export, QWEN.model))
     box = "<|box_start|>(1,2),(3,4)<|box_end|>"
     ids = ours.encode(f"{box}<|im_end|>")

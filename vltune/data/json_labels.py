@@ -1,10 +1,12 @@
 """Checks the labels of a dataset whose answers are JSON."""
 
+import json
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
+from itertools import pairwise
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from vltune.data import documents
 from vltune.data.samples import Sample, Skip
@@ -22,23 +24,28 @@ BEGINS_AS_JSON = re.compile(r"""\s*(```json|\{\s*(["']|\w+:|$)|\[\s*[{"'])""")
 BOXES = re.compile(r'"(bbox|point)_2d"|\A[\[\s]+[\d.]+,')
 
 
-def answer_of(sample: Sample) -> str:
-    return sample.turns[-1].content
+class Label(NamedTuple):
+    """One of a sample's supervised answers."""
+
+    text: str
+    sample: Sample
 
 
-def by_task(samples: Sequence[Sample]) -> list[list[Sample]]:
-    """Group the rows by question, as a file may mix JSON answers with those of other tasks."""
+def by_task(samples: Sequence[Sample]) -> list[list[Label]]:
+    """Group the answers by question, as a file may mix JSON answers with those of other tasks."""
     groups = defaultdict(list)
     for sample in samples:
-        is_other = sample.objects or sample.calls or BOXES.search(answer_of(sample))
-        if answer_of(sample) and not is_other:
-            groups[sample.turns[-2].content].append(sample)
+        if sample.objects or sample.calls:
+            continue
+        for question, (role, text, supervised) in pairwise(sample.turns):
+            if role == "assistant" and supervised and text and not BOXES.search(text):
+                groups[question.content].append(Label(text, sample))
     return list(groups.values())
 
 
-def are_meant_as_json(rows: Sequence[Sample]) -> bool:
+def are_meant_as_json(labels: Sequence[Label]) -> bool:
     """Whether most answers are JSON or begin like it. Python's syntax throughout is left alone."""
-    answers = [answer_of(row) for row in rows[:: len(rows) // 1000 + 1]]
+    answers = [label.text for label in labels[:: len(labels) // 1000 + 1]]
     valid = list(map(documents.is_document, answers))
     alike = sum(ok or bool(BEGINS_AS_JSON.match(a)) for a, ok in zip(answers, valid, strict=True))
     return any(valid) and 2 * alike > len(answers)
@@ -47,15 +54,29 @@ def are_meant_as_json(rows: Sequence[Sample]) -> bool:
 def invalid_rows(samples: Sequence[Sample]) -> list[Skip]:
     """Return the rows that should have a JSON answer, and whose answer does not parse."""
     tasks = by_task(samples)
-    is_json_file = are_meant_as_json([row for rows in tasks for row in rows])
+    is_json_file = are_meant_as_json([label for labels in tasks for label in labels])
     skipped = []
-    for rows in tasks:
-        if not are_meant_as_json(rows):
-            rows = [row for row in rows if is_json_file and BEGINS_AS_JSON.match(answer_of(row))]
-        for row in rows:
-            if documents.parsed(answer_of(row)) is documents.INVALID:
-                skipped.append(Skip(row.file, row.row, NOT_JSON))
+    for labels in tasks:
+        if not are_meant_as_json(labels):
+            labels = [
+                label for label in labels if is_json_file and BEGINS_AS_JSON.match(label.text)
+            ]
+        for text, sample in labels:
+            if documents.parsed(text) is documents.INVALID:
+                skipped.append(Skip(sample.file, sample.row, NOT_JSON))
     return skipped
+
+
+def repeated_keys(json_text: str) -> set[str]:
+    """Return the keys that stand twice in one object. A parser keeps only the last value."""
+    repeated: set[str] = set()
+
+    def note(pairs: list[tuple[str, Any]]) -> None:
+        counts = Counter(key for key, _ in pairs)
+        repeated.update(key for key in counts if counts[key] > 1)
+
+    json.loads(json_text, object_pairs_hook=note)
+    return repeated
 
 
 def values_in(value: Any, path: documents.KeyPath = ()) -> Iterator[tuple[documents.KeyPath, Any]]:
@@ -81,14 +102,21 @@ def rows_in_words(rows: Sequence[Sample]) -> str:
 
 
 def irregularities(samples: Sequence[Sample]) -> list[str]:
-    """Describe the rare keys and the changes of type, which are usually labelling mistakes."""
+    """Describe rare or repeated keys and changes of type, which are usually labelling mistakes."""
     rows_with: dict[documents.KeyPath, dict[str, list[Sample]]] = defaultdict(dict)  # by type
-    for sample in (row for rows in by_task(samples) for row in rows):
-        if documents.is_document(answer_of(sample)):
-            for path, value in values_in(documents.parsed(answer_of(sample))):
+    rows_repeating = defaultdict(list)
+    for text, sample in (label for labels in by_task(samples) for label in labels):
+        document, start, end = documents.located(text)
+        if isinstance(document, dict | list):
+            for path, value in values_in(document):
                 rows_with[path].setdefault(documents.type_of(value), []).append(sample)
+            for key in sorted(repeated_keys(text[start:end])):
+                rows_repeating[key].append(sample)
 
-    findings = []
+    findings = [
+        (f"the key {name_of((key,))} is given twice in", rows)
+        for key, rows in rows_repeating.items()
+    ]
     for path, by_type in rows_with.items():
         rows = [row for of_type in by_type.values() for row in of_type]
         objects = len(rows_with[path[:-1]].get("object", ()))
@@ -106,5 +134,5 @@ def irregularities(samples: Sequence[Sample]) -> list[str]:
     findings.sort(key=lambda finding: len(finding[1]))
     lines = [f"  {text}: {rows_in_words(rows)}" for text, rows in findings[:MOST_LINES]]
     if len(findings) > MOST_LINES:
-        lines.append(f"  and {len(findings) - MOST_LINES} more rare keys or changed types")
+        lines.append(f"  and {len(findings) - MOST_LINES} more findings of these kinds")
     return lines

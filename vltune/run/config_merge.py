@@ -67,6 +67,7 @@ def resolve(cls: type[OptionsT], given: dict[str, Any]) -> OptionsT:
         from vltune.run import resuming
 
         record = resuming.record_to_resume(out, cls, given)
+        given = resuming.with_first_commit(given, record)
         chosen = resuming.from_record(record, cls) | bases.with_commits(given, record)
     if mode in ("train", "eval", "predict", "check") and not chosen.get("data"):
         fail("give the annotations as --data FILE_OR_FOLDER; see --help")

@@ -15,7 +15,7 @@ from vltune.model import pretrained, sharding
 from vltune.model.tuning import TrainableState
 from vltune.options import Options, Tag, convert_options, flag
 from vltune.ranks import print0, rank
-from vltune.run import runs
+from vltune.run import bases, runs
 from vltune.run.runs import STATE, Holds, migrations
 
 # ------------------------------------------------------------------------------------------ options
@@ -37,6 +37,14 @@ def record_to_resume(out: Path, cls: type[Options], given: dict[str, Any]) -> di
         # With no checkpoint it restarts, perhaps on other data, so keep only explicit options.
         return {name: record[name] for name in ("given", *record["given"]) if name in record}
     return {}
+
+
+def with_first_commit(given: dict[str, Any], record: dict[str, Any]) -> dict[str, Any]:
+    """Keep the commit that --revision named when the run began, though that branch has moved."""
+    is_branch = given.get("revision") and not bases.COMMIT.fullmatch(given["revision"])
+    if is_branch and "revision" in record.get("given", ()):
+        return given | {"revision": record["revision"]}
+    return given
 
 
 def from_record(record: dict[str, Any], cls: type[Options]) -> dict[str, Any]:
