@@ -201,6 +201,16 @@ def test_labelmes_embedded_image_is_used_and_never_a_strangers(capsys):
     assert "b.json, row 1: no image has its name" in capsys.readouterr().err
 
 
+def test_a_damaged_labelme_file_is_named_and_makes_no_answers_of_the_others(capsys):
+    good = labelme([("cat", None, [[1, 1], [5, 5]])], imagePath="3.png")
+    unlabelled = labelme([(None, None, [[1, 1], [5, 5]])], imagePath="2.png")
+    write({f"set/{number}.png": None for number in (1, 2, 3)})
+    write({"set/1.json": good[:-1], "set/2.json": unlabelled, "set/3.json": good})
+    assert objects(cured("set")) == [[("cat", (1, 1, 5, 5))]]
+    said = capsys.readouterr().err
+    assert "1.json, row 1: malformed" in said and "2.json, row 1: an object has no label" in said
+
+
 def test_an_answer_file_without_its_image_is_listed(capsys):
     write({"set/1.png": None, "set/1.json": '{"a": 1}', "set/2.json": '{"a": 2}'})
     assert answers(cured("set")) == ['{"a": 1}']

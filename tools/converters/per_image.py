@@ -76,7 +76,8 @@ def labelme_things(shapes: list[Row]) -> list[Thing]:
             continue
         points = points_of(shape)
         is_grouped = shape.get("group_id") is not None and len(points) > 1
-        objects[shape["label"], is_grouped, shape["group_id"] if is_grouped else number] += points
+        label = "" if shape["label"] is None else shape["label"]
+        objects[label, is_grouped, shape["group_id"] if is_grouped else number] += points
 
     things: list[Thing] = []
     for (label, *_), points in objects.items():
@@ -104,7 +105,9 @@ def labelme_image(file: Path, document: Row, images: Images, extracted: Path) ->
 
 
 def labelme_row(file: Path, images: Images, extracted: Path) -> Row:
-    document = files.read_mapping(file)
+    document = json.loads(dialects.text_of(file))
+    if not isinstance(document, dict) or not dialects.is_labelme(document):
+        raise BadRow("it is not a LabelMe annotation")
     image = labelme_image(file, document, images, extracted)
     flags = [name for name, is_set in (document.get("flags") or {}).items() if is_set]
     if flags and not document["shapes"]:  # the image was classified

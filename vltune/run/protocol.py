@@ -353,7 +353,7 @@ class Run:
         self.logger.close()
         if self.out_of_patience():
             print0(f"stopped early: {self.opts.patience} evaluations without an improvement")
-        print0(f"trained for {self.step} steps; use the weights with --init {self.out}")
+        print0(f"trained to step {self.step}; use the weights with --init {self.out}")
         if rank() == 0 and not self.data.is_one_task:
             commands = summary.next_commands(self.opts, *self.verdict())
             print0("\nNext:\n  " + "\n  ".join(commands))
