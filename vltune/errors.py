@@ -6,6 +6,7 @@ import os
 import re
 import shlex
 import signal
+import sys
 import sysconfig
 import traceback
 from collections.abc import Iterator
@@ -71,14 +72,21 @@ def require(package: str, module: str = "") -> Any:
         )
 
 
+def is_third_party(file: str) -> bool:
+    """Whether a source file is a library's, in this environment or in one that it inherits."""
+    is_installed = not {"site-packages", "dist-packages"}.isdisjoint(Path(file).parts)
+    modules = (sys.modules.get(name) for name in ("torch", "transformers", "peft"))
+    checkouts = [module.__path__[0] + os.sep for module in modules if module]  # pip install -e
+    return is_installed or file.startswith((sysconfig.get_path("stdlib"), *checkouts, "<"))
+
+
 def raised_in_plumbing(error: BaseException) -> bool:
     """Whether the innermost frame outside third-party code is in vltune, and not in a script."""
     package_dir = str(Path(__file__).parent) + os.sep
-    libraries = (sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"), "<")
     for frame in reversed(traceback.extract_tb(error.__traceback__)):
         if frame.filename.startswith(package_dir) or Path(frame.filename).name == "common.py":
             return True
-        if not frame.filename.startswith(libraries):
+        if not is_third_party(frame.filename):
             return False
     return False
 

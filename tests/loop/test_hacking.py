@@ -4,7 +4,9 @@ import importlib
 import json
 import re
 import shutil
+import subprocess
 import sys
+import venv
 from dataclasses import replace
 
 import pytest
@@ -307,6 +309,32 @@ def test_a_constant_in_a_helper_module_counts_too(edit, tmp_path, monkeypatch):
     sys.modules.pop("my_helper").GAINS[0] = 2.0
     monkeypatch.setitem(sys.modules, "my_helper", edited.module.my_helper)
     assert len(cache_after(edited, tmp_path, "after")) == 2 * len(entries)
+
+
+@pytest.mark.parametrize("original", [SMOLVLM], ids=["smolvlm"])
+def test_a_helper_may_import_a_package_that_is_missing(edit, tmp_path):
+    helper = "def scale(x):\n    if x is None:\n        import absent.part\n    return x\n"
+    (tmp_path / "lazy_helper.py").write_text(helper)
+    imported = ("import math\n", "import math\nimport lazy_helper\n")
+    edited = edit(None, imported, (".proj(features)", ".proj(lazy_helper.scale(features))"))
+    assert cache_after(edited, tmp_path, "run")
+
+
+def test_training_works_on_the_packages_of_another_environment(tmp_path):
+    """`make install` reuses the machine's torch in this way."""
+    venv.create(tmp_path / "venv", symlinks=True)
+    (packages,) = (tmp_path / "venv/lib").glob("*/site-packages")
+    inherited = [path for path in sys.path if path.endswith("-packages")]
+    (packages / "machine.pth").write_text("\n".join(inherited))
+
+    def cache_with(python, name):
+        flags = ["--model", SMOLVLM.model, "--data", SMOLVLM.samples, "--max-steps", "1"]
+        flags += ["--out", tmp_path / name, "--cache-dir", tmp_path / "cache"]
+        subprocess.run([python, SMOLVLM.module.__file__, *flags], check=True)
+        return set((tmp_path / "cache").iterdir())
+
+    entries = cache_with(sys.executable, "own")
+    assert entries and cache_with(tmp_path / "venv/bin/python", "inherited") == entries
 
 
 @pytest.mark.every_script

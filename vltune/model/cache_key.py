@@ -12,8 +12,8 @@ import importlib
 import inspect
 import itertools
 import sys
-import sysconfig
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import cached_property, partial
 from pathlib import Path
 from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
@@ -24,13 +24,13 @@ import torch
 import transformers
 from torch import Tensor, nn
 
+from vltune.errors import is_third_party
 from vltune.files import content_digest, versions
 from vltune.model.feature_cache import CacheReader
 from vltune.model.fusion import FusedMatmul
 from vltune.options import Options, Tag
 
 PACKAGE = Path(__file__).resolve().parents[1]
-LIBRARIES = [PACKAGE, *(Path(sysconfig.get_path(name)) for name in ("stdlib", "purelib"))]
 
 # Libraries are hashed by version. These files of vltune/ touch pixels or features, so by content.
 PLUMBING = (
@@ -107,7 +107,7 @@ class Walk:
         if module_name in (type(self.model).__module__, "common", "vltune.common", "__main__"):
             return True
         file = getattr(sys.modules.get(module_name), "__file__", None)
-        return file is not None and not any(map(Path(file).is_relative_to, LIBRARIES))
+        return file is not None and not (Path(file).is_relative_to(PACKAGE) or is_third_party(file))
 
     def describe(self, value: Any, whole: bool = False) -> object:
         """With `whole`, the value belongs to a library, which may read any of its attributes."""
@@ -214,8 +214,9 @@ class Walk:
             name = instruction.argval
             if instruction.opname == "LOAD_GLOBAL":
                 description.append(self.describe(function.__globals__.get(name)))
-            elif instruction.opname == "IMPORT_NAME" and importlib.util.find_spec(name):
-                description.append(self.describe(importlib.import_module(name)))
+            elif instruction.opname == "IMPORT_NAME":
+                with suppress(ImportError, ValueError):  # an optional or a relative import
+                    description.append(self.describe(importlib.import_module(name)))
             elif instruction.opcode in dis.hasname:
                 self.mentioned.add(f".{name}" if before.opname == "LOAD_ATTR" else name)
         return description
