@@ -129,5 +129,13 @@ def record_tasks(out: Path, config: dict[str, Any], names: list[str], rows: list
     files.write_json(out / "config.json", config)
     files.write_json(out / "continual.json", {"tasks": names} | continual_scores(rows))
     if folders:
-        weights.copy_weights(folders[-1] / "weights", out / "weights")
+        copy_weights(folders[-1] / "weights", out / "weights")
     checkpoints.write_state(out / runs.STATE, {"rows": rows})
+
+
+def copy_weights(source: Path, target: Path) -> None:
+    for file in sorted(source.glob("[!.]*")):
+        files.copy_file(file, target / file.name)
+    for file in target.glob("[!.]*"):
+        if not (source / file.name).exists():
+            file.unlink()

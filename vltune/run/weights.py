@@ -8,14 +8,10 @@ import safetensors.torch
 from torch import Tensor
 
 from vltune.errors import fail
-from vltune.files import copy_file, read_optional, write_json
+from vltune.files import read_optional, write_json
 from vltune.model.pretrained import model_folder
 from vltune.model.tensor_files import write_tensors
-from vltune.model.tuning import (
-    PEFT_PREFIX,
-    TrainableState,
-    adapted_module,
-)
+from vltune.model.tuning import PEFT_PREFIX, TrainableState, adapted_module
 from vltune.options import Options, Tag
 from vltune.ranks import rank
 
@@ -144,11 +140,3 @@ def write_weights(
     write_tensors(folder / file, stored, fetch, step=str(step))
     for name in {*FILES, PEFT_CONFIG, OWN_CONFIG} - {file, config} if rank() == 0 else ():
         (folder / name).unlink(missing_ok=True)  # format 1 may have used the other layout
-
-
-def copy_weights(source: Path, target: Path) -> None:
-    for file in sorted(source.glob("[!.]*")):
-        copy_file(file, target / file.name)
-    for file in target.glob("[!.]*"):
-        if not (source / file.name).exists():
-            file.unlink()
