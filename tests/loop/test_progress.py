@@ -9,6 +9,7 @@ from harness import SMOLVLM, read_json, steps
 
 from vltune import progress
 from vltune.model import devices
+from vltune.tree import answers
 
 
 @pytest.fixture
@@ -39,6 +40,22 @@ def test_one_line_has_the_whole_recipe_and_the_tower_has_its_own_phase(
 def test_the_other_modes_say_their_time_left(mode, phase, talkative, captions, tmp_path, capsys):
     SMOLVLM.run("--mode", mode, "--data", captions, "--pack-tokens", 1, "--out", tmp_path / "out")
     assert re.search(rf"{phase} [1-7] of 8, \d+ s left", capsys.readouterr().out)
+
+
+@pytest.mark.parametrize("mode", ["eval", "predict"])
+def test_encoding_counts_as_progress_before_any_answer_is_finished(
+    mode, talkative, captions, tmp_path, capsys, monkeypatch
+):
+    extend = answers.extend
+
+    def announced(*args):
+        print("decoding")
+        return extend(*args)
+
+    monkeypatch.setattr(answers, "extend", announced)
+    SMOLVLM.run("--mode", mode, "--data", captions, "--pack-tokens", 1, "--out", tmp_path / "out")
+    before, _ = capsys.readouterr().out.split("decoding", 1)
+    assert re.search(r"row [3-6] of 8, \d+ s left", before)
 
 
 def test_the_time_left_leaves_out_what_was_done_already(monkeypatch):

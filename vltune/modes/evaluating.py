@@ -11,7 +11,7 @@ from torch import Tensor
 from vltune.data.samples import Sample, Skip
 from vltune.model import devices, sharding
 from vltune.model.prompting import Prompter
-from vltune.progress import Bar, heartbeat
+from vltune.progress import Bar
 from vltune.ranks import world_size
 from vltune.scores import scoring
 from vltune.scores.scoring import Evaluation, Result
@@ -67,11 +67,13 @@ def answer_batches(
     batches: Iterable[Batch],
     rows: int,
     token_losses: TokenLosses,
-    label: str = "",
+    bar: Bar,
+    share: float = 1,
 ) -> Iterator[Answered]:
     """Answer a stream of about `rows` rows, and yield the batches in their original order.
 
-    With a `label`, a progress bar counts the answered rows.
+    Each row advances the bar by `share`. Half of that counts once its prompt is prefilled, since
+    many prompts are prefilled before the first answer is finished.
     """
     opts = prompter.opts
     waiting: deque[Answered] = deque()
@@ -83,7 +85,7 @@ def answer_batches(
             samples = [row.sample for row in batch.rows]
             waiting.append(Answered(samples, batch.skipped, batch.asked_as, {}))
             rows_of.update(batch.asked_as.values())
-            yield from batch.prompts
+            yield from bar.over(batch.prompts, len(batch.asked_as) * share / 2)
 
     def finished() -> Iterator[Answered]:
         while waiting and all(index in replies for index in waiting[0].asked_as.values()):
@@ -97,11 +99,10 @@ def answer_batches(
         stream = choose_labels(model, prompter, prompts(), token_losses)
     else:
         stream = answer(model, prompter, prompts(), rows)
-    with Bar(label, rows if label else 0) as bar:
-        for sample, reply in stream:
-            replies[sample.index] = reply
-            bar.update(rows_of.pop(sample.index))
-            yield from finished()
+    for sample, reply in stream:
+        replies[sample.index] = reply
+        bar.update(rows_of.pop(sample.index) * share / 2)
+        yield from finished()
     yield from finished()
 
 
@@ -120,17 +121,16 @@ def evaluate(
     model.eval()
     opts = prompter.opts
 
-    # Generation takes most of the time, so the progress bar counts answers if there are any.
-    label = "evaluating row" if opts.max_new_tokens else ""
     scored = list(map(prompter.to_score, samples))
-    batches = prompter.eval_batches(scored, prepare, has_bar=not label)
     results: dict[int, Result] = {}
+    rows = math.ceil(len(samples) / world_size())
+    share = 0.5 if opts.max_new_tokens else 1  # of the progress, for the losses and for the answers
 
-    def after_their_losses() -> Iterator[Batch]:
-        for batch in batches:
+    def after_their_losses(bar: Bar) -> Iterator[Batch]:
+        for batch in prompter.eval_batches(scored, prepare, has_bar=False):
+            count = len({row.sample.index for row in batch.rows})  # DPO has two rows for each
             with model.cache.one_batch():  # keeps the features until the prompts are prefilled
-                for pack in batch.packs:
-                    heartbeat()
+                for pack in bar.over(batch.packs, count * share):
                     with devices.inference(opts):
                         losses = (pack_losses or token_losses)(model, pack.to(opts.device))
                     for result in scoring.results(pack, losses):
@@ -138,12 +138,11 @@ def evaluate(
                 yield batch
 
     skipped = []
-    rank_rows = math.ceil(len(samples) / world_size())
-    for answered in answer_batches(
-        model, prompter, after_their_losses(), rank_rows, token_losses, label
-    ):
-        skipped += answered.skipped
-        for index, reply in answered.replies.items():
-            results[index] = results[index]._replace(prediction=reply)
+    with Bar("evaluating row", rows) as bar:
+        batches = after_their_losses(bar)
+        for answered in answer_batches(model, prompter, batches, rows, token_losses, bar, share):
+            skipped += answered.skipped
+            for index, reply in answered.replies.items():
+                results[index] = results[index]._replace(prediction=reply)
     sharding.wait_for_others()
     return Evaluation(list(results.values()), skipped, {})
