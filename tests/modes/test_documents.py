@@ -319,7 +319,7 @@ def test_broken_json_is_found_even_if_it_is_half_of_the_answers(tmp_path):
     assert list(checked(SMOLVLM, tmp_path, answers)) == [3, 4]
 
 
-def test_documents_get_a_larger_image_and_fewer_epochs_than_other_answers(tmp_path):
+def test_documents_get_a_larger_image_than_other_answers(tmp_path):
     def defaults(answer_of):
         opts = SMOLVLM.options("--mode", "check", "--data", tiles(tmp_path, 4, answer_of))
         cli.resolve_options(opts)
@@ -328,7 +328,7 @@ def test_documents_get_a_larger_image_and_fewer_epochs_than_other_answers(tmp_pa
             Image.new("L", (tile, tile), 60 * number).save(tmp_path / f"{number}.png")
         opts.out = str(tmp_path / "out")
         api.read_data(opts, SMOLVLM.module.Prompter(opts))
-        return opts.longest_edge // tile, opts.epochs
+        return opts.longest_edge // tile
 
-    assert defaults(lambda number, _: {"shop": "a", "total": number}) == (2, 5)
-    assert defaults(lambda number, _: f"class {number}") == (1, 10)
+    assert defaults(lambda number, _: {"shop": "a", "total": number}) == 2
+    assert defaults(lambda number, _: f"class {number}") == 1

@@ -142,8 +142,6 @@ def resolve_training(opts: Options, data: Data, prompter: Prompter) -> None:
         opts.question_layout = usual_layout(train) or opts.question_layout
     if opts.epochs is None:
         opts.epochs = epochs_for(len(train))
-        if has_documents(train):  # their long answers are learnt by heart sooner
-            opts.epochs = math.ceil(opts.epochs / 2)
     if opts.batch_size is None:
         opts.batch_size = batch_size_for(len(train), opts)
     if "labels" not in opts.given and opts.objective == "supervised" and opts.max_new_tokens:
