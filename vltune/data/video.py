@@ -37,11 +37,15 @@ class Clip(NamedTuple):
 def open_stream(path: str) -> Iterator[Any]:
     """Open a file's video stream. An error in reading it is raised as `BadRow`."""
     av = require("av")
-    if int(av.__version__.partition(".")[0]) < 17:  # 17 added `stream.index_entries`
-        fail(f"video needs av 17 or later, but found {av.__version__}; run pip install -U av")
+    version = tuple(map(int, av.__version__.split(".")[:2]))
+    if version < (17, 1):  # 17.0 added `stream.index_entries`, but crashes on MPEG files
+        fail(f"video needs av 17.1 or later, but found {av.__version__}; run pip install -U av")
+
     local = {"protocol_whitelist": "file"}  # otherwise a playlist could make FFmpeg fetch a URL
+    # A title may not be UTF-8. Version 19 accepts that by default, and has no option for it.
+    any_title = {"metadata_errors": "ignore"} if version < (19, 0) else {}
     try:
-        with av.open(os.path.abspath(path), options=local, metadata_errors="ignore") as file:
+        with av.open(os.path.abspath(path), options=local, **any_title) as file:
             stream = file.streams.best("video")
             if stream is None:
                 raise ValueError("it has no video stream")
