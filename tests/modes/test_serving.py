@@ -32,10 +32,17 @@ from vltune.run import summary
 def changed_copy(model, folder):
     """A copy of a checkpoint, with one number in the middle of its weights changed."""
     shutil.copytree(model, folder)
-    file = sorted(folder.glob("*.safetensors"))[0]
-    tensors = {name: tensor.clone() for name, tensor in load_file(file).items()}
+    file = min([*folder.glob("*.safetensors"), *folder.glob("*.bin")])
+    is_pickled = file.suffix == ".bin"
+
+    stored = torch.load(file) if is_pickled else load_file(file)
+    tensors = {name: tensor.clone() for name, tensor in stored.items()}
     tensors[sorted(tensors)[len(tensors) // 2]].view(-1)[3] += 1
-    save_file(tensors, file, {"format": "pt"})
+
+    if is_pickled:
+        torch.save(tensors, file)
+    else:
+        save_file(tensors, file, {"format": "pt"})
     return folder
 
 
