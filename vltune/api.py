@@ -646,7 +646,7 @@ class VLM(nn.Module):
             from vltune.model import quantizing
 
             within = self.QUANTISED or self.LAYERS
-            quantizing.replace_layers(self, within, opts.quantize, self.NESTED)
+            quantizing.replace_layers(self, within, opts, self.NESTED)
         pretrained.load_weights(self, stored, opts, spare=self.UNUSED)
         tuning.untie(self, self.init_state, self.EMBEDDINGS, self.HEAD)
 

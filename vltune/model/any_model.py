@@ -332,7 +332,7 @@ def load_decoder(
         model.config._attn_implementation = "vltune"
         fuse_projections(model)
     if quantize and opts.shard:
-        quantizing.replace_layers(model, f"(?!{'|'.join(HEADS)})", quantize)
+        quantizing.replace_layers(model, f"(?!{'|'.join(HEADS)})", opts)
     return model
 
 

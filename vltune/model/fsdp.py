@@ -61,7 +61,6 @@ def place(model: Any, module: Any, tensors: dict[str, Tensor], opts: Options) ->
                 opts.device, torch.float32, copy=True
             )
         elif hasattr(weight, "quant_state"):
-            weight.module.compute_dtype = DTYPES[opts.dtype]
             weight.data = weight.data.to(DTYPES[opts.dtype])
             weight.to(opts.device)  # quantises it in place, to uint8, which FSDP never casts
         elif weight.ndim < 2 and model.KEEPS_VECTORS_IN_FP32:

@@ -220,8 +220,6 @@ def put_weight(module: nn.Module, name: str, tensor: Tensor, device: str | None)
             "compress_statistics": old.compress_statistics,
             "module": module,
         }
-        # By default a layer computes in the dtype of its first input, which is fp32 after a norm.
-        vars(module).update(compute_dtype=tensor.dtype, compute_type_is_set=True)
     weight = type(old)(tensor, requires_grad=False, **kwargs)
     if device:
         weight = weight.to(device)

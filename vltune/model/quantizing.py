@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from vltune.errors import require
 from vltune.model.pretrained import put_weight
 from vltune.model.tuning import hidden
+from vltune.options import DTYPES, Options
 
 
 def import_bitsandbytes() -> Any:
@@ -46,19 +47,27 @@ def linear_layers(model: nn.Module, within: str) -> dict[str, Any]:
     return layers
 
 
-def replace_layers(model: Any, within: str, quantize: str, nested: bool = False) -> None:
+def replace_layers(model: Any, within: str, opts: Options, nested: bool = False) -> None:
     """Swap in bitsandbytes layers. Their weights are quantised only when moved to a device.
 
     `nested` turns on double quantization, in which the scales of 4-bit weights are quantised too.
     """
     bnb = import_bitsandbytes().nn
+    # By default a layer computes in the dtype of its first input, which is fp32 after a norm.
+    # peft also casts a new adapter to this dtype, so it has to be set before LoRA is added.
+    dtype = DTYPES[opts.dtype]
+
     for name, old in linear_layers(model, within).items():
         if not isinstance(old, nn.Linear):
             continue
         sizes = old.in_features, old.out_features
-        if quantize == "4bit":
+        if opts.quantize == "4bit":
             new = bnb.Linear4bit(
-                *sizes, compress_statistics=nested, quant_type="nf4", device="meta"
+                *sizes,
+                compute_dtype=dtype,
+                compress_statistics=nested,
+                quant_type="nf4",
+                device="meta",
             )
             keep_trainable(new)
         else:
