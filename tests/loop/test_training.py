@@ -372,7 +372,13 @@ def test_the_run_folder_holds_what_the_docs_say(script, captions, tmp_path):
     if script.contrastive:
         columns.add("scores")
     assert all(row.keys() == columns for row in predictions)
-    assert len(predictions) == 4 and len({row["images"][0] for row in predictions}) == 2
+
+    # The split depends on the bytes of the images, which differ between PNG encoders.
+    held_out = (run / "held-out.txt").read_text().split()
+    assert 0 < len(held_out) < 4
+    assert len({row["images"][0] for row in predictions}) == len(held_out)
+    assert len(predictions) == 2 * len(held_out)
+
     mean = sum(row["loss"] * row["tokens"] for row in predictions) / sum(
         row["tokens"] for row in predictions
     )
