@@ -33,6 +33,9 @@ def download(name: str, **arguments: Any) -> str:
     for seconds in RETRY_AFTER:
         try:
             return huggingface_hub.snapshot_download(name, **arguments)
+        except (errors.OfflineModeIsEnabled, huggingface_hub.utils.httpx.TransportError):
+            # Given a commit, version 1 of the client does not turn to the cache by itself.
+            return huggingface_hub.snapshot_download(name, local_files_only=True, **arguments)
         except OSError as error:
             if status_of(error) not in BUSY:
                 raise

@@ -112,6 +112,16 @@ def test_a_run_keeps_the_commit_of_each_part(publish, stopped_after, tmp_path):
     assert read_json(run / "config.json")["text_model"] == "org/text@" + "a" * 40
 
 
+def test_a_cached_commit_is_found_when_the_network_is_down(publish, monkeypatch):
+    def unreachable(*_, **__):
+        raise huggingface_hub.utils.httpx.ConnectError("no network")
+
+    publish(SMOLVLM.model, "model", "a" * 40)
+    monkeypatch.setattr(huggingface_hub.HfApi, "list_repo_tree", unreachable)
+    assert downloads.snapshot("org/model", "a" * 40, None, "model").name == "a" * 40
+    assert "network" in refusal(downloads.snapshot, "org/model", "b" * 40, None, "model")
+
+
 def test_a_busy_hub_is_asked_again(monkeypatch):
     statuses = [429, 503]
 
