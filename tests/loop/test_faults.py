@@ -152,7 +152,8 @@ def test_two_ranks_match_one_process(decoder, tune, captions, tmp_path):
         6,
     )
     flags += ("--val-data", data, "--eval-batch-size", 1)
-    flags += ("--pack-tokens", 1)  # the same packs in both runs, or they would round differently
+    if decoder.family != "blip2":  # which pads its rows, and has no packs
+        flags += ("--pack-tokens", 1)  # the same packs in both runs, so that they round alike
     one = decoder.train(tmp_path / "one", *flags, "--batch-size", 2, data=data)
     two = tmp_path / "two"
     launch(decoder, decoder.training(two, *flags, "--batch-size", 1, data=data), ranks=2)
