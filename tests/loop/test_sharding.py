@@ -6,6 +6,7 @@ import signal
 import time
 from functools import partial
 
+import peft
 import pytest
 import torch
 from harness import (
@@ -14,6 +15,7 @@ from harness import (
     finish,
     launch,
     lines,
+    refusal,
     relative_error,
     start,
     steps,
@@ -84,6 +86,23 @@ def test_qlora_in_half_precision_is_close_to_one_process(captions, tmp_path):
     sharded = (*flags, "--shard", "--batch-size", 2)
     launch(QWEN, QWEN.training(tmp_path / "two", *sharded, data=captions), 2)
     assert steps(tmp_path / "two") == pytest.approx(steps(one), rel=1e-2)
+
+
+def expect_dora_to_be_refused(script):
+    peft.LoraConfig = partial(peft.LoraConfig, use_dora=True)
+    run = type(script).run
+
+    def refused(self, *flags):
+        assert "--quantize none" in refusal(run, self, *flags)
+
+    type(script).run = refused
+
+
+@shards_bytes
+def test_quantized_dora_is_refused_with_its_cause(tmp_path):
+    pytest.importorskip("bitsandbytes")
+    flags = QWEN.training(tmp_path / "run", "--quantize", "4bit", "--shard")
+    launch(QWEN, flags, 2, expect_dora_to_be_refused)
 
 
 def two_to_a_node(_script):

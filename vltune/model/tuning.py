@@ -161,6 +161,9 @@ def inject(adapter: Any, model: Any, opts: Options) -> None:
 
     # peft casts a new adapter to its layer's dtype, which under --shard is still the stored dtype.
     reads_weights = adapter.use_dora or adapter.init_lora_weights not in (True, "gaussian")
+    if reads_weights and opts.shard and opts.quantize:  # the weights are not quantized yet
+        fail("DoRA and other adapters that start from the weights need --quantize none to --shard")
+
     host = AdapterHost(model, opts.quantize)
     with ExitStack() as stack:
         if opts.shard and not reads_weights:
